@@ -1,0 +1,198 @@
+//! The shared tree: runs of consecutive block keys, each with its holders' cut-offs.
+//!
+//! A run is never split. A chain that diverges forks off at the offset where it differs, and a run
+//! shrinks from its tail as holders let go, so the tree's size follows what is held now.
+
+use hashbrown::HashMap;
+use slab::Slab;
+use smallvec::SmallVec;
+
+use crate::HolderId;
+use crate::key::{BlockKey, common_prefix};
+
+/// Bounds the work done under the lock, and the scan for a hash within a run.
+pub(crate) const MAX_RUN: usize = 1024;
+
+pub(crate) type RunId = u32;
+
+/// The point after the first `blocks` keys of a run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Point {
+    pub(crate) run: RunId,
+    pub(crate) blocks: u32,
+}
+
+impl Point {
+    pub(crate) const ROOT: Self = Self { run: RunId::MAX, blocks: 0 };
+}
+
+/// One holder's share of a run.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Extent {
+    pub(crate) holder: HolderId,
+    /// The holder's own record of the run.
+    pub(crate) segment: u32,
+    /// How many keys it holds without a hole.
+    pub(crate) cutoff: u16,
+    /// How many keys it has a hash for, held or not.
+    pub(crate) known: u16,
+}
+
+#[derive(Debug)]
+pub(crate) struct Run {
+    /// As many as the largest `known`.
+    pub(crate) keys: Vec<BlockKey>,
+    /// Sorted by holder. Whoever knows a run also knows its parent up to the fork.
+    pub(crate) extents: SmallVec<[Extent; 1]>,
+    fork: Point,
+    children: u32,
+}
+
+impl Run {
+    fn position_of(&self, holder: HolderId) -> Result<usize, usize> {
+        self.extents.binary_search_by_key(&holder, |extent| extent.holder)
+    }
+
+    pub(crate) fn segment_of(&self, holder: HolderId) -> Option<u32> {
+        self.position_of(holder).ok().map(|at| self.extents[at].segment)
+    }
+}
+
+/// Consecutive keys within one run.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Span {
+    pub(crate) run: RunId,
+    pub(crate) start: usize,
+    pub(crate) length: usize,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Tree {
+    runs: Slab<Run>,
+    /// The map's hasher is seeded at random, so prompts cannot be chosen to collide in it.
+    edges: HashMap<(Point, BlockKey), RunId>,
+}
+
+impl Tree {
+    #[inline]
+    pub(crate) fn run(&self, id: RunId) -> &Run {
+        &self.runs[id as usize]
+    }
+
+    /// The runs that `keys` passes through, each with the number of its keys that match.
+    #[inline]
+    pub(crate) fn walk<'a>(&'a self, mut keys: &[BlockKey]) -> impl Iterator<Item = (&'a Run, usize)> {
+        let mut from = Some(Point::ROOT);
+        std::iter::from_fn(move || {
+            let id = *self.edges.get(&(from?, *keys.first()?))?;
+            let run = self.run(id);
+            let matched = common_prefix(&run.keys, keys);
+            keys = &keys[matched..];
+            from = (run.children > 0).then_some(Point { run: id, blocks: matched as u32 });
+            Some((run, matched))
+        })
+    }
+
+    /// Finds or makes room for the first of `keys` after `from`, and as many more as fit the same
+    /// run. The caller must record its extent there before it unlocks the tree.
+    #[inline]
+    pub(crate) fn descend(&mut self, from: Point, keys: &[BlockKey]) -> Span {
+        let start = from.blocks as usize;
+        let parent = self.runs.get(from.run as usize);
+        if let Some(run) = parent
+            && run.keys.get(start) == Some(&keys[0])
+        {
+            return Span { run: from.run, start, length: common_prefix(&run.keys[start..], keys) };
+        }
+        if parent.is_none_or(|run| run.children > 0)
+            && let Some(&child) = self.edges.get(&(from, keys[0]))
+        {
+            return Span { run: child, start: 0, length: common_prefix(&self.run(child).keys, keys) };
+        }
+        let at_open_end = parent.is_some_and(|run| run.keys.len() == start && start < MAX_RUN);
+        let (run, start) = if at_open_end { (from.run, start) } else { (self.fork(from, keys[0]), 0) };
+        let length = keys.len().min(MAX_RUN - start);
+        append(&mut self.runs[run as usize].keys, &keys[..length]);
+        Span { run, start, length }
+    }
+
+    fn fork(&mut self, from: Point, first: BlockKey) -> RunId {
+        if let Some(parent) = self.runs.get_mut(from.run as usize) {
+            parent.children += 1;
+        }
+        let id =
+            self.runs.insert(Run { keys: Vec::new(), extents: SmallVec::new(), fork: from, children: 0 });
+        self.edges.insert((from, first), id as RunId);
+        id as RunId
+    }
+
+    /// Records a holder's share of a run, and drops the keys that nobody knows any more.
+    #[inline]
+    pub(crate) fn set_extent(&mut self, id: RunId, extent: Extent) {
+        let run = &mut self.runs[id as usize];
+        match run.position_of(extent.holder) {
+            Err(at) => run.extents.insert(at, extent),
+            Ok(at) => {
+                let before = std::mem::replace(&mut run.extents[at], extent).known;
+                if extent.known < before {
+                    self.shorten(id, at, before);
+                }
+            }
+        }
+    }
+
+    fn shorten(&mut self, id: RunId, at: usize, known_before: u16) {
+        let run = &mut self.runs[id as usize];
+        if run.extents[at].known == 0 {
+            run.extents.remove(at);
+            if run.extents.len() < run.extents.capacity() / 4 {
+                run.extents.shrink_to_fit();
+            }
+        }
+        if usize::from(known_before) == run.keys.len() {
+            match run.extents.iter().map(|extent| extent.known).max() {
+                Some(known) => truncate(&mut run.keys, known.into()),
+                None => self.free(id),
+            }
+        }
+    }
+
+    fn free(&mut self, id: RunId) {
+        let run = self.runs.remove(id as usize);
+        self.edges.remove(&(run.fork, run.keys[0]));
+        if let Some(parent) = self.runs.get_mut(run.fork.run as usize) {
+            parent.children -= 1;
+        }
+        if self.runs.is_empty() {
+            *self = Self::default();
+        } else if self.edges.len() < self.edges.capacity() / 8 {
+            self.edges.shrink_to(2 * self.edges.len());
+        }
+    }
+}
+
+/// Doubling would waste a third of the index on average, so runs grow by an eighth.
+fn roomy(length: usize) -> usize {
+    (length + (length / 8).max(4)).min(MAX_RUN)
+}
+
+/// Adds to the keys or hashes of a run.
+#[inline]
+pub(crate) fn append<T: Copy>(items: &mut Vec<T>, more: &[T]) {
+    let length = items.len() + more.len();
+    if length > items.capacity() {
+        items.reserve_exact(roomy(length) - items.len());
+    }
+    match more {
+        [one] => items.push(*one),
+        _ => items.extend_from_slice(more),
+    }
+}
+
+/// Cuts the keys or hashes of a run.
+pub(crate) fn truncate<T>(items: &mut Vec<T>, length: usize) {
+    items.truncate(length);
+    if length > 0 && items.capacity() > roomy(roomy(length)) {
+        items.shrink_to(roomy(length));
+    }
+}
