@@ -1,0 +1,107 @@
+//! The streams of all workers, by model.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+use hashbrown::HashMap;
+use kvatlas_events::{Signal, Wants};
+use kvatlas_index::HolderId;
+use parking_lot::RwLock;
+use slab::Slab;
+
+use crate::shelf::Shelf;
+use crate::{Stream, StreamOptions};
+
+/// The bounds on what a fleet keeps.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// For the blocks of all streams. Past it the largest stream loses its coldest tails.
+    pub memory_bytes: usize,
+    /// How many blocks a tier that has never announced an eviction may have, and for how long.
+    pub silent_tier_blocks: usize,
+    pub silent_tier_age: Duration,
+    /// How long an unreachable stream keeps its blocks, in case it proves continuity.
+    pub forget_after: Duration,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            memory_bytes: 1 << 30,
+            silent_tier_blocks: 1 << 20,
+            silent_tier_age: Duration::from_secs(30 * 60),
+            forget_after: Duration::from_secs(5 * 60),
+        }
+    }
+}
+
+/// Every stream, and the indexes that they share.
+#[derive(Debug, Default)]
+pub struct Fleet {
+    pub(crate) limits: Limits,
+    pub(crate) models: RwLock<HashMap<String, Model>>,
+    memory_bytes: Arc<AtomicUsize>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Model {
+    pub(crate) shelf: Arc<Shelf>,
+    /// A stream's key is its holder id.
+    pub(crate) streams: Slab<Arc<Stream>>,
+}
+
+impl Fleet {
+    pub fn new(limits: Limits) -> Self {
+        Self { limits, ..Self::default() }
+    }
+
+    pub fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    /// An upper estimate of the heap that all blocks take.
+    pub fn memory_bytes(&self) -> usize {
+        self.memory_bytes.load(Ordering::Relaxed)
+    }
+
+    /// Adds a stream, which stays until [`Fleet::close`]. `rank` stands until a batch gives its own.
+    pub fn open(&self, worker: &str, rank: u32, model: &str, options: StreamOptions) -> Arc<Stream> {
+        let mut models = self.models.write();
+        let Model { shelf, streams } = models.entry_ref(model).or_default();
+        let entry = streams.vacant_entry();
+        let place = (shelf.clone(), HolderId(entry.key() as u32));
+        let stream = Stream::new((worker, rank, model), options, place, self.memory_bytes.clone());
+        stream.update(|_| ());
+        entry.insert(Arc::new(stream)).clone()
+    }
+
+    /// Removes a stream and its blocks. Whatever is still queued for it will be ignored.
+    pub fn close(&self, stream: &Stream) {
+        // The blocks must be gone before the holder id can be given out again.
+        let was_closed = stream.update(|inner| {
+            inner.ledger.reset();
+            std::mem::replace(&mut inner.closed, true)
+        });
+        let mut models = self.models.write();
+        if let Some(model) = models.get_mut(stream.model()).filter(|_| !was_closed) {
+            model.streams.try_remove(stream.holder.0 as usize);
+            if model.streams.is_empty() {
+                models.remove(stream.model());
+            }
+        }
+    }
+
+    /// Takes in what happened on a stream's sockets, and says what the stream needs from them.
+    #[inline]
+    pub fn handle(&self, stream: &Stream, signal: Signal, now: Instant) -> Wants {
+        let wants = stream.update(|inner| inner.handle(signal, &self.limits, now));
+        self.keep_memory_limit();
+        wants
+    }
+
+    pub(crate) fn streams(&self) -> Vec<Arc<Stream>> {
+        let models = self.models.read();
+        models.values().flat_map(|model| &model.streams).map(|(_, stream)| stream.clone()).collect()
+    }
+}

@@ -1,0 +1,344 @@
+//! One stream's picture of its engine's cache, and how far it can be trusted.
+//!
+//! The first full-attention group on the GPU is the *primary*: its stores carry tokens, and it
+//! alone lives in the shared tree. Other groups and offload tiers are kept by hash.
+
+mod groups;
+mod hit;
+mod keys;
+mod primary;
+mod saved;
+mod tiers;
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use kvatlas_events::{BatchError, Decoder, EngineHash, Event, Location, Removed, Skip, SkipReason, Stored};
+use kvatlas_index::{BlockKey, HolderId, Holding};
+
+use self::groups::GroupBlocks;
+pub(crate) use self::saved::SavedLedger;
+use self::tiers::TierBlocks;
+use crate::StreamOptions;
+use crate::cursor::{Break, Sink};
+use crate::report::{Caveat, Caveats, Counters};
+use crate::shelf::Shelf;
+use crate::status::SharedStatus;
+
+/// For how many further removals an evicted block keeps its place, so that a tier can still name
+/// it. A stream that has no tier yet gets less, since most never will.
+const GRACE_BLOCKS: u64 = 256;
+const GRACE_BLOCKS_WITH_TIERS: u64 = 8192;
+/// After a batch that needed more than this many keys or hashes, their buffer is given back.
+const KEPT_BUFFER_ITEMS: usize = 1 << 16;
+
+thread_local! {
+    /// Shared by a thread's streams, so that it stays in the processor's cache.
+    static WORKSPACE: RefCell<Workspace> = RefCell::default();
+}
+
+#[derive(Default)]
+struct Workspace {
+    decoder: Decoder,
+    keys: Vec<BlockKey>,
+    /// vLLM sends an event for each evicted block. Consecutive ones are applied together.
+    evicted: Vec<EngineHash>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Ledger {
+    shelf: Arc<Shelf>,
+    status: Arc<SharedStatus>,
+    holder: HolderId,
+    pub(crate) options: StreamOptions,
+    pub(crate) rank: u32,
+    pub(crate) counters: Counters,
+    pub(crate) last_error: Option<String>,
+    pub(crate) cache: Cache,
+}
+
+/// Everything that ends with the engine's process.
+#[derive(Debug, Default)]
+pub(crate) struct Cache {
+    pub(crate) holding: Option<Holding>,
+    groups: Vec<GroupBlocks>,
+    tiers: Vec<TierBlocks>,
+    facts: Facts,
+    caveats: Caveats,
+}
+
+#[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
+struct Facts {
+    /// No change to the GPU cache, or to the offload tiers, was missed.
+    gpu_whole: bool,
+    tiers_whole: bool,
+    primary_group: Option<u32>,
+    primary_kind_stated: bool,
+    /// A GPU store has given the geometry since the cache was last empty or in doubt.
+    geometry_settled: bool,
+    rank_seen: bool,
+    /// Some block's identity held more than its tokens.
+    extra_keys_seen: bool,
+    /// There were more groups than are tracked, so no hit can be confirmed.
+    groups_overflowed: bool,
+}
+
+impl Cache {
+    pub(crate) fn is_exact(&self) -> bool {
+        self.facts.gpu_whole && (self.facts.tiers_whole || self.tiers.is_empty())
+    }
+
+    pub(crate) fn is_layered(&self) -> bool {
+        !self.groups.is_empty() || !self.tiers.is_empty()
+    }
+
+    pub(crate) fn offloaded_blocks(&self) -> usize {
+        self.tiers.iter().map(|tier| tier.blocks.len()).sum()
+    }
+
+    #[inline]
+    pub(crate) fn heap_bytes(&self) -> usize {
+        self.holding.as_ref().map_or(0, Holding::heap_bytes)
+            + self.groups.iter().map(|group| group.blocks.heap_bytes()).sum::<usize>()
+            + self.tiers.iter().map(|tier| tier.blocks.heap_bytes()).sum::<usize>()
+    }
+
+    pub(crate) fn caveats(&self) -> Caveats {
+        let mut caveats = self.caveats;
+        caveats.add_if(self.holding.is_none() && !self.groups.is_empty(), Caveat::NoFullAttention);
+        let block_size = self.block_tokens();
+        caveats.add_if(
+            self.groups.iter().any(|group| !group.has_exact_rule(block_size)),
+            Caveat::UnknownHitRule,
+        );
+        caveats
+    }
+
+    pub(crate) fn block_tokens(&self) -> Option<usize> {
+        Some(self.holding.as_ref()?.index().geometry().block_tokens())
+    }
+
+    fn trim_all(&mut self) {
+        if let Some(holding) = &mut self.holding {
+            holding.trim_all(tiers::pins(&self.tiers));
+        }
+    }
+}
+
+impl Ledger {
+    pub(crate) fn new(
+        shelf: Arc<Shelf>,
+        status: Arc<SharedStatus>,
+        holder: HolderId,
+        rank: u32,
+        options: StreamOptions,
+    ) -> Self {
+        Self {
+            shelf,
+            status,
+            holder,
+            options,
+            rank,
+            counters: Counters::default(),
+            last_error: None,
+            cache: Cache::default(),
+        }
+    }
+
+    /// Drops all blocks, their places and what was learned of the engine's layout.
+    pub(crate) fn reset(&mut self) {
+        self.status.stop_being_exact();
+        self.cache = Cache::default();
+    }
+
+    /// Drops about this share of the blocks, the coldest first.
+    pub(crate) fn shed(&mut self, share: f64) {
+        self.doubt();
+        let Cache { holding, groups, tiers, caveats, .. } = &mut self.cache;
+        caveats.add(Caveat::MemoryLimit);
+        if let Some(holding) = holding {
+            let before = holding.known_blocks();
+            holding.shed(share);
+            self.counters.shed_blocks += (before - holding.known_blocks()) as u64;
+        }
+        let by_hash = groups
+            .iter_mut()
+            .map(|group| &mut group.blocks)
+            .chain(tiers.iter_mut().map(|tier| &mut tier.blocks));
+        for blocks in by_hash {
+            let before = blocks.len();
+            blocks.retain(|hash| holding.as_ref().is_some_and(|holding| holding.knows(hash)));
+            self.counters.shed_blocks += (before - blocks.len()) as u64;
+        }
+        self.cache.trim_all();
+    }
+
+    /// For a limit so low that the tables of a nearly empty stream exceed it.
+    pub(crate) fn shed_everything(&mut self) {
+        self.counters.shed_blocks +=
+            self.cache.holding.take().map_or(0, |holding| holding.known_blocks()) as u64;
+        self.shed(1.0);
+    }
+
+    /// Scores may be too low from now on.
+    fn doubt(&mut self) {
+        self.status.stop_being_exact();
+        (self.cache.facts.gpu_whole, self.cache.facts.tiers_whole) = (false, false);
+    }
+
+    /// Any block may have been removed unseen.
+    fn forget(&mut self) {
+        self.doubt();
+        self.counters.gaps += 1;
+        let Cache { holding, groups, tiers, .. } = &mut self.cache;
+        groups.iter_mut().for_each(GroupBlocks::clear);
+        let had_offloaded = tiers.iter().any(|tier| !tier.blocks.is_empty());
+        tiers.iter_mut().for_each(TierBlocks::clear);
+        holding.iter_mut().for_each(Holding::forget);
+        if had_offloaded {
+            self.cache.trim_all();
+        }
+    }
+
+    #[inline]
+    fn apply_events(&mut self, payload: &[u8], workspace: &mut Workspace) -> Result<Option<u32>, BatchError> {
+        let Workspace { decoder, keys, evicted } = workspace;
+        let mut batch = decoder.open(payload)?;
+        while let Some(event) = batch.next_event()? {
+            match event {
+                Event::Removed(removed) if self.is_primary(removed.location) => {
+                    evicted.extend(removed.hashes)
+                }
+                Event::Removed(removed) => self.remove_by_hash(removed),
+                Event::Stored(stored) => {
+                    self.evict(evicted);
+                    self.store(&stored, keys);
+                }
+                Event::Cleared => {
+                    self.evict(evicted);
+                    self.clear();
+                }
+                Event::Skipped(skip) => self.skip(skip),
+            }
+        }
+        batch.finish()
+    }
+
+    #[inline]
+    fn is_primary(&self, location: Location) -> bool {
+        is_gpu(location) && self.cache.facts.primary_group == Some(location.group)
+    }
+
+    #[inline]
+    fn store(&mut self, stored: &Stored, keys: &mut Vec<BlockKey>) {
+        self.counters.stored_blocks += stored.hashes.len() as u64;
+        self.cache.caveats.add_if(stored.old_layout, Caveat::OldLayout);
+        if !is_gpu(stored.location) {
+            return self.store_in_tier(stored, keys);
+        }
+        self.choose_primary(stored);
+        if self.is_primary(stored.location) {
+            self.store_primary(stored, keys)
+        } else {
+            self.store_in_group(stored)
+        }
+    }
+
+    fn remove_by_hash(&mut self, removed: Removed) {
+        self.counters.removed_blocks += removed.hashes.len() as u64;
+        if is_gpu(removed.location) {
+            self.remove_from_group(removed)
+        } else {
+            self.remove_from_tier(removed)
+        }
+    }
+
+    fn clear(&mut self) {
+        let Cache { holding, groups, tiers, facts, .. } = &mut self.cache;
+        groups.iter_mut().for_each(GroupBlocks::clear);
+        tiers.iter_mut().filter(|tier| tier.is_cleared_with_the_gpu()).for_each(TierBlocks::clear);
+        if let Some(holding) = holding {
+            holding.clear(tiers::pins(tiers));
+        }
+        (facts.gpu_whole, facts.geometry_settled) = (true, false);
+    }
+
+    #[cold]
+    fn skip(&mut self, Skip { reason, may_remove }: Skip) {
+        self.counters.skipped_events[reason as usize] += 1;
+        self.cache.caveats.add(Caveat::SkippedEvents);
+        self.last_error = Some(reason.to_string());
+        if may_remove {
+            self.forget();
+        } else if reason != SkipReason::UnknownType {
+            self.doubt();
+        }
+    }
+
+    #[inline]
+    fn note_rank(&mut self, rank: u32) {
+        // Two ranks are two caches, and their blocks have just been mixed.
+        if self.cache.facts.rank_seen && rank != self.rank {
+            self.reset();
+            self.cache.caveats.add(Caveat::MixedRanks);
+        }
+        (self.rank, self.cache.facts.rank_seen) = (rank, true);
+    }
+}
+
+impl Sink for Ledger {
+    #[inline]
+    fn apply(&mut self, payload: &[u8], replayed: bool) {
+        self.counters.batches += 1;
+        self.counters.replayed_batches += u64::from(replayed);
+        let outcome = WORKSPACE.with_borrow_mut(|workspace| {
+            let outcome = self.apply_events(payload, workspace);
+            self.evict(&mut workspace.evicted);
+            if workspace.keys.capacity() + workspace.evicted.capacity() > KEPT_BUFFER_ITEMS {
+                (workspace.keys, workspace.evicted) = Default::default();
+            }
+            outcome
+        });
+        match outcome {
+            Ok(rank) => rank.into_iter().for_each(|rank| self.note_rank(rank)),
+            Err(error) => {
+                self.counters.unreadable_batches += 1;
+                self.last_error = Some(error.to_string());
+                self.forget();
+            }
+        }
+        let Cache { holding, tiers, .. } = &mut self.cache;
+        if let Some(holding) = holding {
+            holding.settle(
+                if tiers.is_empty() { GRACE_BLOCKS } else { GRACE_BLOCKS_WITH_TIERS },
+                tiers::pins(tiers),
+            );
+        }
+    }
+
+    fn interrupt(&mut self, cause: Break) {
+        match cause {
+            Break::Origin => {
+                // Places left from an unproven reconnection turn out to be another process's.
+                self.counters.restarts += u64::from(self.cache.holding.is_some());
+                self.reset();
+                (self.cache.facts.gpu_whole, self.cache.facts.tiers_whole) = (true, true);
+            }
+            Break::LateJoin => self.doubt(),
+            Break::Gap => self.forget(),
+            Break::Unproven => {
+                self.forget();
+                // Another process may have other settings. The places do no harm if it has.
+                self.cache = Cache { holding: self.cache.holding.take(), ..Cache::default() };
+            }
+            Break::Restart => {
+                self.counters.restarts += 1;
+                self.reset();
+            }
+        }
+    }
+}
+
+fn is_gpu(location: Location) -> bool {
+    location.medium.is_none() && location.owner.is_none() && !location.remote
+}

@@ -1,0 +1,92 @@
+//! The group whose blocks live in the shared tree.
+
+use kvatlas_events::{Adapter, Attention, EngineHash, Stored};
+use kvatlas_index::{BlockKey, Claim, Geometry, Holding, Placement};
+
+use super::{Ledger, keys};
+use crate::Caveat;
+
+impl Ledger {
+    #[inline]
+    pub(super) fn choose_primary(&mut self, stored: &Stored) {
+        let facts = &mut self.cache.facts;
+        if facts.primary_group.is_none() && matches!(stored.attention, Attention::Full | Attention::Unstated)
+        {
+            facts.primary_group = Some(stored.location.group);
+            facts.primary_kind_stated = stored.attention == Attention::Full;
+        }
+    }
+
+    #[inline]
+    pub(super) fn store_primary(&mut self, stored: &Stored, keys: &mut Vec<BlockKey>) {
+        let Some(&last) = stored.hashes.last() else { return };
+        let Some(geometry) = keys::geometry(stored).filter(|&geometry| self.accept_geometry(geometry)) else {
+            return self.note_unplaced(stored.hashes.len());
+        };
+        self.cache.facts.geometry_settled = true;
+        self.cache.facts.extra_keys_seen |= keys::derive(stored, geometry, keys);
+        match stored.adapter {
+            Adapter::Named(name) => self.shelf.add_adapter(name),
+            Adapter::Numbered(_) => self.cache.caveats.add(Caveat::NumberedAdapter),
+            Adapter::None => {}
+        }
+        let claim = if self.options.ignore_repeated_stores { Claim::Present } else { Claim::AnotherCopy };
+        let Some(holding) = &mut self.cache.holding else { return };
+        match holding.store(stored.parent, keys, stored.hashes, claim) {
+            Placement::Placed => {}
+            Placement::Orphaned => self.doubt(),
+            Placement::Dropped => {
+                self.note_unplaced(stored.hashes.len());
+                return self.doubt();
+            }
+        }
+        // Among groups of unstated kinds the primary may be a window, whose stores prove nothing.
+        let is_full_attention = self.cache.facts.primary_kind_stated || self.cache.groups.is_empty();
+        if let (false, true, Some(holding)) =
+            (self.cache.facts.gpu_whole, is_full_attention, &mut self.cache.holding)
+        {
+            holding.imply_ancestors(last);
+        }
+    }
+
+    /// Applies and empties the removals gathered so far.
+    #[inline]
+    pub(super) fn evict(&mut self, hashes: &mut Vec<EngineHash>) {
+        if hashes.is_empty() {
+            return;
+        }
+        self.counters.removed_blocks += hashes.len() as u64;
+        if let Some(holding) = &mut self.cache.holding {
+            holding.remove(hashes);
+        }
+        hashes.clear();
+    }
+
+    pub(super) fn note_unplaced(&mut self, blocks: usize) {
+        self.counters.unplaced_blocks += blocks as u64;
+        self.cache.caveats.add(Caveat::UnplacedBlocks);
+    }
+
+    /// Moves to the index for a geometry, unless its blocks are smaller than the settled ones:
+    /// those are the partial entries of `prefix_match_unit`.
+    #[inline]
+    fn accept_geometry(&mut self, geometry: Geometry) -> bool {
+        match self.cache.holding.as_ref().map(|holding| (holding.index().geometry(), holding.held_blocks())) {
+            Some((current, _)) if current == geometry => return true,
+            Some((current, _))
+                if self.cache.facts.geometry_settled && geometry.block_size < current.block_size =>
+            {
+                return false;
+            }
+            Some((_, 1..)) => self.doubt(),
+            _ => {}
+        }
+        self.open_holding(geometry);
+        true
+    }
+
+    pub(super) fn open_holding(&mut self, geometry: Geometry) -> &mut Holding {
+        self.cache.holding = None;
+        self.cache.holding.insert(Holding::new(self.shelf.index_for(geometry), self.holder))
+    }
+}

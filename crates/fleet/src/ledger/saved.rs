@@ -1,0 +1,68 @@
+//! A ledger as it is written to a snapshot. The field names are part of that format.
+
+use kvatlas_events::EngineHash;
+use kvatlas_index::{Copies, Geometry};
+use serde::{Deserialize, Serialize};
+
+use super::groups::{GroupBlocks, GroupLayout};
+use super::tiers::{TierBlocks, TierLayout};
+use super::{Facts, Ledger};
+use crate::Caveat;
+
+type Counts = Vec<(EngineHash, u32)>;
+
+/// Everything but the holding's branches, which are written one by one after it.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct SavedLedger {
+    rank: u32,
+    pub(crate) ignore_repeated_stores: bool,
+    geometry: Option<Geometry>,
+    facts: Facts,
+    caveats: Vec<Caveat>,
+    adapters: Vec<String>,
+    groups: Vec<(GroupLayout, Counts)>,
+    tiers: Vec<(TierLayout, Counts)>,
+}
+
+impl Ledger {
+    pub(crate) fn save(&self) -> SavedLedger {
+        let cache = &self.cache;
+        SavedLedger {
+            rank: self.rank,
+            ignore_repeated_stores: self.options.ignore_repeated_stores,
+            geometry: cache.holding.as_ref().map(|holding| holding.index().geometry()),
+            facts: cache.facts,
+            caveats: cache.caveats.list(),
+            adapters: self.shelf.adapters(),
+            groups: cache.groups.iter().map(|group| (group.layout, group.blocks.iter().collect())).collect(),
+            tiers: cache
+                .tiers
+                .iter()
+                .map(|tier| (tier.layout.clone(), tier.blocks.iter().collect()))
+                .collect(),
+        }
+    }
+
+    /// Starts from a saved ledger, with an empty holding to graft its branches onto.
+    pub(crate) fn restore(&mut self, saved: SavedLedger) {
+        self.reset();
+        if let Some(geometry) = saved.geometry {
+            self.open_holding(geometry);
+        }
+        saved.adapters.iter().for_each(|name| self.shelf.add_adapter(name));
+        self.rank = saved.rank;
+        let cache = &mut self.cache;
+        cache.facts = saved.facts;
+        saved.caveats.into_iter().for_each(|caveat| cache.caveats.add(caveat));
+        let group = |(layout, counts)| GroupBlocks { layout, blocks: copies(counts) };
+        cache.groups = saved.groups.into_iter().map(group).collect();
+        let tier = |(layout, counts)| TierBlocks { layout, blocks: copies(counts), generation: None };
+        cache.tiers = saved.tiers.into_iter().map(tier).collect();
+    }
+}
+
+fn copies(counts: Counts) -> Copies {
+    let mut copies = Copies::default();
+    counts.into_iter().filter(|&(_, count)| count > 0).for_each(|(hash, count)| copies.add(hash, count));
+    copies
+}

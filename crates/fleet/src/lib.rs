@@ -1,0 +1,25 @@
+//! Batches in, scores out.
+//!
+//! A [`Fleet`] has a [`Stream`] for each rank of each worker. A transport reports what happens on
+//! its sockets to [`Fleet::handle`] and does what the answer asks for. Nothing here does I/O or
+//! reads a clock.
+
+mod cursor;
+mod fleet;
+mod ledger;
+mod report;
+mod score;
+mod shelf;
+mod snapshot;
+mod status;
+mod stream;
+mod upkeep;
+
+pub use fleet::{Fleet, Limits};
+pub use kvatlas_index::{MediaItem, Prompt};
+pub use report::{Caveat, Counters, Report};
+pub use score::{Hit, ModelError, Score, Scores};
+pub use snapshot::{Record, SavedStream, SnapshotError, SnapshotReader, SnapshotWriter};
+pub use status::State;
+pub use stream::{Stream, StreamOptions};
+pub use upkeep::UPKEEP_INTERVAL;

@@ -1,0 +1,148 @@
+//! What an operator can learn about a stream.
+
+use kvatlas_events::SkipReason;
+use serde::{Deserialize, Serialize};
+
+use crate::State;
+
+/// A stream at one moment.
+#[derive(Clone, Debug)]
+pub struct Report {
+    pub rank: u32,
+    pub state: State,
+    /// The last batch that scores reflect.
+    pub last_seq: Option<u64>,
+    pub block_size: Option<u32>,
+    /// Blocks held on the GPU, in the full-attention group.
+    pub blocks: usize,
+    pub offloaded_blocks: usize,
+    /// Blocks that wait for an unknown parent, and so match no prompt.
+    pub orphan_blocks: usize,
+    pub memory_bytes: usize,
+    pub caveats: Vec<Caveat>,
+    /// Why the stream is not connected, or else what last could not be read. Never prompt content.
+    pub error: Option<String>,
+    pub counters: Counters,
+}
+
+/// Totals since the stream was opened.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Counters {
+    pub connections: u64,
+    pub batches: u64,
+    pub replayed_batches: u64,
+    pub duplicate_batches: u64,
+    pub unreadable_batches: u64,
+    /// In the order of [`SkipReason::ALL`].
+    pub skipped_events: [u64; SkipReason::ALL.len()],
+    /// Times that the blocks were forgotten because a removal may have been missed.
+    pub gaps: u64,
+    pub restarts: u64,
+    pub stored_blocks: u64,
+    pub removed_blocks: u64,
+    /// Blocks announced without what it takes to place them.
+    pub unplaced_blocks: u64,
+    /// Blocks dropped to keep the memory limit.
+    pub shed_blocks: u64,
+    /// Blocks dropped from tiers that announce no evictions.
+    pub expired_blocks: u64,
+}
+
+/// A reason why a stream's scores may differ from the engine's even when no batch was lost.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Caveat {
+    OldLayout,
+    NumberedAdapter,
+    SkippedEvents,
+    UnplacedBlocks,
+    NoFullAttention,
+    UnknownHitRule,
+    MixedRanks,
+    RepeatsIgnored,
+    ReplayUnanswered,
+    MemoryLimit,
+    TierExpired,
+}
+
+impl Caveat {
+    /// Every caveat, in the order of their discriminants.
+    pub const ALL: [Self; 11] = [
+        Self::OldLayout,
+        Self::NumberedAdapter,
+        Self::SkippedEvents,
+        Self::UnplacedBlocks,
+        Self::NoFullAttention,
+        Self::UnknownHitRule,
+        Self::MixedRanks,
+        Self::RepeatsIgnored,
+        Self::ReplayUnanswered,
+        Self::MemoryLimit,
+        Self::TierExpired,
+    ];
+
+    pub fn name(self) -> &'static str {
+        self.text().0
+    }
+
+    pub fn explanation(self) -> &'static str {
+        self.text().1
+    }
+
+    fn text(self) -> (&'static str, &'static str) {
+        match self {
+            Self::OldLayout => (
+                "old_layout",
+                "this release's events may omit salts, media, adapters or cache groups; where those are used, scores can be too high",
+            ),
+            Self::NumberedAdapter => {
+                ("numbered_adapter", "adapters are announced by number only, so their prompts score zero")
+            }
+            Self::SkippedEvents => ("skipped_events", "some events could not be understood"),
+            Self::UnplacedBlocks => {
+                ("unplaced_blocks", "some blocks came without a usable position and are not counted")
+            }
+            Self::NoFullAttention => {
+                ("no_full_attention", "no full-attention group has given block positions, so scores are zero")
+            }
+            Self::UnknownHitRule => (
+                "unknown_hit_rule",
+                "this mix of cache groups and tiers has no exact rule; scores are lower bounds",
+            ),
+            Self::MixedRanks => (
+                "mixed_ranks",
+                "one socket carries several ranks; only the latest is indexed, so give each its own endpoint",
+            ),
+            Self::RepeatsIgnored => (
+                "repeats_ignored",
+                "repeated stores count once, so a block with two copies is missed after one is evicted",
+            ),
+            Self::ReplayUnanswered => {
+                ("replay_unanswered", "the replay socket does not answer, so gaps cannot be repaired")
+            }
+            Self::MemoryLimit => ("memory_limit", "blocks were dropped to keep the memory limit"),
+            Self::TierExpired => {
+                ("tier_expired", "blocks were dropped from a tier that announces no evictions")
+            }
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Caveats(u32);
+
+impl Caveats {
+    #[inline]
+    pub(crate) fn add(&mut self, caveat: Caveat) {
+        self.add_if(true, caveat);
+    }
+
+    #[inline]
+    pub(crate) fn add_if(&mut self, condition: bool, caveat: Caveat) {
+        self.0 |= u32::from(condition) << caveat as u32;
+    }
+
+    pub(crate) fn list(self) -> Vec<Caveat> {
+        Caveat::ALL.into_iter().filter(|&caveat| self.0 >> caveat as u32 & 1 == 1).collect()
+    }
+}

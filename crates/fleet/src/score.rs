@@ -1,0 +1,150 @@
+//! How much of a prompt each stream has cached.
+
+use std::cell::RefCell;
+use std::cmp::Reverse;
+
+use kvatlas_events::EngineHash;
+use kvatlas_index::{Index, MediaForm, Prompt, Scratch};
+use thiserror::Error;
+
+use crate::fleet::Model;
+use crate::{Fleet, State, Stream};
+
+/// After a prompt of more blocks than this, the thread's buffers are given back.
+const KEPT_BUFFER_BLOCKS: usize = 1 << 17;
+
+thread_local! {
+    static BUFFERS: RefCell<(Scratch, Vec<EngineHash>)> = RefCell::default();
+}
+
+/// Cached tokens, by the tier that they would come from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Hit {
+    pub gpu: usize,
+    pub cpu: usize,
+    pub storage: usize,
+}
+
+impl Hit {
+    /// What the engine would report as `cached_tokens`.
+    pub fn total(self) -> usize {
+        self.gpu + self.cpu + self.storage
+    }
+}
+
+/// One stream's hit.
+#[derive(Clone, Copy, Debug)]
+pub struct Score<'a> {
+    pub stream: &'a Stream,
+    pub rank: u32,
+    /// `Exact` or `Partial`.
+    pub state: State,
+    pub hit: Hit,
+}
+
+/// The answer for one prompt.
+#[derive(Debug)]
+pub struct Scores<'a> {
+    /// Best first, without the zeros.
+    pub rows: Vec<Score<'a>>,
+    model: &'a Model,
+}
+
+impl Scores<'_> {
+    /// The worker of each of the model's streams, whatever its score.
+    pub fn workers(&self) -> impl Iterator<Item = &str> {
+        self.model.streams.iter().map(|(_, stream)| stream.worker())
+    }
+}
+
+#[derive(Clone, Debug, Error, PartialEq, Eq)]
+pub enum ModelError {
+    #[error("no registered worker serves the model {0:?}")]
+    Unknown(String),
+    #[error(
+        "the adapter {0:?} belongs to several models; give its base model as `model` and the adapter as `lora_name`"
+    )]
+    AmbiguousAdapter(String),
+    #[error("`model` names the adapter {0:?}, but `lora_name` names another")]
+    TwoAdapters(String),
+}
+
+impl Fleet {
+    /// Scores a prompt for a model, or for the base model of an adapter. No stream can be opened
+    /// or closed while `read` runs, so it should be brief.
+    pub fn score<T>(
+        &self,
+        model: &str,
+        prompt: Prompt,
+        read: impl FnOnce(Scores) -> T,
+    ) -> Result<T, ModelError> {
+        let models = self.models.read();
+        if let Some(base) = models.get(model) {
+            return Ok(read(base.score(&prompt)));
+        }
+        let mut bases = models.values().filter(|base| base.shelf.has_adapter(model));
+        match (bases.next(), bases.next()) {
+            (None, _) => Err(ModelError::Unknown(model.to_owned())),
+            (Some(_), Some(_)) => Err(ModelError::AmbiguousAdapter(model.to_owned())),
+            _ if prompt.adapter.is_some_and(|other| other != model) => {
+                Err(ModelError::TwoAdapters(model.to_owned()))
+            }
+            (Some(base), None) => Ok(read(base.score(&Prompt { adapter: Some(model), ..prompt }))),
+        }
+    }
+}
+
+impl Model {
+    fn score(&self, prompt: &Prompt) -> Scores<'_> {
+        let mut rows = Vec::with_capacity(self.streams.len());
+        let (indexes, forms) = (self.shelf.indexes(), prompt.media_forms());
+        for index in &indexes {
+            forms.iter().for_each(|&form| self.score_in(index, prompt, form, &mut rows));
+        }
+        let merit = |row: &Score| Reverse((row.hit.total(), row.hit.gpu, row.hit.cpu));
+        if indexes.len() * forms.len() > 1 {
+            rows.sort_unstable_by_key(|row| (row.stream.holder, merit(row)));
+            rows.dedup_by_key(|row| row.stream.holder);
+        }
+        // Stable, so that ties keep the tree's order and the usual, nearly sorted list is quick.
+        rows.sort_by_key(merit);
+        Scores { rows, model: self }
+    }
+
+    fn score_in<'a>(&'a self, index: &Index, prompt: &Prompt, form: MediaForm, rows: &mut Vec<Score<'a>>) {
+        let geometry = index.geometry();
+        let (block_size, reusable) = (geometry.block_tokens(), geometry.reusable_blocks(prompt.tokens.len()));
+        let mut layered = Vec::new();
+        BUFFERS.with_borrow_mut(|buffers| {
+            let (scratch, hashes) = &mut *buffers;
+            index.search(prompt, form, scratch, |holder, held| {
+                let Some(stream) = self.streams.get(holder.0 as usize) else { return };
+                let (status, gpu) = (stream.status.get(), held.min(reusable) * block_size);
+                if status.layered {
+                    layered.push(&**stream);
+                } else if status.state.is_scored() && gpu > 0 {
+                    rows.push(Score {
+                        stream,
+                        rank: status.rank,
+                        state: status.state,
+                        hit: Hit { gpu, ..Hit::default() },
+                    });
+                }
+            });
+            // A writer takes its stream's lock before the tree's, so these wait until the tree is free.
+            for stream in layered.into_iter().filter(|stream| stream.state().is_scored()) {
+                let inner = stream.inner.read();
+                let (status, hit) = (
+                    stream.status.get(),
+                    inner.ledger.hit(index, scratch.keys(), prompt.tokens.len(), hashes),
+                );
+                if status.state.is_scored() && hit.total() > 0 {
+                    rows.push(Score { stream, rank: status.rank, state: status.state, hit });
+                }
+            }
+            if scratch.keys().len() > KEPT_BUFFER_BLOCKS {
+                *buffers = Default::default();
+            }
+        });
+    }
+}

@@ -1,0 +1,53 @@
+//! What the streams of one model share.
+
+use std::sync::{Arc, Weak};
+
+use hashbrown::HashSet;
+use kvatlas_index::{Geometry, Index};
+use parking_lot::RwLock;
+use smallvec::SmallVec;
+
+/// Past these an adapter can still be asked for by `lora_name`, but not in place of the model.
+const MAX_ADAPTERS: usize = 4096;
+const MAX_ADAPTER_NAME_BYTES: usize = 512;
+
+#[derive(Debug, Default)]
+pub(crate) struct Shelf {
+    /// One for each geometry in use. An index ends with its last holding.
+    indexes: RwLock<Vec<Weak<Index>>>,
+    adapters: RwLock<HashSet<Box<str>>>,
+}
+
+impl Shelf {
+    pub(crate) fn index_for(&self, geometry: Geometry) -> Arc<Index> {
+        let mut indexes = self.indexes.write();
+        indexes.retain(|index| index.strong_count() > 0);
+        let existing = indexes.iter().filter_map(Weak::upgrade).find(|index| index.geometry() == geometry);
+        existing.unwrap_or_else(|| {
+            let index = Arc::new(Index::new(geometry));
+            indexes.push(Arc::downgrade(&index));
+            index
+        })
+    }
+
+    pub(crate) fn indexes(&self) -> SmallVec<[Arc<Index>; 2]> {
+        self.indexes.read().iter().filter_map(Weak::upgrade).collect()
+    }
+
+    pub(crate) fn has_adapter(&self, name: &str) -> bool {
+        self.adapters.read().contains(name)
+    }
+
+    pub(crate) fn add_adapter(&self, name: &str) {
+        if name.len() <= MAX_ADAPTER_NAME_BYTES && !self.has_adapter(name) {
+            let mut adapters = self.adapters.write();
+            if adapters.len() < MAX_ADAPTERS {
+                adapters.insert(name.into());
+            }
+        }
+    }
+
+    pub(crate) fn adapters(&self) -> Vec<String> {
+        self.adapters.read().iter().map(|name| name.to_string()).collect()
+    }
+}

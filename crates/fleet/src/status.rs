@@ -1,0 +1,78 @@
+//! The little that scoring needs to know about a stream, readable without its lock.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+/// How far a stream can be trusted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    /// No handshake yet.
+    Connecting,
+    /// Connected, and no batch yet.
+    Idle,
+    /// Every batch since the cache was empty has been applied.
+    Exact,
+    /// Something was missed, so scores are lower bounds.
+    Partial,
+    /// Waiting for replay, after a gap or a reconnection.
+    Recovering,
+    /// The connection is closed, or heartbeats go unanswered.
+    Down,
+}
+
+impl State {
+    /// Every state, in the order of their discriminants.
+    pub const ALL: [Self; 6] =
+        [Self::Connecting, Self::Idle, Self::Exact, Self::Partial, Self::Recovering, Self::Down];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Connecting => "connecting",
+            Self::Idle => "idle",
+            Self::Exact => "exact",
+            Self::Partial => "partial",
+            Self::Recovering => "recovering",
+            Self::Down => "down",
+        }
+    }
+
+    pub fn is_scored(self) -> bool {
+        matches!(self, Self::Exact | Self::Partial)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Status {
+    pub(crate) state: State,
+    pub(crate) rank: u32,
+    /// It has groups or tiers, so the tree alone does not give its hit.
+    pub(crate) layered: bool,
+}
+
+/// Written only under the stream's lock.
+#[derive(Debug, Default)]
+pub(crate) struct SharedStatus(AtomicU64);
+
+impl SharedStatus {
+    #[inline]
+    pub(crate) fn get(&self) -> Status {
+        let bits = self.0.load(Ordering::Acquire);
+        let state = State::ALL.get(usize::from(bits as u8)).copied().unwrap_or(State::Down);
+        Status { state, rank: (bits >> 32) as u32, layered: bits >> 8 & 1 == 1 }
+    }
+
+    pub(crate) fn set(&self, Status { state, rank, layered }: Status) {
+        self.0.store(state as u64 | u64::from(layered) << 8 | u64::from(rank) << 32, Ordering::Release);
+    }
+
+    /// Called before blocks are forgotten, so that no reader takes the lower score for an exact one.
+    pub(crate) fn stop_being_exact(&self) {
+        let status = self.get();
+        if status.state == State::Exact {
+            self.set(Status { state: State::Partial, ..status });
+        }
+    }
+
+    pub(crate) fn become_layered(&self) {
+        self.set(Status { layered: true, ..self.get() });
+    }
+}

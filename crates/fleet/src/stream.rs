@@ -1,0 +1,189 @@
+//! One rank of one worker.
+
+use std::num::NonZeroU32;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Instant;
+
+use kvatlas_events::{EngineHash, Signal, Wants};
+use kvatlas_index::{Copies, HolderId, Holding};
+use parking_lot::RwLock;
+
+use crate::cursor::{Cursor, Link};
+use crate::ledger::Ledger;
+use crate::shelf::Shelf;
+use crate::status::{SharedStatus, Status};
+use crate::{Caveat, Counters, Limits, Report, State};
+
+/// What cannot be learned from a worker's events.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct StreamOptions {
+    /// Count a block once however often it is stored, for `kv_cache_report_mode=full`.
+    pub ignore_repeated_stores: bool,
+    /// The unit in which offload tiers load, in place of the one that their events suggest.
+    pub offload_chunk_tokens: Option<NonZeroU32>,
+}
+
+impl StreamOptions {
+    pub(crate) fn count_stored(self, blocks: &mut Copies, hashes: &[EngineHash]) {
+        for &hash in hashes {
+            if self.ignore_repeated_stores {
+                blocks.ensure(hash);
+            } else {
+                blocks.add(hash, 1);
+            }
+        }
+    }
+}
+
+/// One rank of one worker: a sequence of batches, and the cache that they describe.
+#[derive(Debug)]
+pub struct Stream {
+    worker: String,
+    model: String,
+    pub(crate) holder: HolderId,
+    pub(crate) shelf: Arc<Shelf>,
+    pub(crate) status: Arc<SharedStatus>,
+    /// Its part of the fleet's total.
+    pub(crate) memory_bytes: AtomicUsize,
+    fleet_memory_bytes: Arc<AtomicUsize>,
+    /// No other stream's lock, nor the fleet's, may be taken while this is held.
+    pub(crate) inner: RwLock<Inner>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Inner {
+    pub(crate) cursor: Cursor,
+    pub(crate) ledger: Ledger,
+    pub(crate) closed: bool,
+    pub(crate) unreachable_since: Option<Instant>,
+    link_error: Option<String>,
+}
+
+impl Inner {
+    fn state(&self) -> State {
+        match self.cursor.link {
+            Link::NeverUp => State::Connecting,
+            Link::Up if self.closed => State::Down,
+            Link::Down => State::Down,
+            Link::Up if self.cursor.is_recovering() => State::Recovering,
+            Link::Up if self.cursor.last.is_none() => State::Idle,
+            Link::Up if self.ledger.cache.is_exact() => State::Exact,
+            Link::Up => State::Partial,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn handle(&mut self, signal: Signal, limits: &Limits, now: Instant) -> Wants {
+        match signal {
+            _ if self.closed => return Wants::default(),
+            Signal::Connected { .. } => {
+                self.ledger.counters.connections += 1;
+                (self.unreachable_since, self.link_error) = (None, None);
+            }
+            Signal::Disconnected { cause } => self.link_error = Some(cause.to_owned()),
+            Signal::Malformed => {
+                self.ledger.counters.unreadable_batches += 1;
+                self.ledger.last_error =
+                    Some("a message was not a topic, an 8-byte sequence number and a payload".into());
+            }
+            _ => {}
+        }
+        let wants = self.cursor.handle(signal, now, &mut self.ledger);
+        self.ledger.expire_tiers(limits, now);
+        wants
+    }
+}
+
+impl Stream {
+    pub(crate) fn new(
+        (worker, rank, model): (&str, u32, &str),
+        options: StreamOptions,
+        (shelf, holder): (Arc<Shelf>, HolderId),
+        fleet_memory_bytes: Arc<AtomicUsize>,
+    ) -> Self {
+        let status = Arc::new(SharedStatus::default());
+        let ledger = Ledger::new(shelf.clone(), status.clone(), holder, rank, options);
+        let inner = Inner {
+            cursor: Cursor::default(),
+            ledger,
+            closed: false,
+            unreachable_since: None,
+            link_error: None,
+        };
+        Self {
+            worker: worker.to_owned(),
+            model: model.to_owned(),
+            holder,
+            shelf,
+            status,
+            memory_bytes: AtomicUsize::new(0),
+            fleet_memory_bytes,
+            inner: RwLock::new(inner),
+        }
+    }
+
+    pub fn worker(&self) -> &str {
+        &self.worker
+    }
+
+    pub fn model(&self) -> &str {
+        &self.model
+    }
+
+    pub fn state(&self) -> State {
+        self.status.get().state
+    }
+
+    /// Lets requests name this adapter in place of the stream's model.
+    pub fn add_adapter(&self, name: &str) {
+        self.shelf.add_adapter(name);
+    }
+
+    /// Forgets every block. Those stored from now on count, as on a stream that was joined late.
+    pub fn reset(&self) {
+        self.update(|inner| {
+            inner.ledger.reset();
+            if inner.cursor.link != Link::Up {
+                inner.cursor.last = None;
+            }
+        });
+    }
+
+    pub fn report(&self) -> Report {
+        let inner = self.inner.read();
+        let Inner { cursor, ledger, link_error, .. } = &*inner;
+        let holding = ledger.cache.holding.as_ref();
+        let mut caveats = ledger.cache.caveats();
+        caveats.add_if(ledger.options.ignore_repeated_stores, Caveat::RepeatsIgnored);
+        caveats.add_if(cursor.is_replay_mute(), Caveat::ReplayUnanswered);
+        Report {
+            rank: ledger.rank,
+            state: inner.state(),
+            last_seq: cursor.last.map(|last| last.seq),
+            block_size: ledger.cache.block_tokens().map(|tokens| tokens as u32),
+            blocks: holding.map_or(0, Holding::held_blocks),
+            offloaded_blocks: ledger.cache.offloaded_blocks(),
+            orphan_blocks: holding.map_or(0, Holding::orphan_blocks),
+            memory_bytes: ledger.cache.heap_bytes(),
+            caveats: caveats.list(),
+            error: link_error.as_ref().or(ledger.last_error.as_ref()).cloned(),
+            counters: Counters { duplicate_batches: cursor.duplicates, ..ledger.counters },
+        }
+    }
+
+    /// Changes the stream, and then tells readers and the memory limit how it stands.
+    #[inline]
+    pub(crate) fn update<T>(&self, change: impl FnOnce(&mut Inner) -> T) -> T {
+        let mut inner = self.inner.write();
+        let result = change(&mut inner);
+        let Ledger { rank, cache, .. } = &inner.ledger;
+        self.status.set(Status { state: inner.state(), rank: *rank, layered: cache.is_layered() });
+        let (bytes, before) = (cache.heap_bytes(), self.memory_bytes.load(Ordering::Relaxed));
+        if bytes != before {
+            self.memory_bytes.store(bytes, Ordering::Relaxed);
+            self.fleet_memory_bytes.fetch_add(bytes.wrapping_sub(before), Ordering::Relaxed);
+        }
+        result
+    }
+}

@@ -1,0 +1,94 @@
+//! The work that spans streams or follows the clock: healing, expiry and the memory limit.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use kvatlas_index::Index;
+
+use crate::cursor::Link;
+use crate::{Fleet, State, Stream};
+
+/// How often [`Fleet::upkeep`] should be called.
+pub const UPKEEP_INTERVAL: Duration = Duration::from_millis(250);
+
+/// How many questions one stream may put to its siblings in one upkeep.
+const INQUIRIES: usize = 1024;
+/// Shedding sorts a stream's chains, so it takes enough at once to be rare.
+const SHED_SHARE: f64 = 0.125;
+
+impl Fleet {
+    /// Places orphans with the help of siblings, and drops what has expired.
+    pub fn upkeep(&self, now: Instant) {
+        let streams = self.streams();
+        for stream in &streams {
+            let expired = stream.update(|inner| {
+                inner.ledger.expire_tiers(&self.limits, now);
+                let since =
+                    (inner.cursor.link != Link::Up).then(|| *inner.unreachable_since.get_or_insert(now));
+                inner.cursor.last.is_some()
+                    && since.is_some_and(|since| now - since >= self.limits.forget_after)
+            });
+            if expired {
+                stream.reset();
+            }
+            if stream.state() == State::Partial {
+                ask_siblings(stream, &streams);
+            }
+        }
+        self.keep_memory_limit();
+    }
+
+    #[inline]
+    pub(crate) fn keep_memory_limit(&self) {
+        if self.memory_bytes() > self.limits.memory_bytes {
+            self.shed();
+        }
+    }
+
+    #[cold]
+    fn shed(&self) {
+        let streams = self.streams();
+        let bytes = |stream: &&Arc<Stream>| stream.memory_bytes.load(Ordering::Relaxed);
+        while self.memory_bytes() > self.limits.memory_bytes
+            && let Some(largest) = streams.iter().max_by_key(bytes).filter(|largest| bytes(largest) > 0)
+        {
+            let before = bytes(&largest);
+            largest.update(|inner| inner.ledger.shed(SHED_SHARE));
+            if bytes(&largest) >= before {
+                largest.update(|inner| inner.ledger.shed_everything());
+            }
+        }
+    }
+}
+
+/// Workers with one seed give a prefix the same hash, so a sibling may know an orphan's parent.
+fn ask_siblings(stream: &Arc<Stream>, all: &[Arc<Stream>]) {
+    let has_orphans =
+        stream.inner.read().ledger.cache.holding.as_ref().is_some_and(|own| own.orphan_blocks() > 0);
+    if !has_orphans {
+        return;
+    }
+    let is_sibling =
+        |other: &&Arc<Stream>| Arc::ptr_eq(&other.shelf, &stream.shelf) && !Arc::ptr_eq(other, stream);
+    let siblings: Vec<_> = all.iter().filter(is_sibling).collect();
+    let asked = stream.update(|inner| {
+        let holding = inner.ledger.cache.holding.as_mut()?;
+        Some((holding.index().clone(), holding.missing_parents(INQUIRIES.div_ceil(siblings.len().max(1)))))
+    });
+    let Some((index, mut missing)) = asked else { return };
+    let is_same = |other: &Arc<Index>| Arc::ptr_eq(other, &index);
+    for sibling in siblings {
+        missing.retain(|&parent| {
+            let inner = sibling.inner.read();
+            let holding = inner.ledger.cache.holding.as_ref().filter(|holding| is_same(holding.index()));
+            let Some(ancestry) = holding.and_then(|holding| holding.ancestry(parent)) else { return true };
+            drop(inner);
+            stream.update(|inner| {
+                let holding = inner.ledger.cache.holding.as_mut().filter(|holding| is_same(holding.index()));
+                holding.into_iter().for_each(|holding| holding.adopt(&ancestry));
+            });
+            false
+        });
+    }
+}
