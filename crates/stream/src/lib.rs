@@ -1,0 +1,21 @@
+//! The sockets between kvatlas and engines.
+//!
+//! Receiving uses a small ZMTP client of our own, for reasons that `docs/architecture.md` gives.
+//! Publishing uses the `zeromq` crate.
+
+mod endpoint;
+mod error;
+mod listener;
+mod message;
+mod publisher;
+mod replay;
+mod socket;
+mod subscriber;
+mod zmtp;
+
+pub use endpoint::{Endpoint, EndpointError};
+pub use error::LinkError;
+pub use listener::{Caller, Listener};
+pub use message::Published;
+pub use publisher::Publisher;
+pub use subscriber::{Source, subscribe};
