@@ -1,0 +1,95 @@
+//! The configuration file. Its keys become flags, so that both are read by the same rules.
+
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use clap::parser::ValueSource;
+use clap::{Arg, ArgAction, ArgMatches, CommandFactory, Parser};
+use kvatlas_server::WorkerSpec;
+use toml::{Table, Value};
+
+use super::Flags;
+
+const MAX_FILE_BYTES: u64 = 16 << 20;
+
+type Workers = Vec<(String, WorkerSpec)>;
+
+/// The settings of the command line, the environment and the file, and the file's `[[workers]]`.
+pub(super) fn merge(path: &Path, given: &ArgMatches) -> anyhow::Result<(Flags, Workers)> {
+    let (from_file, workers) = read(path, given).with_context(|| format!("cannot use --config {path:?}"))?;
+    let arguments = std::env::args_os().skip(1).chain(from_file.into_iter().map(Into::into));
+    Ok((Flags::try_parse_from(arguments).map_err(first_line)?, workers))
+}
+
+fn read(path: &Path, given: &ArgMatches) -> anyhow::Result<(Vec<String>, Workers)> {
+    let mut text = String::new();
+    std::fs::File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_string(&mut text)?;
+    ensure!(text.len() as u64 <= MAX_FILE_BYTES, "it is longer than {MAX_FILE_BYTES} bytes");
+    // The parser's own report quotes the line, which may hold the token.
+    let mut table: Table = text.parse().map_err(|error: toml::de::Error| {
+        let before = text.bytes().take(error.span().map_or(0, |span| span.start));
+        anyhow!("line {}: {}", before.filter(|&byte| byte == b'\n').count() + 1, error.message())
+    })?;
+    let workers = table.remove("workers").map(workers).transpose()?.unwrap_or_default();
+    let (command, mut arguments) = (Flags::command(), Vec::new());
+    for (key, value) in table {
+        let settings = || command.get_arguments().filter(|arg| arg.get_id() != "config");
+        let Some(arg) = settings().find(|arg| arg.get_id() == &key) else {
+            let known: Vec<_> = settings().map(|arg| arg.get_id().as_str()).collect();
+            bail!("there is no setting {key:?}; the keys are {}, workers", known.join(", "));
+        };
+        let flags = as_flags(arg, value).with_context(|| format!("`{key}`"))?;
+        if given.value_source(&key).is_none_or(|source| source == ValueSource::DefaultValue) {
+            arguments.extend(flags);
+        }
+    }
+    Ok((arguments, workers))
+}
+
+fn as_flags(arg: &Arg, value: Value) -> anyhow::Result<Vec<String>> {
+    let takes = |name: &str| arg.get_value_names().is_some_and(|names| names[0] == name);
+    let items = match (value, arg.get_action()) {
+        (Value::Array(items), ArgAction::Append) => items,
+        (value, _) => vec![value],
+    };
+    let flag = |item| {
+        let text = match item {
+            Value::Boolean(flag) if takes("BOOL") => flag.to_string(),
+            _ if takes("BOOL") => bail!("it must be true or false, without quotes"),
+            Value::Integer(number) if takes("COUNT") || takes("SIZE") => number.to_string(),
+            _ if takes("COUNT") => bail!("it must be a whole number, without quotes"),
+            Value::String(text) => text,
+            other => bail!("it must be a string, but its type is {}", other.type_str()),
+        };
+        Ok(format!("--{}={text}", arg.get_long().unwrap_or_default()))
+    };
+    let flags = items.into_iter().map(flag).collect::<anyhow::Result<Vec<_>>>()?;
+    Flags::parse_alone(&flags).map_err(first_line)?;
+    Ok(flags)
+}
+
+fn workers(tables: Value) -> anyhow::Result<Workers> {
+    let Value::Array(tables) = tables else { bail!("`workers` must be [[workers]] tables") };
+    let worker = |table| {
+        let Value::Table(mut table) = table else {
+            bail!("it must be a table; addresses alone go in `worker`")
+        };
+        let Some(Value::String(name)) = table.remove("name") else { bail!("it needs a string `name`") };
+        let spec: WorkerSpec = serde_path_to_error::deserialize(table)
+            .map_err(|error| anyhow!("`{}`: {}", error.path(), error.inner().message()))?;
+        spec.check(&name)?;
+        Ok((name, spec))
+    };
+    let numbered = tables.into_iter().zip(1..);
+    numbered
+        .map(|(table, number)| worker(table).with_context(|| format!("[[workers]] number {number}")))
+        .collect()
+}
+
+/// The rest of clap's report is about the command line.
+fn first_line(error: clap::Error) -> anyhow::Error {
+    let report = error.to_string();
+    let cause = report.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
+    anyhow!("{}", cause.split_whitespace().collect::<Vec<_>>().join(" "))
+}

@@ -1,0 +1,218 @@
+//! Each setting, defined once. Its variable and its key in the file follow from its name.
+
+use std::collections::HashSet;
+use std::net::SocketAddr;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use bytesize::ByteSize;
+use clap::builder::BoolishValueParser;
+use clap::{Arg, ArgAction, CommandFactory, Parser};
+use kvatlas_fleet::Limits;
+use kvatlas_server::{HttpUrl, Settings, WorkerSpec};
+use kvatlas_stream::Endpoint;
+use tracing::Level;
+
+use super::logging::Format;
+
+const MAX_THREADS: u64 = 256;
+const MIN_MEMORY: ByteSize = ByteSize::kib(64);
+const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
+
+#[derive(Debug, Parser)]
+#[command(mut_args = with_variable)]
+pub(crate) struct Flags {
+    /// A TOML file of settings. Flags and variables take precedence over it
+    #[arg(long, value_name = "FILE")]
+    pub(super) config: Option<PathBuf>,
+
+    /// The address of the API
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8080")]
+    listen: SocketAddr,
+
+    /// An engine's HTTP address, or its ZMQ event endpoint with --model. Repeatable
+    #[arg(long, value_name = "URL", value_delimiter = ',', value_parser = parse_worker)]
+    worker: Vec<(String, WorkerSpec)>,
+
+    /// The model of every --worker
+    #[arg(long, value_name = "NAME")]
+    model: Option<String>,
+
+    /// Bind for engines that dial in with the topic kv@NAME@MODEL. Repeatable
+    #[arg(long, value_name = "ENDPOINT", value_delimiter = ',')]
+    events_listen: Vec<Endpoint>,
+
+    /// Keep a snapshot here, and start from it
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+
+    /// The time between two snapshots
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = parse_duration)]
+    snapshot_interval: Duration,
+
+    /// Another replica's API, to start from. Repeatable; the first that answers is used
+    #[arg(long, value_name = "URL", value_delimiter = ',')]
+    peer: Vec<HttpUrl>,
+
+    /// How long all peers together may take
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = parse_duration)]
+    warm_timeout: Duration,
+
+    /// The bearer token that callers must send, and that is sent to peers
+    #[arg(long, hide_env_values = true, conflicts_with = "token_file")]
+    token: Option<String>,
+
+    /// A file that holds the token
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<PathBuf>,
+
+    /// Listen beyond loopback without a token
+    #[arg(long, value_name = "BOOL", action = ArgAction::Set, value_parser = BoolishValueParser::new())]
+    #[arg(num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true")]
+    allow_unauthenticated: bool,
+
+    /// The most that all blocks may take. Past it the coldest are dropped
+    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = parse_memory)]
+    memory_limit: usize,
+
+    /// The most blocks that one stream's tier may have if it announces no evictions
+    #[arg(long, value_name = "COUNT", default_value = "1048576")]
+    silent_tier_blocks: NonZeroUsize,
+
+    /// How long such a tier's blocks count at most
+    #[arg(long, value_name = "TIME", default_value = "30m", value_parser = parse_duration)]
+    silent_tier_age: Duration,
+
+    /// How long an unreachable stream keeps its blocks
+    #[arg(long, value_name = "TIME", default_value = "5m", value_parser = parse_duration)]
+    forget_after: Duration,
+
+    /// Threads that serve the API. By default half of the cores, from 1 to 4
+    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u64).range(1..=MAX_THREADS))]
+    threads: Option<u64>,
+
+    /// error, warn, info or debug
+    #[arg(long, value_name = "LEVEL", default_value = "info")]
+    pub(super) log_level: Level,
+
+    /// How log lines are written
+    #[arg(long, value_name = "FORMAT", default_value = "text")]
+    pub(super) log_format: Format,
+}
+
+impl Flags {
+    /// The defaults, whatever the environment says, changed by `arguments`.
+    pub(crate) fn parse_alone(arguments: &[String]) -> Result<Self, clap::Error> {
+        let command = Self::command().no_binary_name(true).mut_args(|arg| arg.env(None));
+        clap::FromArgMatches::from_arg_matches(&command.try_get_matches_from(arguments)?)
+    }
+
+    pub(crate) fn into_settings(self, tables: Vec<(String, WorkerSpec)>) -> anyhow::Result<Settings> {
+        ensure!(self.model.is_none() || !self.worker.is_empty(), "--model has no --worker to apply to");
+        let mut workers = Vec::new();
+        for (name, spec) in self.worker {
+            if spec.url.is_none() && self.model.is_none() {
+                bail!("--worker {name} is a ZMQ endpoint, which does not tell its model; give --model");
+            }
+            workers.push((name, WorkerSpec { model: self.model.clone(), ..spec }));
+        }
+        workers.extend(tables);
+        let mut names = HashSet::new();
+        if let Some((name, _)) = workers.iter().find(|(name, _)| !names.insert(name)) {
+            bail!("the worker {name:?} is given twice");
+        }
+        let read = |path: PathBuf| {
+            std::fs::read_to_string(&path).with_context(|| format!("cannot read --token-file {path:?}"))
+        };
+        let from_file = self.token_file.map(read).transpose()?;
+        let token =
+            self.token.or(from_file).map(|token| token.trim_start_matches('\u{feff}').trim().to_owned());
+        let is_sendable =
+            |token: &String| !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic());
+        ensure!(
+            token.as_ref().is_none_or(is_sendable),
+            "the token must be printable ASCII without spaces, and not empty"
+        );
+        let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
+        let threads = self.threads.map_or((cores / 2).min(4), |threads| threads as usize);
+        Ok(Settings {
+            listen: self.listen,
+            workers,
+            events_listen: self.events_listen,
+            state_dir: self.state_dir,
+            snapshot_interval: self.snapshot_interval,
+            peers: self.peer,
+            warm_timeout: self.warm_timeout,
+            token,
+            allow_unauthenticated: self.allow_unauthenticated,
+            limits: Limits {
+                memory_bytes: self.memory_limit,
+                silent_tier_blocks: self.silent_tier_blocks.get(),
+                silent_tier_age: self.silent_tier_age,
+                forget_after: self.forget_after,
+            },
+            threads: NonZeroUsize::new(threads).unwrap_or(NonZeroUsize::MIN),
+        })
+    }
+}
+
+fn with_variable(arg: Arg) -> Arg {
+    let name = format!("KVATLAS_{}", arg.get_id().as_str().to_uppercase());
+    arg.env(name)
+}
+
+/// Only worth a warning, since Kubernetes sets such variables for a Service named `kvatlas`.
+pub(super) fn unknown_variables() -> Vec<String> {
+    let command = Flags::command();
+    let is_known =
+        |name: &str| command.get_arguments().any(|arg| arg.get_env().is_some_and(|known| known == name));
+    let is_from_kubernetes = |name: &str| name.contains("_PORT") || name.ends_with("_SERVICE_HOST");
+    let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+    names
+        .filter(|name| name.starts_with("KVATLAS_") && !is_known(name) && !is_from_kubernetes(name))
+        .collect()
+}
+
+/// A worker is named after its address.
+fn parse_worker(text: &str) -> anyhow::Result<(String, WorkerSpec)> {
+    Ok(match text.split_once("://") {
+        Some(("tcp" | "ipc", name)) => {
+            (name.into(), WorkerSpec { events: Some(text.parse()?), ..Default::default() })
+        }
+        Some(("http", _)) => {
+            let url: HttpUrl = text.parse()?;
+            (url.to_string().replacen("http://", "", 1), WorkerSpec { url: Some(url), ..Default::default() })
+        }
+        _ => bail!("it must start with http://, tcp:// or ipc://"),
+    })
+}
+
+fn parse_duration(text: &str) -> anyhow::Result<Duration> {
+    let duration = humantime::parse_duration(text)?;
+    ensure!(!duration.is_zero() && duration <= MAX_DURATION, "it must be above zero and at most 365 days");
+    Ok(duration)
+}
+
+fn parse_memory(text: &str) -> anyhow::Result<usize> {
+    let size: ByteSize = text.parse().map_err(anyhow::Error::msg)?;
+    ensure!(size >= MIN_MEMORY, "it must be at least {MIN_MEMORY}; give a unit, as in 512MiB");
+    Ok(size.as_u64().try_into().unwrap_or(usize::MAX))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_manual_has_every_setting() {
+        let manual = include_str!("../../../../docs/configuration.md");
+        for arg in Flags::command().get_arguments() {
+            let default = arg.get_default_values().first().map(|value| format!("`{}` ", value.display()));
+            let (flag, help) = (arg.get_long().unwrap(), arg.get_help().unwrap());
+            let row = format!("| `--{flag}` | {}| {help} |", default.unwrap_or_default());
+            assert!(manual.contains(&row), "docs/configuration.md lacks this row:\n{row}");
+        }
+    }
+}

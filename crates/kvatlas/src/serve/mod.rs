@@ -1,0 +1,39 @@
+//! `kvatlas serve`.
+
+mod file;
+mod flags;
+mod logging;
+
+use std::process::ExitCode;
+
+use clap::ArgMatches;
+use kvatlas_server::Service;
+use tracing::{error, info, warn};
+
+pub(crate) use self::flags::Flags;
+
+pub(crate) async fn run(flags: Flags, given: &ArgMatches) -> anyhow::Result<ExitCode> {
+    let (flags, tables) = match &flags.config {
+        Some(path) => file::merge(path, given)?,
+        None => (flags, Vec::new()),
+    };
+    logging::start(flags.log_level, flags.log_format);
+    for variable in flags::unknown_variables() {
+        warn!(variable, "this variable is not a setting");
+    }
+    // Each stream takes up to two descriptors, and the usual soft limit is 1,024.
+    if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
+        warn!(%error, "cannot raise the limit on open files");
+    }
+    let shutdown = crate::shutdown::requested()?;
+    let service = Service::start(flags.into_settings(tables)?).await?;
+    shutdown.await;
+    info!("stopping");
+    Ok(match service.stop().await {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            error!(%error, "stopped without saving");
+            ExitCode::FAILURE
+        }
+    })
+}

@@ -1,0 +1,85 @@
+//! Reading request bodies within limits.
+
+use std::ops::Deref;
+use std::time::Duration;
+
+use axum::body::{Body, HttpBody};
+use http_body_util::BodyExt;
+use serde::Deserialize;
+use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::time::timeout;
+
+use super::error::{ApiError, Code};
+
+const BODY_TIMEOUT: Duration = Duration::from_secs(30);
+/// For all bodies that are being read or answered.
+const BUDGET_BYTES: usize = 256 << 20;
+
+pub(super) struct BodyBudget(Semaphore);
+
+pub(super) struct WholeBody<'a> {
+    bytes: Vec<u8>,
+    share: Option<SemaphorePermit<'a>>,
+}
+
+impl Deref for WholeBody<'_> {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl BodyBudget {
+    pub(super) fn new() -> Self {
+        Self(Semaphore::new(BUDGET_BYTES))
+    }
+
+    /// A body that announces more than `limit` bytes is refused before any of it is read.
+    pub(super) async fn read(&self, mut body: Body, limit: usize) -> Result<WholeBody<'_>, ApiError> {
+        let too_large = || Code::TooLarge.with(format!("the body is longer than {limit} bytes"));
+        if body.size_hint().lower() > limit as u64 {
+            return Err(too_large());
+        }
+        let mut whole = WholeBody { bytes: Vec::new(), share: None };
+        let reading = async {
+            while let Some(frame) = body.frame().await {
+                let broken = |error| Code::InvalidRequest.with(format!("the body broke off: {error}"));
+                let Ok(data) = frame.map_err(broken)?.into_data() else { continue };
+                if whole.len() + data.len() > limit {
+                    return Err(too_large());
+                }
+                // Charged as it arrives, so that announcing a length reserves nothing.
+                let share = self.0.try_acquire_many(data.len() as u32);
+                let share =
+                    share.map_err(|_| Code::Overloaded.with("too many large bodies are under way"))?;
+                match &mut whole.share {
+                    Some(held) => held.merge(share),
+                    None => whole.share = Some(share),
+                }
+                whole.bytes.extend_from_slice(&data);
+            }
+            Ok(())
+        };
+        let late = |_| Code::BodyTimeout.with(format!("the body did not arrive within {BODY_TIMEOUT:?}"));
+        timeout(BODY_TIMEOUT, reading).await.map_err(late)??;
+        Ok(whole)
+    }
+}
+
+/// Parses a JSON object. An error names the field.
+pub(super) fn parse_object<'a, T: Deserialize<'a>>(json: &'a [u8]) -> Result<T, ApiError> {
+    // Serde would also take an array, as the fields in their order.
+    if !json.trim_ascii_start().starts_with(b"{") {
+        return Err(Code::InvalidRequest.with("the body must be a JSON object"));
+    }
+    serde_json::from_slice(json).map_err(|error| {
+        // Tracking the path is slow, so it is done only once something is known to be wrong.
+        let traced =
+            serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_slice(json));
+        match traced.err().map(|error| error.path().to_string()).filter(|path| path != "." && path != "?") {
+            Some(path) => Code::InvalidRequest.with(format!("`{path}`: {error}")),
+            None => Code::InvalidRequest.with(error),
+        }
+    })
+}

@@ -1,0 +1,100 @@
+//! The one shape of every error.
+
+use std::collections::BTreeMap;
+
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
+use serde::Serialize;
+use utoipa::ToSchema;
+use utoipa::openapi::{self, Content, Ref, RefOr, ResponseBuilder};
+
+/// A message may quote the request. Past this its middle is left out.
+const MAX_MESSAGE_CHARS: usize = 600;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Code {
+    InvalidRequest,
+    Unauthorized,
+    UnknownModel,
+    UnknownWorker,
+    UnknownRoute,
+    WrongMethod,
+    BodyTimeout,
+    TooManyWorkers,
+    TooLarge,
+    Overloaded,
+    WarmingUp,
+    Internal,
+}
+
+impl Code {
+    pub(super) fn name(self) -> &'static str {
+        self.meaning().0
+    }
+
+    fn meaning(self) -> (&'static str, StatusCode) {
+        match self {
+            Self::InvalidRequest => ("invalid_request", StatusCode::BAD_REQUEST),
+            Self::Unauthorized => ("unauthorized", StatusCode::UNAUTHORIZED),
+            Self::UnknownModel => ("unknown_model", StatusCode::NOT_FOUND),
+            Self::UnknownWorker => ("unknown_worker", StatusCode::NOT_FOUND),
+            Self::UnknownRoute => ("unknown_route", StatusCode::NOT_FOUND),
+            Self::WrongMethod => ("wrong_method", StatusCode::METHOD_NOT_ALLOWED),
+            Self::BodyTimeout => ("body_timeout", StatusCode::REQUEST_TIMEOUT),
+            Self::TooManyWorkers => ("too_many_workers", StatusCode::CONFLICT),
+            Self::TooLarge => ("too_large", StatusCode::PAYLOAD_TOO_LARGE),
+            Self::Overloaded => ("overloaded", StatusCode::SERVICE_UNAVAILABLE),
+            Self::WarmingUp => ("warming_up", StatusCode::SERVICE_UNAVAILABLE),
+            Self::Internal => ("internal", StatusCode::INTERNAL_SERVER_ERROR),
+        }
+    }
+
+    #[cold]
+    pub(super) fn with(self, message: impl ToString) -> ApiError {
+        let mut message = message.to_string();
+        let cut = |chars| message.char_indices().nth(chars).map(|(at, _)| at);
+        let excess = message.chars().count().saturating_sub(MAX_MESSAGE_CHARS);
+        if let (1.., Some(from), Some(to)) =
+            (excess, cut(MAX_MESSAGE_CHARS / 2), cut(MAX_MESSAGE_CHARS / 2 + excess))
+        {
+            message.replace_range(from..to, "…");
+        }
+        ApiError { code: self, message }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct ApiError {
+    pub(super) code: Code,
+    pub(super) message: String,
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct ErrorBody {
+    error: ErrorDetail,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ErrorDetail {
+    /// For programs.
+    code: &'static str,
+    /// For people. It names the field or value at fault.
+    message: String,
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let (code, status) = self.code.meaning();
+        let body = ErrorBody { error: ErrorDetail { code, message: self.message } };
+        (status, Extension(self.code), Json(body)).into_response()
+    }
+}
+
+impl utoipa::IntoResponses for ApiError {
+    fn responses() -> BTreeMap<String, RefOr<openapi::Response>> {
+        let content = Content::new(Some(Ref::from_schema_name("ErrorBody")));
+        let response = ResponseBuilder::new().description("An error").content("application/json", content);
+        BTreeMap::from([("default".to_owned(), response.build().into())])
+    }
+}

@@ -1,0 +1,173 @@
+//! `GET /metrics`. What concerns a stream is read from it at each scrape, so it ends with the stream.
+
+use std::fmt::{self, Debug};
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::State;
+use axum::http::header;
+use axum::response::IntoResponse;
+use kvatlas_events::SkipReason;
+use kvatlas_fleet::Report;
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, text};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+
+use super::Shared;
+use super::error::{ApiError, Code};
+use crate::registry::Registry;
+
+pub(super) struct Metrics {
+    all: prometheus_client::registry::Registry,
+    score_seconds: Histogram,
+    prompt_tokens: Counter,
+    cached_tokens: Counter,
+    errors: Family<[(&'static str, &'static str); 1], Counter>,
+}
+
+impl Metrics {
+    pub(super) fn new(registry: Arc<Registry>) -> Self {
+        let mut all = prometheus_client::registry::Registry::with_prefix("kvatlas");
+        let score_seconds = Histogram::new(exponential_buckets(4e-6, 4.0, 9));
+        let (prompt_tokens, cached_tokens, errors) =
+            (Counter::default(), Counter::default(), Family::default());
+        all.register("score_seconds", "Time to parse, score and answer a prompt", score_seconds.clone());
+        all.register("score_prompt_tokens", "Tokens of the prompts scored", prompt_tokens.clone());
+        all.register("score_cached_tokens", "Those that the best worker had cached", cached_tokens.clone());
+        all.register("api_errors", "Requests refused", errors.clone());
+        all.register_collector(Box::new(FleetMetrics(registry)));
+        Self { all, score_seconds, prompt_tokens, cached_tokens, errors }
+    }
+
+    #[inline]
+    pub(super) fn count_score(&self, took: Duration, prompt_tokens: usize, cached_tokens: usize) {
+        self.score_seconds.observe(took.as_secs_f64());
+        self.prompt_tokens.inc_by(prompt_tokens as u64);
+        self.cached_tokens.inc_by(cached_tokens as u64);
+    }
+
+    pub(super) fn count_error(&self, code: Code) {
+        self.errors.get_or_create(&[("code", code.name())]).inc();
+    }
+}
+
+/// Metrics for Prometheus.
+#[utoipa::path(get, path = "/metrics", responses((status = 200, description = "OpenMetrics text"), ApiError))]
+pub(super) async fn metrics(State(shared): State<Arc<Shared>>) -> Result<impl IntoResponse, ApiError> {
+    // A large fleet takes milliseconds, for which scoring should not wait.
+    let encoded = tokio::task::spawn_blocking(move || {
+        let mut page = String::new();
+        text::encode(&mut page, &shared.metrics.all).map(|()| page)
+    });
+    let page = encoded
+        .await
+        .map_err(|error| Code::Internal.with(error))?
+        .map_err(|error| Code::Internal.with(error))?;
+    Ok(([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], page))
+}
+
+/// A value, and the label that sets it apart from the stream's others of that name.
+type Sample = (Option<(&'static str, &'static str)>, u64);
+type StreamMetric = (&'static str, &'static str, fn(&Report) -> Vec<Sample>);
+
+fn only(value: u64) -> Vec<Sample> {
+    vec![(None, value)]
+}
+
+const GAUGES: &[StreamMetric] = &[
+    ("stream_state", "1 for the stream's state", |report| vec![(Some(("state", report.state.name())), 1)]),
+    ("stream_caveat", "1 for each of the stream's caveats", |report| {
+        report.caveats.iter().map(|caveat| (Some(("caveat", caveat.name())), 1)).collect()
+    }),
+    ("stream_blocks", "Blocks known", |report| {
+        let kinds = [
+            ("gpu", report.blocks),
+            ("offloaded", report.offloaded_blocks),
+            ("orphan", report.orphan_blocks),
+        ];
+        kinds.map(|(kind, blocks)| (Some(("kind", kind)), blocks as u64)).into()
+    }),
+];
+
+const COUNTERS: &[StreamMetric] = &[
+    ("stream_connections", "Handshakes with the engine", |report| only(report.counters.connections)),
+    ("stream_batches", "Batches applied", |report| only(report.counters.batches)),
+    ("stream_replayed_batches", "Those that came by replay", |report| only(report.counters.replayed_batches)),
+    ("stream_duplicate_batches", "Batches that came again", |report| only(report.counters.duplicate_batches)),
+    ("stream_unreadable_batches", "Batches not understood", |report| {
+        only(report.counters.unreadable_batches)
+    }),
+    ("stream_skipped_events", "Events not understood", |report| {
+        let counts =
+            SkipReason::ALL.iter().zip(report.counters.skipped_events).filter(|&(_, count)| count > 0);
+        counts.map(|(reason, count)| (Some(("reason", reason.name())), count)).collect()
+    }),
+    ("stream_gaps", "Losses that made the stream forget its blocks", |report| only(report.counters.gaps)),
+    ("stream_restarts", "Restarts of the engine", |report| only(report.counters.restarts)),
+    ("stream_stored_blocks", "Blocks announced", |report| only(report.counters.stored_blocks)),
+    ("stream_removed_blocks", "Evictions announced", |report| only(report.counters.removed_blocks)),
+    ("stream_dropped_blocks", "Blocks that the engine holds and the index does not", |report| {
+        let counters = &report.counters;
+        let reasons = [
+            ("unplaced", counters.unplaced_blocks),
+            ("memory_limit", counters.shed_blocks),
+            ("tier_expired", counters.expired_blocks),
+        ];
+        reasons.map(|(reason, blocks)| (Some(("reason", reason)), blocks)).into()
+    }),
+];
+
+#[derive(Debug)]
+struct FleetMetrics(Arc<Registry>);
+
+impl Collector for FleetMetrics {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        let (workers, fleet) = (self.0.workers(), &self.0.fleet);
+        let views: Vec<_> = workers.iter().map(|worker| worker.view()).collect();
+        for (name, help, value) in [
+            ("workers", "Workers known", workers.len()),
+            (
+                "undiscovered_workers",
+                "Workers whose HTTP routes did not tell what was asked",
+                views.iter().filter(|view| view.discovery_error.is_some()).count(),
+            ),
+            ("index_bytes", "Heap that all blocks take, at most", fleet.memory_bytes()),
+            ("index_limit_bytes", "The memory limit", fleet.limits().memory_bytes),
+        ] {
+            ConstGauge::new(value as u64).encode(encoder.encode_descriptor(
+                name,
+                help,
+                None,
+                MetricType::Gauge,
+            )?)?;
+        }
+        let slots = views.iter().flat_map(|view| &view.slots);
+        let reports: Vec<_> =
+            slots.map(|(number, slot)| (number.to_string(), slot, slot.stream.report())).collect();
+        for (kind, table) in [(MetricType::Gauge, GAUGES), (MetricType::Counter, COUNTERS)] {
+            for (name, help, samples) in table {
+                let mut family = encoder.encode_descriptor(name, help, None, kind)?;
+                for (rank, slot, report) in &reports {
+                    for (label, value) in samples(report) {
+                        let mut labels = vec![
+                            ("worker", slot.stream.worker()),
+                            ("rank", rank),
+                            ("model", slot.stream.model()),
+                        ];
+                        labels.extend(label);
+                        let series = family.encode_family(&labels)?;
+                        match kind {
+                            MetricType::Gauge => ConstGauge::new(value).encode(series)?,
+                            _ => ConstCounter::new(value).encode(series)?,
+                        }
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,115 @@
+//! The HTTP API, which `docs/api.md` describes.
+
+mod body;
+mod error;
+mod metrics;
+mod openapi;
+mod score;
+mod snapshot;
+mod workers;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::State;
+use axum::http::{HeaderMap, Method, StatusCode, Uri, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{delete, get, post, put};
+use hyper::Request;
+use hyper::body::Incoming;
+use hyper::service::Service as _;
+use hyper_util::service::TowerToHyperService;
+use subtle::ConstantTimeEq;
+use tokio::sync::Semaphore;
+
+use self::body::BodyBudget;
+use self::error::{ApiError, Code};
+use self::metrics::Metrics;
+use crate::registry::Registry;
+
+pub(crate) struct Api {
+    shared: Arc<Shared>,
+    router: TowerToHyperService<Router>,
+    token: Option<String>,
+}
+
+struct Shared {
+    registry: Arc<Registry>,
+    metrics: Metrics,
+    bodies: BodyBudget,
+    snapshots: Arc<Semaphore>,
+}
+
+impl Api {
+    pub(crate) fn new(registry: Arc<Registry>, token: Option<String>) -> Self {
+        let (metrics, snapshots) = (Metrics::new(registry.clone()), Semaphore::new(snapshot::MAX_AT_ONCE));
+        let shared =
+            Arc::new(Shared { registry, metrics, bodies: BodyBudget::new(), snapshots: snapshots.into() });
+        let router = Router::new()
+            .route("/v1/score", post(score::score))
+            .route("/v1/workers", get(workers::list))
+            .route("/v1/workers/{name}", put(workers::register).delete(workers::remove))
+            .route("/v1/workers/{name}/blocks", delete(workers::reset))
+            .route("/v1/snapshot", get(snapshot::snapshot))
+            .route("/healthz", get(healthz))
+            .route("/readyz", get(readyz))
+            .route("/metrics", get(metrics::metrics))
+            .route("/openapi.json", get(openapi::openapi))
+            .fallback(no_route)
+            .method_not_allowed_fallback(wrong_method)
+            .with_state(shared.clone());
+        Self { shared, router: TowerToHyperService::new(router), token }
+    }
+
+    pub(crate) async fn answer(&self, request: Request<Incoming>) -> Response {
+        // Probes carry no credentials, and learn nothing.
+        let is_probe = matches!(request.uri().path(), "/healthz" | "/readyz");
+        let response = if is_probe || self.admits(request.headers()) {
+            let Ok(response) = self.router.call(request).await;
+            response
+        } else {
+            let error =
+                Code::Unauthorized.with("the header `Authorization: Bearer TOKEN` is missing or wrong");
+            ([(header::WWW_AUTHENTICATE, "Bearer")], error).into_response()
+        };
+        if let Some(&code) = response.extensions().get::<Code>() {
+            self.shared.metrics.count_error(code);
+        }
+        response
+    }
+
+    fn admits(&self, headers: &HeaderMap) -> bool {
+        let Some(token) = &self.token else { return true };
+        let given = headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(7));
+        given.is_some_and(|(scheme, given)| {
+            scheme.eq_ignore_ascii_case(b"Bearer ") && given.trim_ascii().ct_eq(token.as_bytes()).into()
+        })
+    }
+}
+
+impl Shared {
+    fn require_warm(&self) -> Result<(), ApiError> {
+        let is_warm = self.registry.is_warm();
+        is_warm.then_some(()).ok_or_else(|| Code::WarmingUp.with("the warm start is still under way"))
+    }
+}
+
+/// Whether the process is serving.
+#[utoipa::path(get, path = "/healthz", security(()), responses((status = 200, description = "It is")))]
+async fn healthz() -> (StatusCode, &'static str) {
+    (StatusCode::OK, "ok\n")
+}
+
+/// Whether the warm start is over.
+#[utoipa::path(get, path = "/readyz", security(()), responses((status = 200, description = "It is"), ApiError))]
+async fn readyz(State(shared): State<Arc<Shared>>) -> Result<&'static str, ApiError> {
+    shared.require_warm().map(|()| "ok\n")
+}
+
+async fn no_route(uri: Uri) -> ApiError {
+    Code::UnknownRoute.with(format!("there is no route {}; /openapi.json lists them", uri.path()))
+}
+
+async fn wrong_method(method: Method, uri: Uri) -> ApiError {
+    Code::WrongMethod.with(format!("{} does not take {method}", uri.path()))
+}

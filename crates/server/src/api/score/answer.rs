@@ -1,0 +1,80 @@
+//! The answer's JSON. It is written by hand, since with many workers it costs more than the lookup.
+
+use kvatlas_fleet::{Hit, Score};
+use utoipa::ToSchema;
+
+const ROW_BYTES: usize = 96;
+
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "it only describes what `write` writes")]
+pub(super) struct ScoreAnswer {
+    prompt_tokens: usize,
+    scores: Vec<ScoreRow>,
+    /// Those of `workers` that do not serve the model. Absent if there are none.
+    unknown_workers: Option<Vec<String>>,
+}
+
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "it only describes what `write` writes")]
+struct ScoreRow {
+    worker: String,
+    rank: u32,
+    /// What the engine would report.
+    cached_tokens: usize,
+    /// `exact`, or `partial` for a lower bound.
+    state: String,
+    /// Absent when the whole hit is on the GPU.
+    tiers: Option<Tiers>,
+}
+
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "it only describes what `write` writes")]
+struct Tiers {
+    gpu: usize,
+    cpu: usize,
+    storage: usize,
+}
+
+pub(super) fn write(prompt_tokens: usize, rows: &[Score], unknown_workers: &[&str]) -> Vec<u8> {
+    let mut json = Json(Vec::with_capacity((rows.len() + 1) * ROW_BYTES));
+    json.raw(r#"{"prompt_tokens":"#).number(prompt_tokens).raw(r#","scores":["#);
+    for (at, row) in rows.iter().enumerate() {
+        json.raw(if at == 0 { "" } else { "," }).raw(r#"{"worker":"#).text(row.stream.worker());
+        json.raw(r#","rank":"#).number(row.rank as usize);
+        json.raw(r#","cached_tokens":"#).number(row.hit.total());
+        json.raw(r#","state":""#).raw(row.state.name()).raw("\"");
+        let Hit { gpu, cpu, storage } = row.hit;
+        if cpu + storage > 0 {
+            json.raw(r#","tiers":{"gpu":"#).number(gpu).raw(r#","cpu":"#).number(cpu);
+            json.raw(r#","storage":"#).number(storage).raw("}");
+        }
+        json.raw("}");
+    }
+    for (at, name) in unknown_workers.iter().enumerate() {
+        json.raw(if at == 0 { r#"],"unknown_workers":["# } else { "," }).text(name);
+    }
+    json.raw("]}");
+    json.0
+}
+
+struct Json(Vec<u8>);
+
+impl Json {
+    #[inline]
+    fn raw(&mut self, json: &str) -> &mut Self {
+        self.0.extend_from_slice(json.as_bytes());
+        self
+    }
+
+    #[inline]
+    fn number(&mut self, number: usize) -> &mut Self {
+        self.raw(itoa::Buffer::new().format(number))
+    }
+
+    #[inline]
+    fn text(&mut self, text: &str) -> &mut Self {
+        // Writing a string to memory cannot fail.
+        serde_json::to_writer(&mut self.0, text).unwrap_or_default();
+        self
+    }
+}

@@ -1,0 +1,80 @@
+//! `POST /v1/score`.
+
+mod answer;
+mod request;
+mod token_json;
+
+use std::cell::RefCell;
+use std::sync::Arc;
+use std::time::Instant;
+
+use axum::extract::{Request, State};
+use axum::http::{HeaderValue, Uri, header};
+use axum::response::Response;
+use kvatlas_fleet::{ModelError, Prompt};
+
+use self::answer::ScoreAnswer;
+use self::request::{MAX_JSON_BYTES, MAX_TOKENS, RawOptions, ScoreRequest};
+use super::Shared;
+use super::error::{ApiError, Code};
+
+/// After a longer prompt, the thread's buffer is given back.
+const KEPT_TOKENS: usize = 1 << 19;
+
+thread_local! {
+    static TOKENS: RefCell<Vec<u32>> = RefCell::default();
+}
+
+/// Score every worker for a prompt.
+///
+/// An `application/octet-stream` body is the token ids alone, as little-endian u32, with the other
+/// fields in the query.
+#[utoipa::path(post, path = "/v1/score", params(RawOptions),
+    request_body(content((ScoreRequest = "application/json"), ("application/octet-stream"))),
+    responses((status = 200, description = "Best first, without the zeros", body = ScoreAnswer), ApiError))]
+pub(super) async fn score(State(shared): State<Arc<Shared>>, request: Request) -> Result<Response, ApiError> {
+    let (head, body) = request.into_parts();
+    let is_raw = head.headers.get(header::CONTENT_TYPE).is_some_and(|kind| {
+        let essence = kind.as_bytes().split(|&byte| byte == b';').next().unwrap_or_default();
+        essence.trim_ascii().eq_ignore_ascii_case(b"application/octet-stream")
+    });
+    let body = shared.bodies.read(body, if is_raw { MAX_TOKENS * 4 } else { MAX_JSON_BYTES }).await?;
+    let json = TOKENS.with_borrow_mut(|tokens| {
+        let outcome = answer(&shared, is_raw.then_some(&head.uri), &body, tokens);
+        if tokens.capacity() > KEPT_TOKENS {
+            *tokens = Vec::new();
+        }
+        outcome
+    })?;
+    let mut response = Response::new(json.into());
+    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    Ok(response)
+}
+
+fn answer(
+    shared: &Shared,
+    raw: Option<&Uri>,
+    body: &[u8],
+    tokens: &mut Vec<u32>,
+) -> Result<Vec<u8>, ApiError> {
+    let began = Instant::now();
+    let request = match raw {
+        Some(uri) => ScoreRequest::from_raw(uri, body, tokens)?,
+        None => ScoreRequest::from_json(body, tokens)?,
+    };
+    let media = request.media(tokens.len())?;
+    let (adapter, salt) = (request.lora_name.as_deref(), request.cache_salt.as_deref());
+    // Engines treat an empty salt as none.
+    let prompt = Prompt { tokens, adapter, salt: salt.filter(|salt| !salt.is_empty()), media: &media };
+    let scored = shared.registry.fleet.score(&request.model, prompt, |mut scores| {
+        let unknown = request.select(&mut scores);
+        let best = scores.rows.first().map_or(0, |row| row.hit.total());
+        (answer::write(tokens.len(), &scores.rows, &unknown), best)
+    });
+    let (json, best) = scored.map_err(|error| match error {
+        ModelError::Unknown(_) => Code::UnknownModel.with(error),
+        _ => Code::InvalidRequest.with(error),
+    })?;
+    shared.metrics.count_score(began.elapsed(), tokens.len(), best);
+    Ok(json)
+}

@@ -1,0 +1,177 @@
+//! What a caller asks to have scored.
+
+use std::collections::HashSet;
+
+use axum::extract::Query;
+use axum::http::Uri;
+use kvatlas_fleet::{MediaItem, Scores};
+use serde::Deserialize;
+use utoipa::{IntoParams, ToSchema};
+
+use super::token_json;
+use crate::api::body::parse_object;
+use crate::api::error::{ApiError, Code};
+
+pub(super) const MAX_TOKENS: usize = 1 << 21;
+/// Room for the longest ids, with white space between them.
+pub(super) const MAX_JSON_BYTES: usize = MAX_TOKENS * 16;
+const MAX_MEDIA_ITEMS: usize = 4096;
+const MAX_MEDIA_HASH_BYTES: usize = 512;
+
+#[derive(Debug, Default, PartialEq, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct ScoreRequest {
+    /// A base model, or one of its adapters.
+    pub(super) model: String,
+    token_ids: Vec<u32>,
+    pub(super) lora_name: Option<String>,
+    pub(super) cache_salt: Option<String>,
+    /// The prompt's images and other media.
+    mm: Option<Vec<Media>>,
+    /// Score only these workers.
+    workers: Option<Vec<String>>,
+    /// Answer with at most this many scores.
+    limit: Option<usize>,
+}
+
+#[derive(Debug, PartialEq, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct Media {
+    /// The engine's identifier for the item.
+    hash: String,
+    /// Where its placeholder tokens start.
+    offset: u32,
+    length: u32,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub(super) struct RawOptions {
+    /// Needed with a binary body, as the others are allowed only then.
+    model: Option<String>,
+    lora_name: Option<String>,
+    cache_salt: Option<String>,
+    /// Separated by commas.
+    workers: Option<String>,
+    limit: Option<usize>,
+}
+
+impl ScoreRequest {
+    /// The ids go to `tokens`.
+    pub(super) fn from_json(json: &[u8], tokens: &mut Vec<u32>) -> Result<Self, ApiError> {
+        let quick = token_json::extract(json, tokens, MAX_TOKENS);
+        // Serde has the last word on whatever the quick path does not take, and words the error.
+        let request = match quick.and_then(|rest| parse_object(&rest).ok()) {
+            Some(request) => request,
+            None if tokens.len() > MAX_TOKENS => Self::default(),
+            None => {
+                let mut request: Self = parse_object(json)?;
+                *tokens = std::mem::take(&mut request.token_ids);
+                request
+            }
+        };
+        if tokens.len() > MAX_TOKENS {
+            return Err(Code::TooLarge.with(format!("`token_ids` has more than {MAX_TOKENS} tokens")));
+        }
+        Ok(request)
+    }
+
+    pub(super) fn from_raw(uri: &Uri, body: &[u8], tokens: &mut Vec<u32>) -> Result<Self, ApiError> {
+        let Query(options) = Query::try_from_uri(uri).map_err(|error| Code::InvalidRequest.with(error))?;
+        let RawOptions { model, lora_name, cache_salt, workers, limit } = options;
+        let model =
+            model.ok_or_else(|| Code::InvalidRequest.with("a binary body needs `model` in the query"))?;
+        let (ids, []) = body.as_chunks() else {
+            return Err(Code::InvalidRequest
+                .with(format!("the body has {} bytes, but each token takes 4", body.len())));
+        };
+        tokens.clear();
+        tokens.extend(ids.iter().map(|&id| u32::from_le_bytes(id)));
+        let workers = workers.map(|names| names.split_terminator(',').map(str::to_owned).collect());
+        Ok(Self { model, lora_name, cache_salt, workers, limit, ..Self::default() })
+    }
+
+    /// In the order of their offsets.
+    pub(super) fn media(&self, prompt_tokens: usize) -> Result<Vec<MediaItem>, ApiError> {
+        let given = self.mm.as_deref().unwrap_or_default();
+        if given.len() > MAX_MEDIA_ITEMS {
+            return Err(Code::TooLarge.with(format!("`mm` has more than {MAX_MEDIA_ITEMS} items")));
+        }
+        let mut items = Vec::with_capacity(given.len());
+        for (at, &Media { ref hash, offset, length }) in given.iter().enumerate() {
+            let fault = if hash.len() > MAX_MEDIA_HASH_BYTES {
+                format!("has a hash of more than {MAX_MEDIA_HASH_BYTES} bytes")
+            } else if length == 0 || u64::from(offset) + u64::from(length) > prompt_tokens as u64 {
+                format!("must cover one or more of the prompt's {prompt_tokens} tokens")
+            } else {
+                items.push(MediaItem { id: hash.clone(), offset, length });
+                continue;
+            };
+            return Err(Code::InvalidRequest.with(format!("`mm[{at}]` {fault}")));
+        }
+        items.sort_by_key(|item| item.offset);
+        // Items may interleave, as a video and its sound do. Each costs a pass over its blocks.
+        if items.iter().map(|item| u64::from(item.length)).sum::<u64>() > 4 * prompt_tokens as u64 {
+            return Err(
+                Code::InvalidRequest.with("the items of `mm` cover the prompt more than four times over")
+            );
+        }
+        Ok(items)
+    }
+
+    /// Keeps the scores that were asked for, and returns the candidates that do not serve the model.
+    pub(super) fn select(&self, scores: &mut Scores) -> Vec<&str> {
+        let mut unknown = Vec::new();
+        if let Some(candidates) = &self.workers {
+            let mut wanted: HashSet<&str> = candidates.iter().map(String::as_str).collect();
+            scores.rows.retain(|row| wanted.contains(row.stream.worker()));
+            for worker in scores.workers() {
+                wanted.remove(worker);
+            }
+            unknown.extend(candidates.iter().map(String::as_str).filter(|name| wanted.remove(name)));
+        }
+        scores.rows.truncate(self.limit.unwrap_or(usize::MAX));
+        unknown
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn bodies() -> impl Strategy<Value = Vec<u8>> {
+        let id = prop_oneof![40 => "[1-9][0-9]{0,5}", 4 => "0|[1-3][0-9]{6,9}"];
+        let comma = prop_oneof![Just(","), Just(", "), Just(",\n\t "), Just(" ,")];
+        let field = r#"("lora_name":"(x|\\"token_ids\\":\[1\]|\\\\)",|"workers":\["token_ids"\],|"limit" : 3 ,){0,2}"#;
+        let noise = prop::collection::vec(
+            (any::<prop::sample::Index>(), r#"[-0-9eE.,\[\]" :x{}\x0c]|0|4294967296"#),
+            0..3,
+        );
+        (field, prop::collection::vec(id, 0..120), comma, noise).prop_map(|(field, ids, comma, noise)| {
+            let mut json = format!(r#"{{{field}"token_ids": [{}],"model":"m"}}"#, ids.join(comma));
+            noise.iter().for_each(|(at, text)| json.insert_str(at.index(json.len()), text));
+            json.into_bytes()
+        })
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 5000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn the_quick_path_agrees_with_serde(json in bodies()) {
+            let mut token_ids = vec![7];
+            let quick = ScoreRequest::from_json(&json, &mut token_ids).ok();
+            let plain = parse_object::<ScoreRequest>(&json).ok();
+            prop_assert_eq!(&quick.map(|request| ScoreRequest { token_ids, ..request }), &plain);
+            if plain.is_some() {
+                prop_assert!(token_json::extract(&json, &mut Vec::new(), MAX_TOKENS).is_some());
+            }
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! The routes under `/v1/workers`.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use axum::Json;
+use axum::body::Body;
+use axum::extract::rejection::PathRejection;
+use axum::extract::{Path, State};
+use axum::http::StatusCode;
+use kvatlas_fleet::Report;
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use super::Shared;
+use super::body::parse_object;
+use super::error::{ApiError, Code};
+use crate::WorkerSpec;
+use crate::registry::Refusal;
+use crate::worker::{Origin, Slot, Worker};
+
+const MAX_SPEC_BYTES: usize = 64 << 10;
+
+type Name = Result<Path<String>, PathRejection>;
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct WorkerList {
+    /// A row for each stream, and one for a worker whose ranks are not known yet.
+    workers: Vec<WorkerRow>,
+}
+
+#[derive(Clone, Serialize, ToSchema)]
+struct WorkerRow {
+    name: String,
+    rank: u32,
+    /// Null until it is discovered.
+    model: Option<String>,
+    /// `connecting`, `idle`, `exact`, `partial`, `recovering` or `down`.
+    state: &'static str,
+    /// The last batch that scores reflect.
+    last_seq: Option<u64>,
+    /// Blocks held on the GPU.
+    blocks: usize,
+    /// Tokens in a block, once an event has shown it.
+    block_size: Option<u32>,
+    offloaded_blocks: usize,
+    /// Blocks that wait for an unknown parent.
+    orphan_blocks: usize,
+    /// What may make scores differ from the engine's although no batch was lost, each with its reason.
+    caveats: BTreeMap<&'static str, &'static str>,
+    /// Why the stream is not connected, or else what last could not be read.
+    error: Option<String>,
+    /// The event socket in use.
+    events: Option<String>,
+    /// The replay socket in use.
+    replay: Option<String>,
+    origin: Origin,
+    registration: WorkerSpec,
+}
+
+fn rows(worker: &Worker) -> Vec<WorkerRow> {
+    let view = worker.view();
+    let undiscovered = WorkerRow {
+        name: worker.name.clone(),
+        rank: 0,
+        model: None,
+        state: kvatlas_fleet::State::Connecting.name(),
+        last_seq: None,
+        blocks: 0,
+        block_size: None,
+        offloaded_blocks: 0,
+        orphan_blocks: 0,
+        caveats: BTreeMap::new(),
+        error: view.discovery_error.clone(),
+        events: None,
+        replay: None,
+        origin: view.origin,
+        registration: view.spec,
+    };
+    let row = |Slot { stream, source }: &Slot| {
+        let Report {
+            rank,
+            state,
+            last_seq,
+            block_size,
+            blocks,
+            offloaded_blocks,
+            orphan_blocks,
+            caveats,
+            error,
+            ..
+        } = stream.report();
+        WorkerRow {
+            rank,
+            model: Some(stream.model().to_owned()),
+            state: state.name(),
+            last_seq,
+            blocks,
+            block_size,
+            offloaded_blocks,
+            orphan_blocks,
+            caveats: caveats.iter().map(|caveat| (caveat.name(), caveat.explanation())).collect(),
+            error: error.or(view.discovery_error.clone()),
+            events: source.as_ref().map(|source| source.events.to_string()),
+            replay: source.as_ref().and_then(|source| Some(source.replay.as_ref()?.to_string())),
+            ..undiscovered.clone()
+        }
+    };
+    if view.slots.is_empty() { vec![undiscovered] } else { view.slots.values().map(row).collect() }
+}
+
+/// List every stream.
+#[utoipa::path(get, path = "/v1/workers", responses((status = 200, description = "By name", body = WorkerList), ApiError))]
+pub(super) async fn list(State(shared): State<Arc<Shared>>) -> Json<WorkerList> {
+    Json(WorkerList { workers: shared.registry.workers().iter().flat_map(|worker| rows(worker)).collect() })
+}
+
+/// Register a worker.
+///
+/// Returns at once, whether or not the engine can be reached. Repeating it keeps the worker's blocks.
+#[utoipa::path(put, path = "/v1/workers/{name}", params(("name" = String, Path)), request_body = WorkerSpec,
+    responses((status = 200, description = "The worker's streams", body = WorkerList), ApiError))]
+pub(super) async fn register(
+    State(shared): State<Arc<Shared>>,
+    name: Name,
+    body: Body,
+) -> Result<Json<WorkerList>, ApiError> {
+    let spec = parse_object(&shared.bodies.read(body, MAX_SPEC_BYTES).await?)?;
+    match shared.registry.register(&text_of(name)?, Origin::Api, spec) {
+        Ok(worker) => Ok(Json(WorkerList { workers: rows(&worker) })),
+        Err(refusal @ Refusal::Full) => Err(Code::TooManyWorkers.with(refusal)),
+        Err(refusal) => Err(Code::InvalidRequest.with(refusal)),
+    }
+}
+
+/// Forget a worker.
+#[utoipa::path(delete, path = "/v1/workers/{name}", params(("name" = String, Path)),
+    responses((status = 204, description = "It is gone"), ApiError))]
+pub(super) async fn remove(State(shared): State<Arc<Shared>>, name: Name) -> Result<StatusCode, ApiError> {
+    let name = text_of(name)?;
+    // A snapshot that is still being read could bring it back.
+    shared.registry.warmed().await;
+    shared.registry.remove_if(&name, |_| true).then_some(StatusCode::NO_CONTENT).ok_or_else(|| unknown(&name))
+}
+
+/// Forget a worker's blocks.
+///
+/// For an engine that has emptied its cache without saying so. Its streams become partial.
+#[utoipa::path(delete, path = "/v1/workers/{name}/blocks", params(("name" = String, Path)),
+    responses((status = 204, description = "They are gone"), ApiError))]
+pub(super) async fn reset(State(shared): State<Arc<Shared>>, name: Name) -> Result<StatusCode, ApiError> {
+    let name = text_of(name)?;
+    shared.registry.warmed().await;
+    let worker = shared.registry.get(&name).ok_or_else(|| unknown(&name))?;
+    worker.view().slots.values().for_each(|slot| slot.stream.reset());
+    Ok(StatusCode::NO_CONTENT)
+}
+
+fn text_of(name: Name) -> Result<String, ApiError> {
+    name.map(|Path(name)| name).map_err(|_| Code::InvalidRequest.with("the worker's name is not UTF-8"))
+}
+
+fn unknown(name: &str) -> ApiError {
+    Code::UnknownWorker.with(format!("there is no worker {name:?}"))
+}

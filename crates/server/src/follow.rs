@@ -1,0 +1,101 @@
+//! Keeps one subscription running for each rank of a registered worker.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kvatlas_events::Signal;
+use kvatlas_fleet::{Fleet, State, Stream};
+use kvatlas_stream::{Source, subscribe};
+use tokio::sync::Notify;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use tracing::warn;
+
+use crate::discovery::{self, Plan};
+use crate::registry::Registry;
+use crate::worker::{Worker, deliver};
+
+/// The least and the most time between two looks at an engine's HTTP routes.
+const DISCOVERY_PAUSE: Duration = Duration::from_secs(1);
+const DISCOVERY_REFRESH: Duration = Duration::from_secs(60);
+
+pub(crate) struct Follower {
+    worker: Arc<Worker>,
+    fleet: Arc<Fleet>,
+    client: reqwest::Client,
+    subscriptions: BTreeMap<u32, Subscription>,
+    link_changed: Arc<Notify>,
+}
+
+struct Subscription {
+    source: Source,
+    stream: Arc<Stream>,
+    _task: JoinSet<std::convert::Infallible>,
+}
+
+impl Follower {
+    pub(crate) fn new(worker: Arc<Worker>, registry: &Registry) -> Self {
+        let (fleet, client) = (registry.fleet.clone(), registry.client.clone());
+        Self { worker, fleet, client, subscriptions: BTreeMap::new(), link_changed: Arc::default() }
+    }
+
+    pub(crate) async fn run(mut self) {
+        loop {
+            let spec = self.worker.view().spec;
+            let outcome = Box::pin(discovery::plan(&spec, &self.client)).await.map(|plan| self.adopt(plan));
+            self.worker.note_discovery(outcome.as_ref().err().map(ToString::to_string));
+            if spec.events.is_some() && spec.model.is_some() {
+                return std::future::pending().await;
+            }
+            sleep(DISCOVERY_PAUSE).await;
+            // A restarted engine may have other ports, ranks or even another model.
+            if outcome.is_ok() {
+                timeout(DISCOVERY_REFRESH, self.link_changed.notified()).await.unwrap_or_default();
+            }
+        }
+    }
+
+    fn adopt(&mut self, Plan { model, adapters, sources }: Plan) {
+        self.subscriptions.retain(|slot, _| sources.contains_key(slot));
+        self.worker.retain(|slot, _| sources.contains_key(&slot));
+        for (slot, source) in sources {
+            let Some(stream) = self.worker.stream(slot, &model, Some(&source)) else { return };
+            adapters.iter().for_each(|adapter| stream.add_adapter(adapter));
+            let is_current = |old: &Subscription| old.source == source && Arc::ptr_eq(&old.stream, &stream);
+            if !self.subscriptions.get(&slot).is_some_and(is_current) {
+                self.subscriptions.remove(&slot);
+                self.subscriptions.insert(slot, self.subscribe(source, stream));
+            }
+        }
+    }
+
+    fn subscribe(&self, source: Source, stream: Arc<Stream>) -> Subscription {
+        let (fleet, link_changed) = (self.fleet.clone(), self.link_changed.clone());
+        let (own_source, own_stream, mut task) = (source.clone(), stream.clone(), JoinSet::new());
+        task.spawn(async move {
+            let (source, stream, mut has_complained) = (own_source, own_stream, false);
+            if stream.state() != State::Connecting {
+                let moved = Signal::Disconnected { cause: "the engine has moved its event socket" };
+                deliver(&fleet, &stream, moved, Instant::now());
+            }
+            let consume = |signal: Signal, now| {
+                match signal {
+                    Signal::Connected { .. } => link_changed.notify_one(),
+                    Signal::Disconnected { cause } => {
+                        link_changed.notify_one();
+                        if stream.state() == State::Connecting
+                            && !std::mem::replace(&mut has_complained, true)
+                        {
+                            warn!(worker = stream.worker(), cause, "cannot connect yet; trying again");
+                        }
+                    }
+                    _ => {}
+                }
+                deliver(&fleet, &stream, signal, now)
+            };
+            subscribe(&source, consume).await
+        });
+        Subscription { source, stream, _task: task }
+    }
+}

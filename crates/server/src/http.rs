@@ -1,0 +1,143 @@
+//! Connections to the API, and the threads that serve them.
+//!
+//! Each thread has a runtime of its own, and a connection stays on one. Nothing is handed between
+//! threads for a request, which would cost more than scoring it.
+
+use std::convert::Infallible;
+use std::io;
+use std::net::SocketAddr;
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::io::AsyncWriteExt;
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::runtime::{Builder, Handle};
+use tokio::sync::{Semaphore, oneshot, watch};
+use tokio::time::{sleep, timeout};
+use tracing::warn;
+
+use crate::api::Api;
+
+/// Further clients wait in the listen queue.
+const MAX_CONNECTIONS: u32 = 4096;
+/// For a request's head to arrive, and so also for an idle connection.
+const HEAD_TIMEOUT: Duration = Duration::from_secs(120);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
+const LINGER: Duration = Duration::from_secs(2);
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+pub(crate) struct HttpServer {
+    address: SocketAddr,
+    stopping: watch::Sender<bool>,
+    connections: Arc<Semaphore>,
+    /// Each thread ends when its sender is dropped.
+    _threads: Vec<oneshot::Sender<()>>,
+}
+
+impl HttpServer {
+    pub(crate) fn start(address: SocketAddr, threads: NonZeroUsize, api: Api) -> io::Result<Self> {
+        let started: io::Result<Vec<_>> = (0..threads.get()).map(start_thread).collect();
+        let (runtimes, _threads): (Vec<_>, Vec<_>) = started?.into_iter().unzip();
+        let first = runtimes[0].clone();
+        let _inside = first.enter();
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        let listener = socket.listen(MAX_CONNECTIONS)?;
+        let (address, stopping) = (listener.local_addr()?, watch::Sender::new(false));
+        let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS as usize));
+        let accepting = accept(listener, runtimes, Arc::new(api), connections.clone(), stopping.subscribe());
+        let stopped = when_stopping(stopping.subscribe());
+        first.spawn(async {
+            tokio::select! {
+                () = accepting => {}
+                () = stopped => {}
+            }
+        });
+        Ok(Self { address, stopping, connections, _threads })
+    }
+
+    pub(crate) fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    pub(crate) async fn stop(self) {
+        self.stopping.send_replace(true);
+        if timeout(DRAIN_TIMEOUT, self.connections.acquire_many(MAX_CONNECTIONS)).await.is_err() {
+            warn!("closing connections whose requests have not ended");
+        }
+    }
+}
+
+fn start_thread(number: usize) -> io::Result<(Handle, oneshot::Sender<()>)> {
+    let (keep_alive, released) = oneshot::channel();
+    let (started, runtime) = std::sync::mpsc::channel();
+    // Built on its own thread, because a runtime must not be dropped inside another.
+    std::thread::Builder::new().name(format!("http-{number}")).spawn(move || {
+        match Builder::new_current_thread().enable_all().build() {
+            Ok(runtime) => {
+                started.send(Ok(runtime.handle().clone())).unwrap_or_default();
+                runtime.block_on(released).unwrap_or_default();
+                runtime.shutdown_background();
+            }
+            Err(error) => started.send(Err(error)).unwrap_or_default(),
+        }
+    })?;
+    Ok((runtime.recv().map_err(io::Error::other)??, keep_alive))
+}
+
+async fn when_stopping(mut stopping: watch::Receiver<bool>) {
+    stopping.wait_for(|&stopping| stopping).await.map(drop).unwrap_or_default()
+}
+
+async fn accept(
+    listener: TcpListener,
+    runtimes: Vec<Handle>,
+    api: Arc<Api>,
+    connections: Arc<Semaphore>,
+    stopping: watch::Receiver<bool>,
+) {
+    for runtime in runtimes.iter().cycle() {
+        let Ok(permit) = connections.clone().acquire_owned().await else { return };
+        match listener.accept().await.and_then(|(socket, _)| socket.into_std()) {
+            Ok(socket) => {
+                let (api, stopping) = (api.clone(), stopping.clone());
+                runtime.spawn(async move {
+                    if let Ok(socket) = socket.set_nodelay(true).and_then(|()| TcpStream::from_std(socket)) {
+                        serve(socket, &api, stopping).await;
+                    }
+                    drop(permit);
+                });
+            }
+            Err(error) => {
+                warn!(%error, "cannot accept a connection");
+                sleep(ACCEPT_PAUSE).await;
+            }
+        }
+    }
+}
+
+async fn serve(mut socket: TcpStream, api: &Api, stopping: watch::Receiver<bool>) {
+    let service = service_fn(|request| async { Ok::<_, Infallible>(api.answer(request).await) });
+    let mut builder = http1::Builder::new();
+    builder.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT);
+    {
+        let mut connection = std::pin::pin!(builder.serve_connection(TokioIo::new(&mut socket), service));
+        tokio::select! {
+            biased;
+            _ = connection.as_mut() => {}
+            () = when_stopping(stopping) => {
+                connection.as_mut().graceful_shutdown();
+                return connection.await.unwrap_or_default();
+            }
+        }
+    }
+    // Closing with a refused body still unread would reset the connection, and lose the refusal.
+    if socket.shutdown().await.is_ok() {
+        timeout(LINGER, tokio::io::copy(&mut socket, &mut tokio::io::sink())).await.ok();
+    }
+}

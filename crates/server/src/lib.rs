@@ -1,0 +1,17 @@
+//! The service: which workers to follow, how to start warm, and the HTTP API.
+
+mod api;
+mod dial_in;
+mod discovery;
+mod follow;
+mod http;
+mod registry;
+mod service;
+mod spec;
+mod url;
+mod warm;
+mod worker;
+
+pub use service::{Service, Settings, StartError};
+pub use spec::{SpecError, WorkerSpec};
+pub use url::{HttpUrl, UrlError};

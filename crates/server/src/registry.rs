@@ -1,0 +1,148 @@
+//! The workers, by name.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use kvatlas_fleet::Fleet;
+use parking_lot::Mutex;
+use thiserror::Error;
+use tokio::runtime::Handle;
+use tokio::sync::watch;
+use tracing::info;
+
+use crate::follow::Follower;
+use crate::worker::{Origin, Worker};
+use crate::{SpecError, WorkerSpec};
+
+const MAX_WORKERS: usize = 16_384;
+
+#[derive(Debug)]
+pub(crate) struct Registry {
+    pub(crate) fleet: Arc<Fleet>,
+    pub(crate) client: reqwest::Client,
+    workers: Mutex<BTreeMap<String, Arc<Worker>>>,
+    /// The runtime on which all streams are read.
+    ingest: Handle,
+    warm: watch::Sender<bool>,
+}
+
+#[derive(Debug, Error)]
+pub(crate) enum Refusal {
+    #[error(transparent)]
+    Spec(#[from] SpecError),
+    #[error("there are {MAX_WORKERS} workers already")]
+    Full,
+    #[error("a registered worker has that name")]
+    NameTaken,
+}
+
+impl Registry {
+    /// Streams will be read on the current runtime.
+    pub(crate) fn new(fleet: Fleet, client: reqwest::Client) -> Self {
+        let (workers, warm) = (Mutex::default(), watch::Sender::new(false));
+        Self { fleet: Arc::new(fleet), client, workers, ingest: Handle::current(), warm }
+    }
+
+    /// Adds or replaces a worker. It keeps its blocks if its streams stay the same.
+    pub(crate) fn register(
+        &self,
+        name: &str,
+        origin: Origin,
+        spec: WorkerSpec,
+    ) -> Result<Arc<Worker>, Refusal> {
+        let mut workers = self.workers.lock();
+        self.register_in(&mut workers, name, origin, spec)
+    }
+
+    /// The worker that a saved one's streams belong to. What was registered since has precedence,
+    /// and a worker that has left the configuration stays gone.
+    pub(crate) fn revive(&self, name: &str, origin: Origin, spec: WorkerSpec) -> Option<Arc<Worker>> {
+        let mut workers = self.workers.lock();
+        match workers.get(name) {
+            Some(worker) => Some(worker.clone()).filter(|worker| worker.view().spec.follows_like(&spec)),
+            None if origin == Origin::Api => self.register_in(&mut workers, name, origin, spec).ok(),
+            None => None,
+        }
+    }
+
+    fn register_in(
+        &self,
+        workers: &mut BTreeMap<String, Arc<Worker>>,
+        name: &str,
+        origin: Origin,
+        spec: WorkerSpec,
+    ) -> Result<Arc<Worker>, Refusal> {
+        spec.check(name)?;
+        match workers.get(name) {
+            Some(worker) if worker.amend(&spec) => return Ok(worker.clone()),
+            Some(replaced) => replaced.close(),
+            None if workers.len() >= MAX_WORKERS => return Err(Refusal::Full),
+            None => {}
+        }
+        let worker = Arc::new(Worker::new(name, origin, spec.clone(), self.fleet.clone()));
+        // Opened now, so that the model is known and the ranks are listed from the first answer on.
+        if let Some(model) = &spec.model {
+            let sources = spec.sources()?.unwrap_or_default();
+            for slot in 0..sources.len().max(1) as u32 {
+                worker.stream(slot, model, sources.get(&slot));
+            }
+        }
+        let (follower, warm) = (Follower::new(worker.clone(), self), self.warmed());
+        let task = self.ingest.spawn(async {
+            warm.await;
+            follower.run().await
+        });
+        worker.own_task(task.abort_handle());
+        workers.insert(name.to_owned(), worker.clone());
+        info!(worker = name, model = spec.model, "registered");
+        Ok(worker)
+    }
+
+    /// The worker that an engine which dials in belongs to.
+    pub(crate) fn admit(&self, name: &str) -> Result<Arc<Worker>, Refusal> {
+        let mut workers = self.workers.lock();
+        match workers.get(name) {
+            Some(worker) if worker.origin() == Origin::DialIn => Ok(worker.clone()),
+            Some(_) => Err(Refusal::NameTaken),
+            None if workers.len() >= MAX_WORKERS => Err(Refusal::Full),
+            None => {
+                let worker = Worker::new(name, Origin::DialIn, WorkerSpec::default(), self.fleet.clone());
+                Ok(workers.entry(name.to_owned()).or_insert(Arc::new(worker)).clone())
+            }
+        }
+    }
+
+    /// Returns whether there was such a worker, and it met the condition.
+    pub(crate) fn remove_if(&self, name: &str, condition: impl FnOnce(&Worker) -> bool) -> bool {
+        let mut workers = self.workers.lock();
+        let removed = workers.get(name).is_some_and(|worker| condition(worker)).then(|| workers.remove(name));
+        drop(workers);
+        let Some(worker) = removed.flatten() else { return false };
+        worker.close();
+        info!(worker = name, "removed");
+        true
+    }
+
+    pub(crate) fn get(&self, name: &str) -> Option<Arc<Worker>> {
+        self.workers.lock().get(name).cloned()
+    }
+
+    /// In the order of their names.
+    pub(crate) fn workers(&self) -> Vec<Arc<Worker>> {
+        self.workers.lock().values().cloned().collect()
+    }
+
+    pub(crate) fn is_warm(&self) -> bool {
+        *self.warm.borrow()
+    }
+
+    /// Ready once the warm start is over, whatever came of it.
+    pub(crate) fn warmed(&self) -> impl Future<Output = ()> + use<> {
+        let mut warm = self.warm.subscribe();
+        async move { warm.wait_for(|&warm| warm).await.map(drop).unwrap_or_default() }
+    }
+
+    pub(crate) fn end_warm_start(&self) {
+        self.warm.send_replace(true);
+    }
+}

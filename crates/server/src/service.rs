@@ -1,0 +1,148 @@
+//! Starting and stopping the whole service.
+
+use std::io;
+use std::net::SocketAddr;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kvatlas_fleet::{Fleet, Limits, UPKEEP_INTERVAL};
+use kvatlas_stream::{Endpoint, Listener};
+use thiserror::Error;
+use tokio::task::{JoinSet, spawn_blocking};
+use tokio::time::sleep;
+use tracing::{info, warn};
+
+use crate::api::Api;
+use crate::dial_in::Switchboard;
+use crate::http::HttpServer;
+use crate::registry::Registry;
+use crate::warm::{StateDir, WarmStart};
+use crate::worker::Origin;
+use crate::{HttpUrl, WorkerSpec};
+
+/// What `kvatlas serve` was told. `docs/configuration.md` describes each setting.
+pub struct Settings {
+    pub listen: SocketAddr,
+    pub workers: Vec<(String, WorkerSpec)>,
+    pub events_listen: Vec<Endpoint>,
+    pub state_dir: Option<PathBuf>,
+    pub snapshot_interval: Duration,
+    pub peers: Vec<HttpUrl>,
+    pub warm_timeout: Duration,
+    pub token: Option<String>,
+    pub allow_unauthenticated: bool,
+    pub limits: Limits,
+    pub threads: NonZeroUsize,
+}
+
+#[derive(Debug, Error)]
+pub enum StartError {
+    #[error(
+        "--listen {0} can be reached from other machines; give --token or --token-file, or waive that with --allow-unauthenticated"
+    )]
+    Unprotected(SocketAddr),
+    #[error("cannot use {setting}: {cause}")]
+    Setting { setting: String, cause: String },
+}
+
+fn unusable<E: ToString>(setting: String) -> impl FnOnce(E) -> StartError {
+    |cause| StartError::Setting { setting, cause: cause.to_string() }
+}
+
+/// A running service. It reads all streams on the runtime that started it, and serves HTTP on
+/// threads of its own.
+pub struct Service {
+    registry: Arc<Registry>,
+    state_dir: Option<Arc<StateDir>>,
+    http: HttpServer,
+    tasks: JoinSet<()>,
+}
+
+impl Service {
+    /// Returns once every port is open. The warm start goes on behind it.
+    pub async fn start(settings: Settings) -> Result<Self, StartError> {
+        let Settings { listen, token, .. } = settings;
+        if !listen.ip().to_canonical().is_loopback() && token.is_none() && !settings.allow_unauthenticated {
+            return Err(StartError::Unprotected(listen));
+        }
+        let open = |path: PathBuf| StateDir::open(&path).map_err(unusable(format!("--state-dir {path:?}")));
+        let state_dir = settings.state_dir.map(open).transpose()?.map(Arc::new);
+        let client = crate::url::client().map_err(unusable("an HTTP client".to_owned()))?;
+        let registry = Arc::new(Registry::new(Fleet::new(settings.limits), client));
+        for (name, spec) in settings.workers {
+            registry
+                .register(&name, Origin::Config, spec)
+                .map_err(unusable(format!("the worker {name:?}")))?;
+        }
+
+        let (mut tasks, switchboard) = (JoinSet::new(), Switchboard::new(registry.clone()));
+        for endpoint in &settings.events_listen {
+            let bound = Listener::bind(endpoint).await;
+            let listener = bound.map_err(unusable(format!("--events-listen {endpoint}")))?;
+            info!(endpoint = %listener.endpoint(), "listening for engines");
+            tasks.spawn(switchboard.clone().listen(listener));
+        }
+        let takes_dial_in = !settings.events_listen.is_empty();
+        if takes_dial_in {
+            tasks.spawn(switchboard.sweep());
+        }
+        if state_dir.is_none() && settings.peers.is_empty() {
+            registry.end_warm_start();
+        }
+        let api = Api::new(registry.clone(), token.clone());
+        let served = HttpServer::start(listen, settings.threads, api);
+        let http = served.map_err(unusable(format!("--listen {listen}")))?;
+        info!(address = %http.address(), "listening");
+
+        if !registry.is_warm() {
+            let (registry, state_dir) = (registry.clone(), state_dir.clone());
+            let (peers, timeout) = (settings.peers, settings.warm_timeout);
+            tasks.spawn(WarmStart { registry, state_dir, peers, token, timeout, takes_dial_in }.run());
+        }
+        tasks.spawn(keep_up(registry.clone()));
+        if let Some(folder) = &state_dir {
+            tasks.spawn(save_regularly(folder.clone(), registry.clone(), settings.snapshot_interval));
+        }
+        Ok(Self { registry, state_dir, http, tasks })
+    }
+
+    /// Where the API is served.
+    pub fn address(&self) -> SocketAddr {
+        self.http.address()
+    }
+
+    /// Finishes the requests under way and saves a snapshot.
+    pub async fn stop(mut self) -> io::Result<()> {
+        self.http.stop().await;
+        self.tasks.shutdown().await;
+        // A snapshot taken during the warm start would replace a whole one with a part of it.
+        match self.state_dir.filter(|_| self.registry.is_warm()) {
+            Some(folder) => save(folder, self.registry).await,
+            None => Ok(()),
+        }
+    }
+}
+
+async fn keep_up(registry: Arc<Registry>) {
+    registry.warmed().await;
+    loop {
+        sleep(UPKEEP_INTERVAL).await;
+        registry.fleet.upkeep(Instant::now());
+    }
+}
+
+async fn save_regularly(folder: Arc<StateDir>, registry: Arc<Registry>, interval: Duration) {
+    registry.warmed().await;
+    loop {
+        sleep(interval).await;
+        if let Err(error) = save(folder.clone(), registry.clone()).await {
+            warn!(%error, "the last snapshot stays");
+        }
+    }
+}
+
+async fn save(folder: Arc<StateDir>, registry: Arc<Registry>) -> io::Result<()> {
+    spawn_blocking(move || folder.save(&registry)).await?
+}

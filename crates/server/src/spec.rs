@@ -1,0 +1,176 @@
+//! What a user says about a worker.
+
+use std::collections::BTreeMap;
+use std::num::NonZeroU32;
+
+use kvatlas_fleet::StreamOptions;
+use kvatlas_stream::{Endpoint, Source};
+use serde::{Deserialize, Serialize};
+use thiserror::Error;
+use utoipa::ToSchema;
+
+use crate::HttpUrl;
+
+const MAX_NAME_BYTES: usize = 253;
+const MAX_MODEL_BYTES: usize = 1024;
+pub(crate) const MAX_RANKS: u32 = 1024;
+
+/// A worker's registration. Either `url` or `events` is needed, and whatever is given is never
+/// replaced by what the engine reports.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct WorkerSpec {
+    /// The base model, as requests name it.
+    pub model: Option<String>,
+    /// The engine's HTTP address.
+    #[serde(default, with = "as_text")]
+    #[schema(value_type = Option<String>, example = "http://vllm-0:8000")]
+    pub url: Option<HttpUrl>,
+    /// The event socket of rank 0.
+    #[serde(default, with = "as_text")]
+    #[schema(value_type = Option<String>, example = "tcp://vllm-0:5557")]
+    pub events: Option<Endpoint>,
+    /// The replay socket of rank 0.
+    #[serde(default, with = "as_text")]
+    #[schema(value_type = Option<String>)]
+    pub replay: Option<Endpoint>,
+    /// How many data-parallel ranks publish, each one port above the last. Goes with `events`.
+    #[schema(value_type = Option<u32>, minimum = 1)]
+    pub ranks: Option<NonZeroU32>,
+    /// Count a block once however often it is stored, for `kv_cache_report_mode=full`.
+    #[serde(default)]
+    pub ignore_repeated_stores: bool,
+    /// The unit in which offload tiers load, where their events hide it.
+    #[schema(value_type = Option<u32>, minimum = 1)]
+    pub offload_chunk_tokens: Option<NonZeroU32>,
+    /// Discovery asks only this engine's routes.
+    pub engine: Option<Engine>,
+    pub role: Option<Role>,
+    pub engine_version: Option<String>,
+    pub hash_algorithm: Option<String>,
+    pub hash_seed: Option<String>,
+    /// The path of each adapter, by its name.
+    pub lora_paths: Option<BTreeMap<String, String>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Engine {
+    Vllm,
+    Sglang,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    Both,
+    Prefill,
+    Decode,
+}
+
+#[derive(Clone, Debug, Error, PartialEq, Eq)]
+pub enum SpecError {
+    #[error("a worker's name must have 1 to {MAX_NAME_BYTES} bytes and no control character")]
+    Name,
+    #[error("`model` must have 1 to {MAX_MODEL_BYTES} bytes and no control character")]
+    Model,
+    #[error("a worker needs `url`, or `events` and `model`")]
+    NoAddress,
+    #[error("`model` is needed when there is no `url` to learn it from")]
+    NoModel,
+    #[error("`{0}` needs `events`")]
+    NeedsEvents(&'static str),
+    #[error("`{field}` is {endpoint}, which cannot be dialled; give the engine's host and its real port")]
+    Undiallable { field: &'static str, endpoint: Endpoint },
+    #[error("`ranks` must be at most {MAX_RANKS}, and the last rank's port at most 65535")]
+    Ranks,
+    #[error("`events` and `replay` overlap at {0}; each rank takes the next port of both")]
+    Overlap(Endpoint),
+}
+
+impl WorkerSpec {
+    /// Checks that a worker of this name could be followed.
+    pub fn check(&self, name: &str) -> Result<(), SpecError> {
+        check_name(name)?;
+        self.model.as_deref().map_or(Ok(()), check_model)?;
+        for (field, endpoint) in [("events", &self.events), ("replay", &self.replay)] {
+            let is_bound_only =
+                |at: &Endpoint| at.is_wildcard() || matches!(at, Endpoint::Tcp { port: 0, .. });
+            if let Some(endpoint) = endpoint.clone().filter(is_bound_only) {
+                return Err(SpecError::Undiallable { field, endpoint });
+            }
+        }
+        match self {
+            Self { url: None, events: None, .. } => Err(SpecError::NoAddress),
+            Self { url: None, model: None, .. } => Err(SpecError::NoModel),
+            Self { events: None, replay: Some(_), .. } => Err(SpecError::NeedsEvents("replay")),
+            Self { events: None, ranks: Some(_), .. } => Err(SpecError::NeedsEvents("ranks")),
+            _ => self.sources().map(drop),
+        }
+    }
+
+    /// The sockets of each rank, if they were given.
+    pub(crate) fn sources(&self) -> Result<Option<BTreeMap<u32, Source>>, SpecError> {
+        let Some(events) = self.events.clone() else { return Ok(None) };
+        let first = Source { events, replay: self.replay.clone() };
+        consecutive_ranks(&first, self.ranks.map_or(1, NonZeroU32::get)).map(Some)
+    }
+
+    pub(crate) fn options(&self) -> StreamOptions {
+        let Self { ignore_repeated_stores, offload_chunk_tokens, .. } = *self;
+        StreamOptions { ignore_repeated_stores, offload_chunk_tokens }
+    }
+
+    /// Whether both lead to the same streams, read by the same rules.
+    pub(crate) fn follows_like(&self, other: &Self) -> bool {
+        let is_discovered = self.events.is_none() || self.model.is_none();
+        (&self.model, self.sources(), self.options()) == (&other.model, other.sources(), other.options())
+            && (!is_discovered || (&self.url, self.engine) == (&other.url, other.engine))
+    }
+}
+
+pub(crate) fn consecutive_ranks(first: &Source, ranks: u32) -> Result<BTreeMap<u32, Source>, SpecError> {
+    if !(1..=MAX_RANKS).contains(&ranks) {
+        return Err(SpecError::Ranks);
+    }
+    let mut sources = BTreeMap::new();
+    for rank in 0..ranks {
+        let of_rank = |endpoint: &Endpoint| endpoint.of_rank(rank).ok_or(SpecError::Ranks);
+        let replay = first.replay.as_ref().map(of_rank).transpose()?;
+        sources.insert(rank, Source { events: of_rank(&first.events)?, replay });
+    }
+    let is_replay = |at: &&Endpoint| sources.values().any(|source| source.replay.as_ref() == Some(at));
+    match sources.values().map(|source| &source.events).find(is_replay) {
+        Some(shared) => Err(SpecError::Overlap(shared.clone())),
+        None => Ok(sources),
+    }
+}
+
+pub(crate) fn check_name(name: &str) -> Result<(), SpecError> {
+    is_label(name, MAX_NAME_BYTES).then_some(()).ok_or(SpecError::Name)
+}
+
+pub(crate) fn check_model(model: &str) -> Result<(), SpecError> {
+    is_label(model, MAX_MODEL_BYTES).then_some(()).ok_or(SpecError::Model)
+}
+
+fn is_label(text: &str, max_bytes: usize) -> bool {
+    (1..=max_bytes).contains(&text.len()) && !text.contains(char::is_control)
+}
+
+mod as_text {
+    use std::fmt::Display;
+    use std::str::FromStr;
+
+    use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+    pub(super) fn serialize<S: Serializer>(value: &Option<impl Display>, to: S) -> Result<S::Ok, S::Error> {
+        value.as_ref().map(ToString::to_string).serialize(to)
+    }
+
+    pub(super) fn deserialize<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
+        from: D,
+    ) -> Result<Option<T>, D::Error> {
+        Option::<String>::deserialize(from)?.map(|text| text.parse().map_err(de::Error::custom)).transpose()
+    }
+}

@@ -1,0 +1,122 @@
+//! Starting from a snapshot, on disk or at another replica.
+
+mod disk;
+mod peer;
+
+use std::io::{self, Read, Write};
+use std::sync::Arc;
+use std::time::Duration;
+
+use kvatlas_fleet::{Record, SnapshotError, SnapshotReader, SnapshotWriter};
+use serde::{Deserialize, Serialize};
+use tokio::task::spawn_blocking;
+use tokio::time::Instant;
+use tracing::{info, warn};
+
+pub(crate) use self::disk::StateDir;
+use crate::registry::Registry;
+use crate::worker::{Origin, Worker};
+use crate::{HttpUrl, WorkerSpec};
+
+/// A worker in a snapshot, as JSON. The field names are part of that format.
+#[derive(Serialize, Deserialize)]
+struct SavedWorker {
+    name: String,
+    origin: Origin,
+    spec: WorkerSpec,
+}
+
+pub(crate) struct WarmStart {
+    pub(crate) registry: Arc<Registry>,
+    pub(crate) state_dir: Option<Arc<StateDir>>,
+    pub(crate) peers: Vec<HttpUrl>,
+    pub(crate) token: Option<String>,
+    /// For all peers together.
+    pub(crate) timeout: Duration,
+    pub(crate) takes_dial_in: bool,
+}
+
+impl WarmStart {
+    /// Reads the disk and then the first peer that answers, whose newer streams take precedence.
+    pub(crate) async fn run(self) {
+        let this = Arc::new(self);
+        let own = this.clone();
+        let from_disk = move || own.state_dir.as_ref().map(|folder| folder.load(|file| own.restore(file)));
+        if let Ok(Some(Some(streams))) = spawn_blocking(from_disk).await {
+            info!(streams, "restored from disk");
+        }
+        let deadline = Instant::now() + this.timeout;
+        for (at, url) in this.peers.iter().enumerate() {
+            let (own, peer) = (this.clone(), url.to_string());
+            // A peer that never answers must leave time for the rest.
+            let patience = (deadline - Instant::now()) / (this.peers.len() - at) as u32;
+            let asked = peer::download(&this.registry.client, url, this.token.as_deref(), patience, deadline);
+            let outcome = match asked.await {
+                Ok(body) => match spawn_blocking(move || own.restore(body)).await {
+                    Ok(outcome) => outcome.map_err(|error| error.to_string()),
+                    Err(error) => Err(error.to_string()),
+                },
+                Err(cause) => Err(cause),
+            };
+            match outcome {
+                Ok(streams) => {
+                    info!(peer, streams, "restored from a peer");
+                    break;
+                }
+                Err(cause) => warn!(peer, cause, "cannot start from this peer's snapshot"),
+            }
+        }
+        this.registry.end_warm_start();
+    }
+
+    /// Returns how many streams it found a worker for. Those before a fault stay.
+    fn restore(&self, input: impl Read) -> Result<usize, SnapshotError> {
+        let (mut reader, mut owner, mut streams) = (SnapshotReader::new(input)?, None::<Arc<Worker>>, 0);
+        while let Some(record) = reader.next_record()? {
+            match (record, &owner) {
+                (Record::Worker(json), _) => {
+                    owner = match parse_worker(&json)? {
+                        SavedWorker { origin: Origin::DialIn, .. } if !self.takes_dial_in => None,
+                        SavedWorker { origin: Origin::DialIn, name, .. } => self.registry.admit(&name).ok(),
+                        SavedWorker { name, origin, spec } => self.registry.revive(&name, origin, spec),
+                    };
+                }
+                (Record::Stream(saved), Some(worker)) => {
+                    if let Some(stream) = worker.stream(saved.slot(), saved.model(), None) {
+                        self.registry.fleet.restore(&stream, *saved)?;
+                        streams += 1;
+                    }
+                }
+                (Record::Stream(_), None) => {}
+            }
+        }
+        Ok(streams)
+    }
+}
+
+/// Reads a whole snapshot, and keeps none of it.
+fn verify(input: impl Read) -> Result<(), SnapshotError> {
+    let mut reader = SnapshotReader::new(input)?;
+    while let Some(record) = reader.next_record()? {
+        if let Record::Worker(json) = record {
+            parse_worker(&json)?;
+        }
+    }
+    Ok(())
+}
+
+fn parse_worker(json: &[u8]) -> Result<SavedWorker, SnapshotError> {
+    serde_json::from_slice(json).map_err(|error| SnapshotError::Undecodable(error.to_string()))
+}
+
+/// Writes every worker and its streams.
+pub(crate) fn save<W: Write>(registry: &Registry, output: W) -> io::Result<W> {
+    let mut writer = SnapshotWriter::new(output)?;
+    for worker in registry.workers() {
+        let view = worker.view();
+        let saved = SavedWorker { name: worker.name.clone(), origin: view.origin, spec: view.spec };
+        writer.worker(&serde_json::to_vec(&saved)?)?;
+        view.slots.iter().try_for_each(|(&number, slot)| writer.stream(number, &slot.stream))?;
+    }
+    writer.finish()
+}

@@ -1,0 +1,58 @@
+//! Another replica's snapshot, read as it arrives.
+
+use std::io::{self, Read};
+use std::time::Duration;
+
+use bytes::{Buf, Bytes};
+use reqwest::{Client, Response, StatusCode};
+use tokio::runtime::Handle;
+use tokio::time::{Instant, timeout, timeout_at};
+
+use crate::HttpUrl;
+use crate::url::root_cause;
+
+const TOO_SLOW: &str = "it did not come within --warm-timeout";
+
+/// Blocks the thread that reads it.
+pub(super) struct Download {
+    response: Response,
+    chunk: Bytes,
+    deadline: Instant,
+    runtime: Handle,
+}
+
+/// The answer must begin within `patience`, and end by `deadline`.
+pub(super) async fn download(
+    client: &Client,
+    peer: &HttpUrl,
+    token: Option<&str>,
+    patience: Duration,
+    deadline: Instant,
+) -> Result<Download, String> {
+    let request = client.get(peer.join("/v1/snapshot"));
+    let request = token.into_iter().fold(request, |request, token| request.bearer_auth(token));
+    let sent = timeout(patience, request.send()).await.map_err(|_| TOO_SLOW)?;
+    let response = sent.map_err(|error| root_cause(&error))?;
+    match response.status() {
+        StatusCode::OK => {
+            Ok(Download { response, chunk: Bytes::new(), deadline, runtime: Handle::current() })
+        }
+        StatusCode::UNAUTHORIZED => Err("it refuses our --token; replicas must share one".to_owned()),
+        status => Err(format!("the answer is {status}")),
+    }
+}
+
+impl Read for Download {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.chunk.is_empty() {
+            let next =
+                self.runtime.block_on(async { timeout_at(self.deadline, self.response.chunk()).await });
+            match next.map_err(|_| io::Error::other(TOO_SLOW))? {
+                Ok(Some(chunk)) => self.chunk = chunk,
+                Ok(None) => return Ok(0),
+                Err(error) => return Err(io::Error::other(root_cause(&error))),
+            }
+        }
+        (&mut self.chunk).reader().read(buffer)
+    }
+}

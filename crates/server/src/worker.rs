@@ -1,0 +1,151 @@
+//! A known worker and its streams.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use kvatlas_events::{Signal, Wants};
+use kvatlas_fleet::{Fleet, State, Stream};
+use kvatlas_stream::Source;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::task::AbortHandle;
+use tracing::{debug, info, warn};
+use utoipa::ToSchema;
+
+use crate::WorkerSpec;
+
+/// How a worker came to be known.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Origin {
+    Api,
+    Config,
+    DialIn,
+}
+
+#[derive(Debug)]
+pub(crate) struct Worker {
+    pub(crate) name: String,
+    fleet: Arc<Fleet>,
+    inner: Mutex<Inner>,
+}
+
+#[derive(Debug)]
+struct Inner {
+    view: WorkerView,
+    task: Option<AbortHandle>,
+    closed: bool,
+}
+
+/// A worker at one moment.
+#[derive(Clone, Debug)]
+pub(crate) struct WorkerView {
+    pub(crate) origin: Origin,
+    pub(crate) spec: WorkerSpec,
+    /// By the rank that their sockets were expected to carry.
+    pub(crate) slots: BTreeMap<u32, Slot>,
+    pub(crate) discovery_error: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Slot {
+    pub(crate) stream: Arc<Stream>,
+    pub(crate) source: Option<Source>,
+}
+
+impl Worker {
+    pub(crate) fn new(name: &str, origin: Origin, spec: WorkerSpec, fleet: Arc<Fleet>) -> Self {
+        let view = WorkerView { origin, spec, slots: BTreeMap::new(), discovery_error: None };
+        Self { name: name.to_owned(), fleet, inner: Mutex::new(Inner { view, task: None, closed: false }) }
+    }
+
+    pub(crate) fn view(&self) -> WorkerView {
+        self.inner.lock().view.clone()
+    }
+
+    pub(crate) fn origin(&self) -> Origin {
+        self.inner.lock().view.origin
+    }
+
+    /// Takes the new registration if it leads to the same streams.
+    pub(crate) fn amend(&self, spec: &WorkerSpec) -> bool {
+        let view = &mut self.inner.lock().view;
+        let is_same = view.origin != Origin::DialIn && view.spec.follows_like(spec);
+        if is_same {
+            view.spec = spec.clone();
+        }
+        is_same
+    }
+
+    /// The task ends with the worker.
+    pub(crate) fn own_task(&self, task: AbortHandle) {
+        self.inner.lock().task = Some(task);
+    }
+
+    /// The stream in a slot, a new one unless it has this model already. `None` once the worker is gone.
+    pub(crate) fn stream(&self, slot: u32, model: &str, source: Option<&Source>) -> Option<Arc<Stream>> {
+        let Inner { view, closed: false, .. } = &mut *self.inner.lock() else { return None };
+        let stream = match view.slots.remove(&slot) {
+            Some(Slot { stream, .. }) if stream.model() == model => stream,
+            other => {
+                other.inspect(|old| self.fleet.close(&old.stream));
+                self.fleet.open(&self.name, slot, model, view.spec.options())
+            }
+        };
+        view.slots.insert(slot, Slot { stream: stream.clone(), source: source.cloned() });
+        Some(stream)
+    }
+
+    /// Closes the other streams, and returns how many are left.
+    pub(crate) fn retain(&self, mut keep: impl FnMut(u32, &Arc<Stream>) -> bool) -> usize {
+        let slots = &mut self.inner.lock().view.slots;
+        for (_, gone) in slots.extract_if(.., |&slot, Slot { stream, .. }| !keep(slot, stream)) {
+            self.fleet.close(&gone.stream);
+        }
+        slots.len()
+    }
+
+    pub(crate) fn note_discovery(&self, error: Option<String>) {
+        let before = std::mem::replace(&mut self.inner.lock().view.discovery_error, error.clone());
+        if let Some(cause) = error.filter(|error| before.as_ref() != Some(error)) {
+            warn!(worker = self.name, cause, "discovery failed; trying again");
+        }
+    }
+
+    pub(crate) fn close(&self) {
+        let task = {
+            let mut inner = self.inner.lock();
+            inner.closed = true;
+            inner.task.take()
+        };
+        task.inspect(|task| task.abort());
+        self.retain(|_, _| false);
+    }
+}
+
+/// Gives a signal to its stream, and logs a change of state.
+#[inline]
+pub(crate) fn deliver(fleet: &Fleet, stream: &Stream, signal: Signal, now: Instant) -> Wants {
+    let before = stream.state();
+    let wants = fleet.handle(stream, signal, now);
+    if stream.state() != before {
+        log_state(stream, before);
+    }
+    wants
+}
+
+#[cold]
+fn log_state(stream: &Stream, before: State) {
+    let report = stream.report();
+    let (worker, rank, state, cause) = (stream.worker(), report.rank, report.state.name(), report.error);
+    match (before, report.state) {
+        (_, State::Down) => warn!(worker, rank, state, cause, "the stream is not scored"),
+        (_, State::Partial) => warn!(worker, rank, state, cause, "the stream's scores are lower bounds"),
+        // A lossy link goes through these all the time.
+        (State::Exact, State::Recovering) | (State::Recovering, State::Exact) => {
+            debug!(worker, rank, state, "the stream is replaying or has caught up")
+        }
+        _ => info!(worker, rank, state, "the stream is connected"),
+    }
+}
