@@ -72,6 +72,8 @@ struct Facts {
     /// No change to the GPU cache, or to the offload tiers, was missed.
     gpu_whole: bool,
     tiers_whole: bool,
+    /// This process or an earlier one offloads, so a clear does not empty the whole cache.
+    offloads: bool,
     primary_group: Option<u32>,
     primary_kind_stated: bool,
     /// A GPU store has given the geometry since the cache was last empty or in doubt.
@@ -85,7 +87,7 @@ struct Facts {
 
 impl Cache {
     pub(crate) fn is_exact(&self) -> bool {
-        self.facts.gpu_whole && (self.facts.tiers_whole || self.tiers.is_empty())
+        self.facts.gpu_whole && (self.facts.tiers_whole || !self.facts.offloads)
     }
 
     pub(crate) fn is_layered(&self) -> bool {
@@ -148,7 +150,8 @@ impl Ledger {
     /// Drops all blocks, their places and what was learned of the engine's layout.
     pub(crate) fn reset(&mut self) {
         self.status.stop_being_exact();
-        self.cache = Cache::default();
+        let facts = Facts { offloads: self.cache.facts.offloads, ..Facts::default() };
+        self.cache = Cache { facts, ..Cache::default() };
     }
 
     /// Drops about this share of the blocks, the coldest first.
@@ -328,8 +331,11 @@ impl Sink for Ledger {
             Break::Gap => self.forget(),
             Break::Unproven => {
                 self.forget();
-                // Another process may have other settings. The places do no harm if it has.
-                self.cache = Cache { holding: self.cache.holding.take(), ..Cache::default() };
+                // Another process may have other settings. The places do no harm if it has, unless a
+                // chain has hashes of two seeds: its ancestors would be implied but never removed.
+                let holding = self.cache.holding.take().filter(|holding| !holding.has_mixed_hashes());
+                self.reset();
+                self.cache.holding = holding;
             }
             Break::Restart => {
                 self.counters.restarts += 1;

@@ -1,7 +1,7 @@
 //! A ledger as it is written to a snapshot. The field names are part of that format.
 
 use kvatlas_events::EngineHash;
-use kvatlas_index::{Copies, Geometry};
+use kvatlas_index::{Copies, Geometry, Holding};
 use serde::{Deserialize, Serialize};
 
 use super::groups::{GroupBlocks, GroupLayout};
@@ -17,6 +17,7 @@ pub(crate) struct SavedLedger {
     rank: u32,
     pub(crate) ignore_repeated_stores: bool,
     geometry: Option<Geometry>,
+    mixed_hashes: bool,
     facts: Facts,
     caveats: Vec<Caveat>,
     adapters: Vec<String>,
@@ -31,6 +32,7 @@ impl Ledger {
             rank: self.rank,
             ignore_repeated_stores: self.options.ignore_repeated_stores,
             geometry: cache.holding.as_ref().map(|holding| holding.index().geometry()),
+            mixed_hashes: cache.holding.as_ref().is_some_and(Holding::has_mixed_hashes),
             facts: cache.facts,
             caveats: cache.caveats.list(),
             adapters: self.shelf.adapters(),
@@ -47,7 +49,10 @@ impl Ledger {
     pub(crate) fn restore(&mut self, saved: SavedLedger) {
         self.reset();
         if let Some(geometry) = saved.geometry {
-            self.open_holding(geometry);
+            let holding = self.open_holding(geometry);
+            if saved.mixed_hashes {
+                holding.note_mixed_hashes();
+            }
         }
         saved.adapters.iter().for_each(|name| self.shelf.add_adapter(name));
         self.rank = saved.rank;

@@ -12,6 +12,8 @@ use crate::{Caveat, Limits};
 /// Events for further tiers, or for ones with longer names, are not counted.
 const MAX_TIERS: usize = 8;
 const MAX_NAME_BYTES: usize = 128;
+/// After a late join, a few placeholders may lie at multiples of a larger chunk by chance.
+const CONVINCING_PLACEHOLDERS: u32 = 64;
 
 #[derive(Debug)]
 pub(super) struct TierBlocks {
@@ -31,7 +33,7 @@ pub(super) struct TierLayout {
     /// In tokens: the greatest common divisor of all that hinted at it.
     chunk: usize,
     chunk_is_certain: bool,
-    last_placeholder_end: usize,
+    placeholders_seen: u32,
 }
 
 impl TierLayout {
@@ -72,10 +74,9 @@ impl TierLayout {
     /// A placeholder names only a chunk's last block, so the chunk's length shows in where they lie.
     fn learn_from_placeholder(&mut self, end: usize, block_size: usize, none_missed: bool) {
         self.chunk = gcd(self.chunk, end);
-        let follows_the_last =
-            end.checked_sub(self.chunk) == Some(self.last_placeholder_end) && end > self.chunk;
-        self.chunk_is_certain |= none_missed || follows_the_last || self.chunk == block_size;
-        self.last_placeholder_end = end;
+        self.placeholders_seen = self.placeholders_seen.saturating_add(1);
+        self.chunk_is_certain |=
+            none_missed || self.chunk == block_size || self.placeholders_seen >= CONVINCING_PLACEHOLDERS;
     }
 }
 
@@ -193,6 +194,7 @@ impl Ledger {
         }
         if at == tiers.len() {
             self.status.become_layered();
+            self.cache.facts.offloads = true;
             let layout = TierLayout {
                 medium: medium.to_owned(),
                 owner: location.owner.map(str::to_owned),
@@ -200,7 +202,7 @@ impl Ledger {
                 announces_removals: false,
                 chunk: 0,
                 chunk_is_certain: false,
-                last_placeholder_end: 0,
+                placeholders_seen: 0,
             };
             tiers.push(TierBlocks { layout, blocks: Copies::default(), generation: None });
         }

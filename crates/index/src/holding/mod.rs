@@ -108,6 +108,16 @@ impl Holding {
             + self.orphans.heap_bytes()
     }
 
+    /// Whether some place has had two hashes, as after a restart with another seed.
+    pub fn has_mixed_hashes(&self) -> bool {
+        self.tally.mixed_hashes
+    }
+
+    /// For a restored holding, whose branches do not show it.
+    pub fn note_mixed_hashes(&mut self) {
+        self.tally.mixed_hashes = true;
+    }
+
     pub fn knows(&self, hash: EngineHash) -> bool {
         self.locate(hash).is_some()
     }

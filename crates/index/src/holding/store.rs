@@ -179,13 +179,13 @@ impl Segment {
         let end = start + hashes.len();
         let familiar = hashes.len().min(self.hashes.len() - start);
         let mut renamed = false;
+        for (offset, &hash) in (start..).zip(&hashes[..familiar]) {
+            renamed |= self.hashes[offset] != hash;
+            self.record_again(offset, hash, claim);
+        }
         if claim == Claim::PlaceOnly {
             self.remembered = self.remembered.max(end as u16);
         } else {
-            for (offset, &hash) in (start..).zip(&hashes[..familiar]) {
-                renamed |= self.hashes[offset] != hash;
-                self.record_again(offset, hash, claim);
-            }
             self.presence.hold(start, end);
         }
         append(&mut self.hashes, &hashes[familiar..]);
@@ -193,11 +193,11 @@ impl Segment {
     }
 
     fn record_again(&mut self, offset: usize, hash: EngineHash, claim: Claim) {
+        let is_alias =
+            || self.hashes[offset] != hash && self.presence.find_spare(offset, Some(hash)).is_none();
         if !self.presence.holds(offset) {
             self.hashes[offset] = hash;
-        } else if claim == Claim::AnotherCopy
-            || (self.hashes[offset] != hash && self.presence.find_spare(offset, Some(hash)).is_none())
-        {
+        } else if claim == Claim::AnotherCopy || (claim == Claim::Present && is_alias()) {
             self.presence.add_spare(offset, hash);
         }
     }
