@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 
 use hashbrown::HashMap;
 use kvatlas_events::{Attention, BatchWriter, EngineHash, Location};
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 /// A fixed number of blocks, the least recently used of which is evicted first.
 #[derive(Debug)]
@@ -67,10 +67,13 @@ impl BlockPool {
     }
 
     fn hashes(&self, tokens: &[u32]) -> impl Iterator<Item = EngineHash> {
-        tokens.chunks_exact(self.block_tokens()).scan(self.hash_seed, |parent, block| {
-            *parent = xxh3_64_with_seed(bytemuck::cast_slice(block), *parent);
-            Some(EngineHash(*parent))
-        })
+        tokens.chunks_exact(self.block_tokens()).scan(
+            xxh3_64(&self.hash_seed.to_le_bytes()),
+            |parent, block| {
+                *parent = xxh3_64_with_seed(bytemuck::cast_slice(block), *parent);
+                Some(EngineHash(*parent))
+            },
+        )
     }
 }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use fastrand::Rng;
 use kvatlas_events::{Attention, BatchWriter, EngineHash, Location};
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use xxhash_rust::xxh3::xxh3_64;
 
 const BLOCK: usize = 2;
 const WINDOW_BLOCKS: usize = 2;
@@ -54,7 +54,8 @@ impl Process {
     pub(super) fn new(layout: Layout, prompts: &[Vec<u32>], hash_seed: u64) -> Self {
         let hash = |prompt: &[u32], blocks: usize| {
             let bytes: Vec<u8> = prompt[..blocks * BLOCK].iter().map(|&token| token as u8).collect();
-            EngineHash(xxh3_64_with_seed(&bytes, hash_seed))
+            // XXH3's own seed would not do: for short inputs, a change of seed can undo a change of token.
+            EngineHash(xxh3_64(&[&hash_seed.to_le_bytes(), &bytes[..]].concat()))
         };
         let chain = |prompt: &Vec<u32>| {
             (prompt.clone(), (1..=prompt.len() / BLOCK).map(|at| hash(prompt, at)).collect())
