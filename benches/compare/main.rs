@@ -1,0 +1,67 @@
+//! kvatlas beside its peers, on one workload in one run. `docs/performance.md` has the method.
+
+mod chart;
+mod index;
+mod requests;
+mod results;
+mod service;
+mod workload;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{Parser, ValueEnum};
+
+use crate::requests::Requests;
+use crate::results::Results;
+use crate::service::Programs;
+
+#[derive(Parser)]
+struct Flags {
+    /// What to measure; by default everything
+    parts: Vec<Part>,
+    /// A Mooncake trace, in place of the generated chats
+    #[arg(long)]
+    trace: Option<PathBuf>,
+    /// Each figure is the median of this many runs
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
+    runs: u8,
+    /// The fleet sizes for `index`
+    #[arg(long, value_delimiter = ',', default_value = "8,64,512")]
+    workers: Vec<std::num::NonZeroUsize>,
+    /// Draw the ratios into this SVG file
+    #[arg(long)]
+    chart: Option<PathBuf>,
+    #[command(flatten)]
+    programs: Programs,
+    /// Cargo passes it to every benchmark
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Part {
+    Index,
+    Service,
+    Latency,
+    Scale,
+    Churn,
+}
+
+fn main() -> Result<()> {
+    let Flags { parts, trace, runs, workers, chart, programs, .. } = Flags::parse();
+    let requests = trace.as_deref().map_or(Ok(Requests::generated()), Requests::read)?;
+    let mut results = Results::new(runs.into());
+    for part in Part::value_variants().iter().filter(|part| parts.is_empty() || parts.contains(part)) {
+        match part {
+            Part::Index => {
+                workers.iter().try_for_each(|count| index::run(&requests, count.get(), &mut results))
+            }
+            Part::Service => service::cost::run(&programs, &requests, &mut results),
+            Part::Latency => service::latency::run(&programs, &requests, &mut results),
+            Part::Scale => service::growth::scale(&programs, &requests, &mut results),
+            Part::Churn => service::growth::churn(&programs, &requests),
+        }?;
+    }
+    chart.map_or(Ok(()), |path| Ok(std::fs::write(path, chart::draw(&results.ratios))?))
+}

@@ -1,0 +1,110 @@
+//! Scoring latency while events pour in.
+//!
+//! The publishers share one core with the service's ingest thread, and the client shares another
+//! with its HTTP thread. So what is measured is the locks and caches, and not the scheduler.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use kvatlas_events::BatchWriter;
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::unistd::Pid;
+
+use super::engines::{Engines, payload, payloads};
+use super::http::Connection;
+use super::process::{Kind, Programs, Service};
+use crate::requests::Requests;
+use crate::results::{Results, print_head, print_row, quantile};
+use crate::workload::{Workload, tokens_of};
+
+const WORKERS: usize = 64;
+/// They publish nothing, so the right answer for their prompt stays the same.
+const WITNESSES: usize = 64;
+const PROMPT_BLOCKS: usize = 768;
+const PHASE: Duration = Duration::from_secs(3);
+const THIS_THREAD: Pid = Pid::from_raw(0);
+
+pub fn run(programs: &Programs, requests: &Requests, results: &mut Results) -> Result<()> {
+    let (mut workload, mut messages) = (Workload::new(requests, WORKERS), Vec::new());
+    messages.extend((0..WORKERS).map(|worker| (worker, payload(BatchWriter::cleared))));
+    while workload.turnovers() < 4.0 {
+        messages.extend(payloads(&workload.next_round(false)));
+    }
+    let allowed = sched_getaffinity(THIS_THREAD)?;
+    let cores: Vec<_> = (0..CpuSet::count()).filter(|&core| allowed.is_set(core) == Ok(true)).collect();
+    ensure!(cores.len() >= 2, "latency needs two cores");
+    let medians = results.medians(&[0.0, 0.5], |&load| {
+        let figures = measure(programs, &messages, load, [cores[0], cores[cores.len() - 1]]);
+        sched_setaffinity(THIS_THREAD, &allowed)?;
+        figures
+    })?;
+    print_head("Scoring 12k tokens", &["Idle", "During ingest", "Ratio"]);
+    for (at, name) in ["p50, µs", "p99, µs"].into_iter().enumerate() {
+        let (idle, busy) = (medians[0][at], medians[1][at]);
+        print_row(name, &[idle, busy], &format!(" {:.2}× |", busy / idle));
+    }
+    print_row("cores used by ingest", &[medians[0][2], medians[1][2]], " |");
+    Ok(())
+}
+
+fn pin(thread: Pid, core: usize) -> Result<()> {
+    let mut only = CpuSet::new();
+    only.set(core)?;
+    Ok(sched_setaffinity(thread, &only)?)
+}
+
+/// Returns p50, p99 and the share of a core that ingest really took.
+fn measure(
+    programs: &Programs,
+    messages: &[(usize, Vec<u8>)],
+    load: f64,
+    cores: [usize; 2],
+) -> Result<[f64; 3]> {
+    let [ingest_core, scoring_core] = cores;
+    pin(THIS_THREAD, scoring_core)?;
+    let mut service = Service::start(Kind::Kvatlas, programs)?;
+    pin(service.pid(), ingest_core)?;
+    pin(THIS_THREAD, ingest_core)?;
+    let mut engines = Engines::join(&mut service, WORKERS + WITNESSES)?;
+    let mut shares = [vec![1; WORKERS], vec![32; WITNESSES]].concat();
+    shares[WORKERS..][..4].fill(PROMPT_BLOCKS);
+    let request = {
+        let chain = engines.share(&mut service, &shares)?;
+        service.score_request(&tokens_of(&chain))
+    };
+    messages.iter().try_for_each(|(worker, payload)| engines.send(*worker, payload))?;
+    engines.catch_up(&mut service)?;
+
+    let schedstat = format!("/proc/{0}/task/{0}/schedstat", service.pid());
+    let ingest_seconds = || -> Result<f64> {
+        Ok(std::fs::read_to_string(&schedstat)?.split(' ').next().context("empty")?.parse::<f64>()? / 1e9)
+    };
+    let (port, began, before) = (service.port, Instant::now(), ingest_seconds()?);
+    let share = || Ok::<_, anyhow::Error>((ingest_seconds()? - before) / began.elapsed().as_secs_f64());
+    let client =
+        std::thread::spawn(move || pin(THIS_THREAD, scoring_core).and_then(|()| latencies(port, &request)));
+    let mut endless = messages.iter().cycle();
+    while !client.is_finished() {
+        if share()? < load {
+            endless.by_ref().take(200).try_for_each(|(worker, payload)| engines.send(*worker, payload))?;
+        } else {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+    let (share, latencies) = (share()?, client.join().ok().context("the client panicked")??);
+    Ok([quantile(latencies.clone(), 0.5), quantile(latencies, 0.99), share])
+}
+
+fn latencies(port: u16, request: &[u8]) -> Result<Vec<f64>> {
+    let (mut connection, mut latencies) = (Connection::open(port)?, Vec::new());
+    connection.send(request)?;
+    let (first_answer, deadline) = (connection.receive()?.to_vec(), Instant::now() + PHASE);
+    while let began = Instant::now()
+        && began < deadline
+    {
+        connection.send(request)?;
+        ensure!(connection.receive()? == first_answer, "the answer has changed");
+        latencies.push(began.elapsed().as_secs_f64() * 1e6);
+    }
+    Ok(latencies)
+}

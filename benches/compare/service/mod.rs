@@ -1,0 +1,10 @@
+//! The services as processes: events over libzmq in, HTTP answers out.
+
+pub mod cost;
+mod engines;
+pub mod growth;
+mod http;
+pub mod latency;
+mod process;
+
+pub use self::process::Programs;
