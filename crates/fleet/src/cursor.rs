@@ -204,7 +204,8 @@ impl Cursor {
                 if !is_first && may_retry {
                     return self.ask_again(now);
                 }
-                while self.next() <= seq && self.skip_gap(sink) {}
+                let cause = if is_first && self.awaited.is_none() { Break::Unproven } else { Break::Gap };
+                while self.next() <= seq && self.skip_gap(cause, sink) {}
                 self.note_progress(now);
             }
         }
@@ -286,10 +287,10 @@ impl Cursor {
     }
 
     /// Goes on from the first held batch, if there is one.
-    fn skip_gap(&mut self, sink: &mut impl Sink) -> bool {
+    fn skip_gap(&mut self, cause: Break, sink: &mut impl Sink) -> bool {
         let Some((seq, (payload, replayed))) = self.pop_pending() else { return false };
         if self.last.is_some() {
-            sink.interrupt(Break::Gap);
+            sink.interrupt(cause);
         }
         self.apply(seq, &payload, replayed, sink);
         self.drain(sink);
@@ -297,7 +298,7 @@ impl Cursor {
     }
 
     fn give_up(&mut self, now: Instant, sink: &mut impl Sink) {
-        while self.skip_gap(sink) {}
+        while self.skip_gap(Break::Gap, sink) {}
         self.finish(now);
     }
 

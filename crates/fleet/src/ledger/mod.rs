@@ -336,6 +336,8 @@ impl Sink for Ledger {
                 let holding = self.cache.holding.take().filter(|holding| !holding.has_mixed_hashes());
                 self.reset();
                 self.cache.holding = holding;
+                // Adopting an earlier process's orphans would bring in the hashes of its seed.
+                self.cache.holding.iter_mut().for_each(Holding::drop_orphans);
             }
             Break::Restart => {
                 self.counters.restarts += 1;

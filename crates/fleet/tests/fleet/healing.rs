@@ -77,6 +77,19 @@ fn ancestors_are_not_implied_under_the_hashes_of_another_seed() {
 }
 
 #[test]
+fn an_earlier_process_leaves_no_orphans_to_adopt() {
+    let (mut worker, old) = late_joiner();
+    let new = old.rehashed(7);
+    worker.disconnect();
+    worker.connect(false);
+    worker.send(&[new.stored(0..2), new.removed(0..1)]);
+    meet_a_sibling(&worker, &old);
+    worker.lose(&[new.stored(0..1)]);
+    worker.send(&[new.stored(2..3), new.removed(0..1)]);
+    worker.expect(&new, 0, Partial);
+}
+
+#[test]
 fn orphans_are_bounded() {
     let mut worker = Worker::alone();
     for seed in 0..30 {

@@ -113,6 +113,11 @@ impl Holding {
         self.tally.known_orphans
     }
 
+    pub fn drop_orphans(&mut self) {
+        let tops: Vec<_> = self.orphans.anchor_of_top.keys().copied().collect();
+        tops.into_iter().for_each(|top| self.drop_subtree(top));
+    }
+
     /// Up to `most` of the parents that orphans wait for: new ones first, then each in its turn.
     pub fn missing_parents(&mut self, most: usize) -> Vec<EngineHash> {
         let Orphans { inquiries, anchors, .. } = &mut self.orphans;
