@@ -44,6 +44,18 @@ fn a_flag_beats_a_variable_which_beats_the_file() {
 }
 
 #[test]
+fn a_token_file_beats_a_token_from_below_and_a_blank_variable_is_unset() {
+    let token = file("first\r\n");
+    let mut serve =
+        command(&["serve", "--listen=127.0.0.1:0", "--token-file", token.path().to_str().unwrap()]);
+    let mut service = Kvatlas::spawn(serve.envs([("KVATLAS_TOKEN", "second"), ("KVATLAS_STATE_DIR", "")]));
+    for (token, status) in [("first", 200), ("second", 401)] {
+        service.token = Some(token);
+        assert_eq!(service.call("GET", "/v1/workers", "").0, status);
+    }
+}
+
+#[test]
 fn the_manuals_example_works() {
     let example =
         include_str!("../../docs/configuration.md").split("```").nth(1).unwrap().trim_start_matches("toml");
@@ -84,6 +96,8 @@ fn a_setting_that_cannot_work_is_named() {
         (format!("--listen={address}"), "--listen"),
         (format!("--events-listen=tcp://{address}"), "--events-listen"),
         ("--worker=tcp://127.0.0.1:1".into(), "--model"),
+        ("--worker=http://me:secret@127.0.0.1:1".into(), "credentials"),
+        ("--peer=http://me:secret@127.0.0.1:1".into(), "--peer"),
         ("--model=m".into(), "--worker"),
         ("--token=".into(), "token"),
         ("--token-file=/nonexistent".into(), "/nonexistent"),
@@ -91,7 +105,7 @@ fn a_setting_that_cannot_work_is_named() {
         ("--state-dir=/dev/null/state".into(), "--state-dir"),
     ] {
         let message = refusal(&[&flags], &[]);
-        assert!(message.contains(words), "{flags}: {message}");
+        assert!(message.contains(words) && !message.contains("secret"), "{flags}: {message}");
     }
 }
 

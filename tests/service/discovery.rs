@@ -93,6 +93,33 @@ fn sglang_tells_its_ports_and_a_given_model_stands() {
 }
 
 #[test]
+fn an_engine_that_takes_over_the_port_is_not_scored_until_discovery_confirms_it() {
+    let (routes, folder, service) = (Routes::serve(), tempfile::tempdir().unwrap(), Kvatlas::start(&[]));
+    let endpoint = format!("ipc://{}/events", folder.path().display());
+    let start = || {
+        let mut engine = Engine::start();
+        engine.socket.bind(&endpoint).unwrap();
+        engine.await_subscriber();
+        engine.serve(&prompt(0, 2));
+        engine
+    };
+    routes.set("/v1/models", json!({"data": [{"id": "its own name"}, {"id": "m"}]}));
+    routes.set("/kv_event_sources", json!({"0": {"endpoint": endpoint}}));
+    service.register("a", json!({"url": routes.url}));
+    let engine = start();
+    service.expect(&prompt(0, 2), &[("a", 32)]);
+    routes.set("/kv_event_sources", json!("gone"));
+    drop(engine);
+    service.logged("discovery failed; trying again");
+    let mut other = start();
+    other.serve(&prompt(0, 3));
+    eventually(|| service.column("blocks"), json!([3]));
+    assert_eq!(service.column("state"), json!(["recovering"]));
+    routes.set("/kv_event_sources", json!({"0": {"endpoint": endpoint}}));
+    service.expect(&prompt(0, 3), &[("a", 48)]);
+}
+
+#[test]
 fn a_worker_that_cannot_be_discovered_says_why() {
     let (routes, service) = (Routes::serve(), Kvatlas::start(&[]));
     let expect = |words| {

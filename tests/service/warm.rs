@@ -126,6 +126,20 @@ fn a_new_replica_starts_from_the_first_peer_that_answers() {
 }
 
 #[test]
+fn a_peers_registration_beats_the_disks_but_its_partial_stream_does_not() {
+    let (folder, peer) = (tempdir().unwrap(), Kvatlas::start(&[]));
+    let mut first = Kvatlas::start(&[&flag(&folder)]);
+    let engine = fill(&first);
+    let _before_it_moved = first.join("moved");
+    first.terminate();
+    peer.register("a", engine.spec());
+    let mut moved = peer.join("moved");
+    moved.serve(&prompt(0, 2));
+    eventually(|| peer.column("state"), json!(["partial", "exact"]));
+    Kvatlas::start(&[&flag(&folder), "--peer", &peer.url]).expect(&prompt(0, 6), &[("a", 96), ("moved", 32)]);
+}
+
+#[test]
 fn readiness_waits_for_a_silent_peer_until_the_deadline() {
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     let peer = format!("--peer=http://{}", silent.local_addr().unwrap());
@@ -134,6 +148,7 @@ fn readiness_waits_for_a_silent_peer_until_the_deadline() {
         ["/healthz", "/readyz", "/v1/snapshot"].map(|path| waiting.call("GET", path, "").0),
         [200, 503, 503]
     );
+    assert_eq!(waiting.call("POST", "/v1/score", json!({"model": "m", "token_ids": []})).0, 503);
     assert_eq!(waiting.terminate(), Some(0));
     let impatient = Kvatlas::start(&[&peer, "--warm-timeout=100ms"]);
     eventually(|| impatient.call("GET", "/readyz", "").0, 200);

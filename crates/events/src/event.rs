@@ -44,6 +44,8 @@ pub struct Stored<'a> {
     pub salt: Option<&'a str>,
     pub extra_keys: ExtraKeys<'a>,
     pub location: Location<'a>,
+    /// The event says that it is about the GPU, which otherwise is only assumed.
+    pub names_gpu: bool,
     pub attention: Attention,
     /// An array without a group: a layout of releases that cannot express all of a block's identity.
     pub old_layout: bool,

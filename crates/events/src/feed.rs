@@ -18,7 +18,7 @@ pub enum Signal<'a> {
     /// The end marker of that answer.
     ReplayEnded,
     /// The replay socket cannot be reached, or broke off.
-    ReplayFailed,
+    ReplayFailed { cause: &'a str },
     /// [`Wants::wake_at`] has come. An early or extra one does no harm.
     Timer,
 }

@@ -91,6 +91,7 @@ pub(crate) struct Fields<'a> {
     extra_key_blocks: u32,
     lookahead_blocks: u32,
     location: Location<'a>,
+    names_gpu: bool,
     kind: Option<&'a [u8]>,
     window: u32,
 }
@@ -138,7 +139,7 @@ impl<'a> Fields<'a> {
             (Field::Tokens, Head::Array(count)) => lists.tokens.read(reader, count)?,
             (Field::BlockSize, head) => self.block_size = integer(head)?,
             (Field::LoraId, head) => self.lora_id = integer(head)?,
-            (Field::Medium, Head::Text(name)) if name.eq_ignore_ascii_case(b"gpu") => {}
+            (Field::Medium, Head::Text(name)) if name.eq_ignore_ascii_case(b"gpu") => self.names_gpu = true,
             (Field::Medium, head) => self.location.medium = text(head)?,
             // SGLang 0.5.18 and 0.5.19 put their salt where vLLM's arrays have the adapter.
             (Field::LoraName, Head::Map(entries)) => self.read_salt_map(reader, entries)?,
@@ -227,6 +228,7 @@ impl<'a> Fields<'a> {
             salt: self.salt,
             extra_keys: self.extra_keys,
             location: self.location,
+            names_gpu: self.names_gpu,
             attention: self.attention(),
             old_layout: self.positional && self.present & Field::Group.bit() == 0,
         })

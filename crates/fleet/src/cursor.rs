@@ -19,6 +19,8 @@ const IDLE_PROBE: Duration = Duration::from_secs(2);
 const MUTE_BACKOFF: Duration = Duration::from_secs(10);
 /// How often to ask again for a hole that an answer failed to fill.
 const MAX_RETRIES: u8 = 2;
+/// Without a proof of continuity all blocks are lost, so it is worth more tries while no batch waits.
+const PROOF_RETRIES: u8 = 5;
 /// Batches held while an earlier one is missing. Past it the oldest go; replay can bring them back.
 const MAX_PENDING_BYTES: usize = 16 << 20;
 const PENDING_OVERHEAD_BYTES: usize = 64;
@@ -57,7 +59,7 @@ pub(crate) struct Mark {
     pub(crate) seq: u64,
     digest: u64,
     /// The latest of all so far, in case the engine's clock was set back.
-    timestamp: f64,
+    pub(crate) timestamp: f64,
 }
 
 #[derive(Debug)]
@@ -109,7 +111,9 @@ impl Cursor {
             Signal::Live { seq, payload } => self.handle_live(seq, payload, now, sink),
             Signal::ReplayEnded | Signal::Replayed { seq: u64::MAX, .. } => self.end_attempt(true, now, sink),
             Signal::Replayed { seq, payload } => self.handle_replayed(seq, payload, now, sink),
-            Signal::ReplayFailed => self.end_attempt(false, now, sink),
+            // Waiting out the deadline spaces the tries for a proof.
+            Signal::ReplayFailed { .. } if self.unproven => {}
+            Signal::ReplayFailed { .. } => self.end_attempt(false, now, sink),
             Signal::Timer => match &self.attempt {
                 Some(attempt) if attempt.deadline <= now => self.end_attempt(false, now, sink),
                 None if self.probe_at.is_some_and(|due| due <= now) => self.ask(now),
@@ -228,6 +232,10 @@ impl Cursor {
 
     fn end_attempt(&mut self, complete: bool, now: Instant, sink: &mut impl Sink) {
         let Some(Attempt { answered, progressed, .. }) = self.attempt else { return };
+        let proof_retries = if self.pending.is_empty() { PROOF_RETRIES } else { 1 };
+        if self.unproven && !complete && self.retries < proof_retries {
+            return self.ask_again(now);
+        }
         self.mute_until = (!answered && !complete).then(|| now + MUTE_BACKOFF);
         let in_doubt = !self.pending.is_empty() || (self.recovering && !complete);
         if self.unproven {

@@ -20,7 +20,7 @@ pub struct Report {
     pub orphan_blocks: usize,
     pub memory_bytes: usize,
     pub caveats: Vec<Caveat>,
-    /// Why the stream is not connected, or else what last could not be read. Never prompt content.
+    /// Why the stream is not connected, or else what was last lost and why replay fails. Never prompt content.
     pub error: Option<String>,
     pub counters: Counters,
 }

@@ -59,12 +59,14 @@ impl Scores<'_> {
 
 #[derive(Clone, Debug, Error, PartialEq, Eq)]
 pub enum ModelError {
-    #[error("no registered worker serves the model {0:?}")]
+    #[error(
+        "no registered worker serves the model {0:?}; GET /v1/workers shows each one's model, or why it is unknown"
+    )]
     Unknown(String),
     #[error(
-        "the adapter {0:?} belongs to several models; give its base model as `model` and the adapter as `lora_name`"
+        "the name {0:?} belongs to several models; give the base model as `model`, and any adapter as `lora_name`"
     )]
-    AmbiguousAdapter(String),
+    Ambiguous(String),
     #[error("`model` names the adapter {0:?}, but `lora_name` names another")]
     TwoAdapters(String),
 }
@@ -82,10 +84,13 @@ impl Fleet {
         if let Some(base) = models.get(model) {
             return Ok(read(base.score(&prompt)));
         }
-        let mut bases = models.values().filter(|base| base.shelf.has_adapter(model));
+        let mut bases = models
+            .values()
+            .filter(|base| base.shelf.aliases.contains(model) || base.shelf.adapters.contains(model));
         match (bases.next(), bases.next()) {
             (None, _) => Err(ModelError::Unknown(model.to_owned())),
-            (Some(_), Some(_)) => Err(ModelError::AmbiguousAdapter(model.to_owned())),
+            (Some(_), Some(_)) => Err(ModelError::Ambiguous(model.to_owned())),
+            (Some(base), None) if base.shelf.aliases.contains(model) => Ok(read(base.score(&prompt))),
             _ if prompt.adapter.is_some_and(|other| other != model) => {
                 Err(ModelError::TwoAdapters(model.to_owned()))
             }

@@ -8,14 +8,16 @@ use parking_lot::RwLock;
 use smallvec::SmallVec;
 
 /// Past these an adapter can still be asked for by `lora_name`, but not in place of the model.
-const MAX_ADAPTERS: usize = 4096;
-const MAX_ADAPTER_NAME_BYTES: usize = 512;
+const MAX_NAMES: usize = 4096;
+const MAX_NAME_BYTES: usize = 512;
 
 #[derive(Debug, Default)]
 pub(crate) struct Shelf {
     /// One for each geometry in use. An index ends with its last holding.
     indexes: RwLock<Vec<Weak<Index>>>,
-    adapters: RwLock<HashSet<Box<str>>>,
+    pub(crate) adapters: Names,
+    /// Other names of the model itself.
+    pub(crate) aliases: Names,
 }
 
 impl Shelf {
@@ -33,21 +35,26 @@ impl Shelf {
     pub(crate) fn indexes(&self) -> SmallVec<[Arc<Index>; 2]> {
         self.indexes.read().iter().filter_map(Weak::upgrade).collect()
     }
+}
 
-    pub(crate) fn has_adapter(&self, name: &str) -> bool {
-        self.adapters.read().contains(name)
+#[derive(Debug, Default)]
+pub(crate) struct Names(RwLock<HashSet<Box<str>>>);
+
+impl Names {
+    pub(crate) fn contains(&self, name: &str) -> bool {
+        self.0.read().contains(name)
     }
 
-    pub(crate) fn add_adapter(&self, name: &str) {
-        if name.len() <= MAX_ADAPTER_NAME_BYTES && !self.has_adapter(name) {
-            let mut adapters = self.adapters.write();
-            if adapters.len() < MAX_ADAPTERS {
-                adapters.insert(name.into());
+    pub(crate) fn add(&self, name: &str) {
+        if name.len() <= MAX_NAME_BYTES && !self.contains(name) {
+            let mut names = self.0.write();
+            if names.len() < MAX_NAMES {
+                names.insert(name.into());
             }
         }
     }
 
-    pub(crate) fn adapters(&self) -> Vec<String> {
-        self.adapters.read().iter().map(|name| name.to_string()).collect()
+    pub(crate) fn list(&self) -> Vec<String> {
+        self.0.read().iter().map(|name| name.to_string()).collect()
     }
 }

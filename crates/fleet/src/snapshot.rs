@@ -16,6 +16,8 @@ const MAGIC: &[u8; 16] = b"kvatlas-snapshot";
 const VERSION: u32 = 1;
 const WORKER: u8 = b'W';
 const STREAM: u8 = b'S';
+/// Half of what engines keep by default. An exact stream this far behind beats a partial one.
+const LIKELY_REPLAYABLE_BATCHES: u64 = 5000;
 
 #[derive(Debug, Error)]
 pub enum SnapshotError {
@@ -92,6 +94,16 @@ struct StreamHead {
     model: String,
     last: Mark,
     ledger: SavedLedger,
+}
+
+impl StreamHead {
+    fn improves_on(&self, last: Mark, is_exact: bool) -> bool {
+        if self.ledger.is_exact() != is_exact && self.last.seq.abs_diff(last.seq) <= LIKELY_REPLAYABLE_BATCHES
+        {
+            return !is_exact;
+        }
+        self.last.timestamp > last.timestamp
+    }
 }
 
 /// Writes a snapshot, holding only one stream's bytes at a time.
@@ -233,7 +245,8 @@ impl Fleet {
     /// Gives saved blocks to a stream that has never connected. They are scored only once its
     /// engine has proved to be the process that they came from.
     ///
-    /// Blocks of another model, or counted by another rule, are passed over.
+    /// Blocks of another model, or counted by another rule, are passed over, as are those that
+    /// are no better than what another snapshot gave.
     pub fn restore(&self, stream: &Stream, saved: SavedStream) -> Result<(), SnapshotError> {
         let SavedStream { head, record, branches_start } = saved;
         let outcome = stream.update(|inner| {
@@ -242,6 +255,10 @@ impl Fleet {
                 || inner.cursor.link != Link::NeverUp
                 || head.model != stream.model()
                 || !same_rule
+                || inner
+                    .cursor
+                    .last
+                    .is_some_and(|last| !head.improves_on(last, inner.ledger.cache.is_exact()))
             {
                 return Ok(());
             }
@@ -254,6 +271,6 @@ impl Fleet {
             Ok(())
         });
         self.keep_memory_limit();
-        outcome.inspect_err(|_| stream.reset())
+        outcome.inspect_err(|_| stream.start_afresh())
     }
 }

@@ -9,7 +9,7 @@ use kvatlas_events::{EngineHash, Signal, Wants};
 use kvatlas_index::{Copies, HolderId, Holding};
 use parking_lot::RwLock;
 
-use crate::cursor::{Cursor, Link};
+use crate::cursor::{Break, Cursor, Link, Sink};
 use crate::ledger::Ledger;
 use crate::shelf::Shelf;
 use crate::status::{SharedStatus, Status};
@@ -57,7 +57,10 @@ pub(crate) struct Inner {
     pub(crate) ledger: Ledger,
     pub(crate) closed: bool,
     pub(crate) unreachable_since: Option<Instant>,
+    /// The socket may lead to another engine than the one that was meant.
+    misaddressed: bool,
     link_error: Option<String>,
+    replay_error: Option<String>,
 }
 
 impl Inner {
@@ -66,7 +69,7 @@ impl Inner {
             Link::NeverUp => State::Connecting,
             Link::Up if self.closed => State::Down,
             Link::Down => State::Down,
-            Link::Up if self.cursor.is_recovering() => State::Recovering,
+            Link::Up if self.misaddressed || self.cursor.is_recovering() => State::Recovering,
             Link::Up if self.cursor.last.is_none() => State::Idle,
             Link::Up if self.ledger.cache.is_exact() => State::Exact,
             Link::Up => State::Partial,
@@ -82,14 +85,18 @@ impl Inner {
                 (self.unreachable_since, self.link_error) = (None, None);
             }
             Signal::Disconnected { cause } => self.link_error = Some(cause.to_owned()),
+            Signal::ReplayFailed { cause } => self.replay_error = Some(format!("replay failed: {cause}")),
+            Signal::Replayed { .. } | Signal::ReplayEnded => self.replay_error = None,
             Signal::Malformed => {
                 self.ledger.counters.unreadable_batches += 1;
-                self.ledger.last_error =
-                    Some("a message was not a topic, an 8-byte sequence number and a payload".into());
             }
             _ => {}
         }
         let wants = self.cursor.handle(signal, now, &mut self.ledger);
+        if matches!(signal, Signal::Malformed) {
+            self.ledger.last_error =
+                Some("a message was not a topic, an 8-byte sequence number and a payload".into());
+        }
         self.ledger.expire_tiers(limits, now);
         wants
     }
@@ -109,7 +116,9 @@ impl Stream {
             ledger,
             closed: false,
             unreachable_since: None,
+            misaddressed: false,
             link_error: None,
+            replay_error: None,
         };
         Self {
             worker: worker.to_owned(),
@@ -137,14 +146,32 @@ impl Stream {
 
     /// Lets requests name this adapter in place of the stream's model.
     pub fn add_adapter(&self, name: &str) {
-        self.shelf.add_adapter(name);
+        self.shelf.adapters.add(name);
     }
 
-    /// Forgets every block. Those stored from now on count, as on a stream that was joined late.
+    /// Lets requests give this name for the stream's model.
+    pub fn add_alias(&self, name: &str) {
+        self.shelf.aliases.add(name);
+    }
+
+    /// While it is in doubt whose socket this is, batches are applied but the stream is not scored.
+    pub fn doubt_address(&self, in_doubt: bool) {
+        self.update(|inner| inner.misaddressed = in_doubt);
+    }
+
+    /// Forgets every block. Those stored from now on count, as after a gap.
     pub fn reset(&self) {
         self.update(|inner| {
-            inner.ledger.reset();
+            inner.ledger.interrupt(Break::Gap);
+            inner.ledger.last_error = Some("the blocks were reset on request".into());
+        });
+    }
+
+    /// Gives back all memory of a stream that is not connected. Its next connection starts afresh.
+    pub(crate) fn start_afresh(&self) {
+        self.update(|inner| {
             if inner.cursor.link != Link::Up {
+                inner.ledger.reset();
                 inner.cursor.last = None;
             }
         });
@@ -152,7 +179,7 @@ impl Stream {
 
     pub fn report(&self) -> Report {
         let inner = self.inner.read();
-        let Inner { cursor, ledger, link_error, .. } = &*inner;
+        let Inner { cursor, ledger, link_error, replay_error, .. } = &*inner;
         let holding = ledger.cache.holding.as_ref();
         let mut caveats = ledger.cache.caveats();
         caveats.add_if(ledger.options.ignore_repeated_stores, Caveat::RepeatsIgnored);
@@ -167,7 +194,10 @@ impl Stream {
             orphan_blocks: holding.map_or(0, Holding::orphan_blocks),
             memory_bytes: ledger.cache.heap_bytes(),
             caveats: caveats.list(),
-            error: link_error.as_ref().or(ledger.last_error.as_ref()).cloned(),
+            error: match (link_error, &ledger.last_error, replay_error) {
+                (None, Some(loss), Some(replay)) => Some(format!("{loss}; {replay}")),
+                (link, loss, replay) => link.as_ref().or(loss.as_ref()).or(replay.as_ref()).cloned(),
+            },
             counters: Counters { duplicate_batches: cursor.duplicates, ..ledger.counters },
         }
     }

@@ -30,7 +30,7 @@ impl Fleet {
                     && since.is_some_and(|since| now - since >= self.limits.forget_after)
             });
             if expired {
-                stream.reset();
+                stream.start_afresh();
             }
             if stream.state() == State::Partial {
                 ask_siblings(stream, &streams);

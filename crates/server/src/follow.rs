@@ -56,12 +56,14 @@ impl Follower {
         }
     }
 
-    fn adopt(&mut self, Plan { model, adapters, sources }: Plan) {
+    fn adopt(&mut self, Plan { names, sources }: Plan) {
         self.subscriptions.retain(|slot, _| sources.contains_key(slot));
         self.worker.retain(|slot, _| sources.contains_key(&slot));
         for (slot, source) in sources {
-            let Some(stream) = self.worker.stream(slot, &model, Some(&source)) else { return };
-            adapters.iter().for_each(|adapter| stream.add_adapter(adapter));
+            let Some(stream) = self.worker.stream(slot, &names.model, Some(&source)) else { return };
+            names.adapters.iter().for_each(|adapter| stream.add_adapter(adapter));
+            names.aliases.iter().for_each(|alias| stream.add_alias(alias));
+            stream.doubt_address(false);
             let is_current = |old: &Subscription| old.source == source && Arc::ptr_eq(&old.stream, &stream);
             if !self.subscriptions.get(&slot).is_some_and(is_current) {
                 self.subscriptions.remove(&slot);
@@ -72,6 +74,7 @@ impl Follower {
 
     fn subscribe(&self, source: Source, stream: Arc<Stream>) -> Subscription {
         let (fleet, link_changed) = (self.fleet.clone(), self.link_changed.clone());
+        let is_discovered = self.worker.view().spec.events.is_none();
         let (own_source, own_stream, mut task) = (source.clone(), stream.clone(), JoinSet::new());
         task.spawn(async move {
             let (source, stream, mut has_complained) = (own_source, own_stream, false);
@@ -83,6 +86,8 @@ impl Follower {
                 match signal {
                     Signal::Connected { .. } => link_changed.notify_one(),
                     Signal::Disconnected { cause } => {
+                        // Another engine may take over a port that was chosen at random.
+                        stream.doubt_address(is_discovered);
                         link_changed.notify_one();
                         if stream.state() == State::Connecting
                             && !std::mem::replace(&mut has_complained, true)

@@ -23,10 +23,11 @@ impl<'a> Published<'a> {
 
 /// A replayed batch has a topic frame from vLLM 0.26 on, and none before or in SGLang.
 pub(crate) fn replayed<'a>(frames: &[&'a [u8]]) -> Signal<'a> {
-    let (&[[], seq, payload] | &[[], _, seq, payload]) = frames else { return Signal::ReplayFailed };
+    let malformed = Signal::ReplayFailed { cause: "its answer has an unknown framing" };
+    let (&[[], seq, payload] | &[[], _, seq, payload]) = frames else { return malformed };
     match seq.try_into().map(u64::from_be_bytes) {
         Ok(END_OF_REPLAY) => Signal::ReplayEnded,
         Ok(seq) => Signal::Replayed { seq, payload },
-        Err(_) => Signal::ReplayFailed,
+        Err(_) => malformed,
     }
 }

@@ -41,10 +41,13 @@ impl<'a> ReplayClient<'a> {
         if wanted != self.request {
             self.begin(wanted);
         }
-        if ready!(self.poll_link(context, &mut deliver)).is_err() {
+        if let Err(error) = ready!(self.poll_link(context, &mut deliver)) {
             self.link = Link::Closed;
             if std::mem::take(&mut self.awaits_answer) {
-                deliver(Signal::ReplayFailed, Instant::now());
+                deliver(
+                    Signal::ReplayFailed { cause: &format!("{}: {error}", self.endpoint) },
+                    Instant::now(),
+                );
             }
         }
         Poll::Ready(())

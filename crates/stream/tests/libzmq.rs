@@ -22,7 +22,7 @@ enum Heard {
     Malformed,
     Replayed(u64, Vec<u8>),
     ReplayEnded,
-    ReplayFailed,
+    ReplayFailed(String),
 }
 
 struct Subscriber(UnboundedReceiver<Heard>);
@@ -42,7 +42,7 @@ impl Subscriber {
                 Signal::Malformed => Heard::Malformed,
                 Signal::Replayed { seq, payload } => Heard::Replayed(seq, payload.into()),
                 Signal::ReplayEnded => Heard::ReplayEnded,
-                Signal::ReplayFailed => Heard::ReplayFailed,
+                Signal::ReplayFailed { cause } => Heard::ReplayFailed(cause.into()),
                 Signal::Timer => return wants,
             };
             sender.send(heard).ok();
@@ -201,7 +201,7 @@ async fn sockets_of_the_wrong_type_are_reported() {
     Subscriber::start(&replay, None).expect_failure("ROUTER").await;
     let mut subscriber = Subscriber::start(&events, Some((&events, 0)));
     subscriber.connected().await;
-    assert_eq!(subscriber.next().await, Heard::ReplayFailed);
+    assert!(matches!(subscriber.next().await, Heard::ReplayFailed(cause) if cause.contains("\"PUB\"")));
 }
 
 #[tokio::test]

@@ -122,6 +122,10 @@ impl<'a> Fields<'a> {
                 Some("mamba") => Attention::Mamba,
                 Some(_) => Attention::Other,
             },
+            names_gpu: self
+                .get("medium")
+                .and_then(|it| it.as_str())
+                .is_some_and(|it| it.to_lowercase() == "gpu"),
             old_layout: positional && self.get("group_idx").is_none(),
             ..Stored::default()
         };

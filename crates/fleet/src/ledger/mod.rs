@@ -78,6 +78,8 @@ struct Facts {
     primary_kind_stated: bool,
     /// A GPU store has given the geometry since the cache was last empty or in doubt.
     geometry_settled: bool,
+    /// Such a store named the GPU as its medium.
+    geometry_is_the_gpus: bool,
     rank_seen: bool,
     /// Some block's identity held more than its tokens.
     extra_keys_seen: bool,
@@ -85,9 +87,15 @@ struct Facts {
     groups_overflowed: bool,
 }
 
+impl Facts {
+    fn is_exact(self) -> bool {
+        self.gpu_whole && (self.tiers_whole || !self.offloads)
+    }
+}
+
 impl Cache {
     pub(crate) fn is_exact(&self) -> bool {
-        self.facts.gpu_whole && (self.facts.tiers_whole || !self.facts.offloads)
+        self.facts.is_exact()
     }
 
     pub(crate) fn is_layered(&self) -> bool {
@@ -320,6 +328,16 @@ impl Sink for Ledger {
     }
 
     fn interrupt(&mut self, cause: Break) {
+        let loss = match cause {
+            Break::Origin | Break::Restart => None,
+            Break::LateJoin => Some("the engine's first batches were missed"),
+            Break::Gap => Some("batches were lost"),
+            Break::Unproven => Some("the engine may have restarted, and replay did not show otherwise"),
+        };
+        // A late join that follows from a break is not the cause.
+        if cause != Break::LateJoin || self.last_error.is_none() {
+            self.last_error = loss.map(str::to_owned);
+        }
         match cause {
             Break::Origin => {
                 // Places left from an unproven reconnection turn out to be another process's.

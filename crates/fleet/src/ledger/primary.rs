@@ -3,7 +3,7 @@
 use kvatlas_events::{Adapter, Attention, EngineHash, Stored};
 use kvatlas_index::{BlockKey, Claim, Geometry, Holding, Placement};
 
-use super::{Ledger, keys};
+use super::{Facts, Ledger, keys};
 use crate::Caveat;
 
 impl Ledger {
@@ -20,13 +20,16 @@ impl Ledger {
     #[inline]
     pub(super) fn store_primary(&mut self, stored: &Stored, keys: &mut Vec<BlockKey>) {
         let Some(&last) = stored.hashes.last() else { return };
-        let Some(geometry) = keys::geometry(stored).filter(|&geometry| self.accept_geometry(geometry)) else {
+        let Some(geometry) =
+            keys::geometry(stored).filter(|&geometry| self.accept_geometry(geometry, stored.names_gpu))
+        else {
             return self.note_unplaced(stored.hashes.len());
         };
         self.cache.facts.geometry_settled = true;
+        self.cache.facts.geometry_is_the_gpus |= stored.names_gpu;
         self.cache.facts.extra_keys_seen |= keys::derive(stored, geometry, keys);
         match stored.adapter {
-            Adapter::Named(name) => self.shelf.add_adapter(name),
+            Adapter::Named(name) => self.shelf.adapters.add(name),
             Adapter::Numbered(_) => self.cache.caveats.add(Caveat::NumberedAdapter),
             Adapter::None => {}
         }
@@ -67,14 +70,18 @@ impl Ledger {
         self.cache.caveats.add(Caveat::UnplacedBlocks);
     }
 
-    /// Moves to the index for a geometry, unless its blocks are smaller than the settled ones:
-    /// those are the partial entries of `prefix_match_unit`.
+    /// Moves to the index for a geometry, unless the settled one is the better witness. Smaller
+    /// blocks are the partial entries of `prefix_match_unit`, and a connector's may name no medium.
     #[inline]
-    fn accept_geometry(&mut self, geometry: Geometry) -> bool {
+    fn accept_geometry(&mut self, geometry: Geometry, names_gpu: bool) -> bool {
+        let Facts { geometry_settled, geometry_is_the_gpus, .. } = self.cache.facts;
         match self.cache.holding.as_ref().map(|holding| (holding.index().geometry(), holding.held_blocks())) {
             Some((current, _)) if current == geometry => return true,
+            Some(_) if geometry_is_the_gpus && !names_gpu => return false,
             Some((current, _))
-                if self.cache.facts.geometry_settled && geometry.block_size < current.block_size =>
+                if geometry_settled
+                    && names_gpu == geometry_is_the_gpus
+                    && geometry.block_size < current.block_size =>
             {
                 return false;
             }

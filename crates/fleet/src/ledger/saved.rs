@@ -25,6 +25,12 @@ pub(crate) struct SavedLedger {
     tiers: Vec<(TierLayout, Counts)>,
 }
 
+impl SavedLedger {
+    pub(crate) fn is_exact(&self) -> bool {
+        self.facts.is_exact()
+    }
+}
+
 impl Ledger {
     pub(crate) fn save(&self) -> SavedLedger {
         let cache = &self.cache;
@@ -35,7 +41,7 @@ impl Ledger {
             mixed_hashes: cache.holding.as_ref().is_some_and(Holding::has_mixed_hashes),
             facts: cache.facts,
             caveats: cache.caveats.list(),
-            adapters: self.shelf.adapters(),
+            adapters: self.shelf.adapters.list(),
             groups: cache.groups.iter().map(|group| (group.layout, group.blocks.iter().collect())).collect(),
             tiers: cache
                 .tiers
@@ -54,7 +60,7 @@ impl Ledger {
                 holding.note_mixed_hashes();
             }
         }
-        saved.adapters.iter().for_each(|name| self.shelf.add_adapter(name));
+        saved.adapters.iter().for_each(|name| self.shelf.adapters.add(name));
         self.rank = saved.rank;
         let cache = &mut self.cache;
         cache.facts = saved.facts;
@@ -63,6 +69,12 @@ impl Ledger {
         cache.groups = saved.groups.into_iter().map(group).collect();
         let tier = |(layout, counts)| TierBlocks { layout, blocks: copies(counts), generation: None };
         cache.tiers = saved.tiers.into_iter().map(tier).collect();
+        // A snapshot has no clock, so these may be past their age.
+        for tier in cache.tiers.iter_mut().filter(|tier| tier.layout.ages() && !tier.blocks.is_empty()) {
+            tier.clear();
+            cache.caveats.add(Caveat::TierExpired);
+            cache.facts.tiers_whole = false;
+        }
     }
 }
 

@@ -56,6 +56,11 @@ impl TierLayout {
         self.medium.eq_ignore_ascii_case("cpu_pinned")
     }
 
+    /// The engines' own CPU tiers announce evictions. They just have none until they are full.
+    pub(super) fn ages(&self) -> bool {
+        !self.announces_removals && !self.is_vllm_cpu() && !self.is_sglang_host()
+    }
+
     /// SGLang's tiers load page by page, and their events give a block's whole identity.
     fn is_paged(&self) -> bool {
         self.is_sglang_host()
@@ -95,9 +100,7 @@ impl TierBlocks {
             return 0;
         }
         let (began, blocks_then) = *self.generation.get_or_insert((now, 0));
-        // The engines' own CPU tiers announce evictions. They just have none until they are full.
-        let ages = !self.layout.is_vllm_cpu() && !self.layout.is_sglang_host();
-        let is_old = ages && now.saturating_duration_since(began) >= limits.silent_tier_age / 2;
+        let is_old = self.layout.ages() && now.saturating_duration_since(began) >= limits.silent_tier_age / 2;
         let is_full = self.blocks.len().saturating_sub(blocks_then) >= limits.silent_tier_blocks.div_ceil(2);
         if !is_old && !is_full {
             return 0;

@@ -64,7 +64,7 @@ fn an_adapters_name_stands_for_its_model() {
     assert_eq!(score("x", Some("y")), Err(ModelError::TwoAdapters("x".into())));
     assert_eq!(score("y", None), Err(ModelError::Unknown("y".into())));
     worker.fleet.open("b", 0, "other", StreamOptions::default()).add_adapter("x");
-    assert_eq!(score("x", None), Err(ModelError::AmbiguousAdapter("x".into())));
+    assert_eq!(score("x", None), Err(ModelError::Ambiguous("x".into())));
 }
 
 #[test]

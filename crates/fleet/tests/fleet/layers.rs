@@ -43,6 +43,9 @@ fn a_hit_ends_at_the_last_checkpoint() {
     let (mut worker, chain) = (Worker::alone(), Chain::new(1, 10));
     worker.send(&[chain.stored(0..10), sparse(&chain, "mamba", 3..4)]);
     worker.expect(&chain, 4, State::Exact);
+    worker.stream.reset();
+    worker.send(&[chain.stored(0..10)]);
+    worker.expect(&chain, 0, State::Partial);
 }
 
 #[test]
@@ -130,11 +133,21 @@ fn a_clear_does_not_end_the_doubt_about_a_tier() {
 }
 
 #[test]
+fn a_connectors_block_without_a_medium_does_not_set_the_block_size() {
+    let (mut worker, chain) = (Worker::alone(), Chain::new(1, 16));
+    let unnamed = json!(["BlockStored", [77], null, chain.tokens[..256], 256, null, null]);
+    let on_gpu = |blocks| with(chain.stored(blocks), json!({"medium": "GPU"}));
+    worker.send(&[unnamed.clone(), on_gpu(0..3), unnamed, on_gpu(3..4)]);
+    assert_eq!(hit(&worker, &chain.tokens), [64, 0, 0]);
+}
+
+#[test]
 fn lmcache_and_mooncake_events_leave_the_gpu_blocks_alone() {
     let (mut worker, chain) = (Worker::alone(), Chain::new(1, 16));
     let lmcache = json!(["BlockStored", [77], null, chain.tokens[..256], 256, null, "cpu"]);
-    let mooncake = with(chain.stored(0..2), json!({"medium": "cpu", "locality": "REMOTE"}));
+    let mooncake = with(chain.stored(0..16), json!({"medium": "cpu", "locality": "REMOTE"}));
     worker.send(&[lmcache.clone(), chain.stored(0..3), lmcache, mooncake]);
+    assert_eq!(hit(&worker, &chain.tokens), [48, 0, 0]);
     worker.send(&[with(chain.removed(0..3), json!({"medium": "cpu"}))]);
     assert_eq!((hit(&worker, &chain.tokens), worker.stream.state()), ([48, 0, 0], State::Exact));
 }

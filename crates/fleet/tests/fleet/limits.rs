@@ -6,6 +6,7 @@ use kvatlas_fleet::{Caveat, Fleet, Limits, State};
 
 use crate::layers::placeholder;
 use crate::rig::{Chain, Worker};
+use crate::snapshots::{restore, save};
 
 fn offload(worker: &mut Worker, seed: u64) -> Chain {
     let chain = Chain::new(seed, 1);
@@ -32,6 +33,14 @@ fn a_tier_that_never_evicts_ages() {
     worker.expect(&chain, 1, State::Exact);
     worker.fleet.upkeep(worker.now + age);
     worker.expect(&chain, 0, State::Partial);
+}
+
+#[test]
+fn a_warm_start_does_not_renew_such_a_tier() {
+    let mut worker = Worker::alone();
+    offload(&mut worker, 1);
+    let report = restore(&Fleet::default(), &save(&worker.stream)).unwrap()[0].report();
+    assert_eq!((report.offloaded_blocks, report.caveats), (0, vec![Caveat::TierExpired]));
 }
 
 #[test]

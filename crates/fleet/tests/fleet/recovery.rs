@@ -157,6 +157,39 @@ fn blocks_count_again_once_continuity_is_proved() {
 }
 
 #[test]
+fn a_slow_or_refused_proof_is_asked_for_again() {
+    let (mut worker, chain) = (Worker::with_replay(), Chain::new(1, 4));
+    worker.send(&[chain.stored(0..4)]);
+    worker.send(&[]);
+    worker.disconnect();
+    worker.connect(true);
+    worker.signal(Signal::ReplayFailed { cause: "refused" });
+    worker.send(&[]);
+    worker.wait();
+    worker.replay_from(1);
+    worker.expect(&chain, 4, Exact);
+    assert_eq!(worker.stream.report().error, None);
+}
+
+#[test]
+fn a_loss_names_its_cause_and_why_replay_did_not_help() {
+    let (mut worker, _) = after_a_gap();
+    worker.signal(Signal::ReplayFailed { cause: "refused" });
+    assert_eq!(worker.stream.report().error.unwrap(), "batches were lost; replay failed: refused");
+}
+
+#[test]
+fn replay_does_not_undo_a_manual_reset() {
+    let (mut worker, chain) = (Worker::with_replay(), Chain::new(1, 4));
+    worker.send(&[chain.stored(0..4)]);
+    worker.disconnect();
+    worker.stream.reset();
+    worker.connect(true);
+    worker.replay_all();
+    worker.expect(&chain, 0, Partial);
+}
+
+#[test]
 fn replay_exposes_a_link_that_leads_to_a_dead_process() {
     let (mut worker, chain) = (Worker::with_replay(), Chain::new(1, 2));
     worker.send(&[chain.stored(0..2)]);

@@ -33,8 +33,8 @@ pub(crate) struct Flags {
     listen: SocketAddr,
 
     /// An engine's HTTP address, or its ZMQ event endpoint with --model. Repeatable
-    #[arg(long, value_name = "URL", value_delimiter = ',', value_parser = parse_worker)]
-    worker: Vec<(String, WorkerSpec)>,
+    #[arg(long, value_name = "URL", value_delimiter = ',', hide_env_values = true)]
+    worker: Vec<String>,
 
     /// The model of every --worker
     #[arg(long, value_name = "NAME")]
@@ -53,20 +53,20 @@ pub(crate) struct Flags {
     snapshot_interval: Duration,
 
     /// Another replica's API, to start from. Repeatable; the first that answers is used
-    #[arg(long, value_name = "URL", value_delimiter = ',')]
-    peer: Vec<HttpUrl>,
+    #[arg(long, value_name = "URL", value_delimiter = ',', hide_env_values = true)]
+    peer: Vec<String>,
 
     /// How long all peers together may take
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = parse_duration)]
     warm_timeout: Duration,
 
     /// The bearer token that callers must send, and that is sent to peers
-    #[arg(long, hide_env_values = true, conflicts_with = "token_file")]
-    token: Option<String>,
+    #[arg(long, hide_env_values = true)]
+    pub(super) token: Option<String>,
 
     /// A file that holds the token
     #[arg(long, value_name = "FILE")]
-    token_file: Option<PathBuf>,
+    pub(super) token_file: Option<PathBuf>,
 
     /// Listen beyond loopback without a token
     #[arg(long, value_name = "BOOL", action = ArgAction::Set, value_parser = BoolishValueParser::new())]
@@ -112,7 +112,10 @@ impl Flags {
     pub(crate) fn into_settings(self, tables: Vec<(String, WorkerSpec)>) -> anyhow::Result<Settings> {
         ensure!(self.model.is_none() || !self.worker.is_empty(), "--model has no --worker to apply to");
         let mut workers = Vec::new();
-        for (name, spec) in self.worker {
+        // Addresses are parsed here, since clap's errors would quote any password in them.
+        for (text, number) in self.worker.iter().zip(1..) {
+            let (name, spec) =
+                parse_worker(text).with_context(|| format!("cannot use --worker number {number}"))?;
             if spec.url.is_none() && self.model.is_none() {
                 bail!("--worker {name} is a ZMQ endpoint, which does not tell its model; give --model");
             }
@@ -123,6 +126,7 @@ impl Flags {
         if let Some((name, _)) = workers.iter().find(|(name, _)| !names.insert(name)) {
             bail!("the worker {name:?} is given twice");
         }
+        ensure!(self.token.is_none() || self.token_file.is_none(), "give --token or --token-file, not both");
         let read = |path: PathBuf| {
             std::fs::read_to_string(&path).with_context(|| format!("cannot read --token-file {path:?}"))
         };
@@ -143,7 +147,12 @@ impl Flags {
             events_listen: self.events_listen,
             state_dir: self.state_dir,
             snapshot_interval: self.snapshot_interval,
-            peers: self.peer,
+            peers: self
+                .peer
+                .iter()
+                .map(|text| text.parse())
+                .collect::<Result<_, _>>()
+                .context("cannot use --peer")?,
             warm_timeout: self.warm_timeout,
             token,
             allow_unauthenticated: self.allow_unauthenticated,
@@ -160,7 +169,9 @@ impl Flags {
 
 fn with_variable(arg: Arg) -> Arg {
     let name = format!("KVATLAS_{}", arg.get_id().as_str().to_uppercase());
-    arg.env(name)
+    // Templates leave variables empty. An empty token is more likely a secret that went missing.
+    let is_blank = std::env::var_os(&name).is_some_and(|value| value.is_empty()) && !name.contains("TOKEN");
+    if is_blank { arg } else { arg.env(name) }
 }
 
 /// Only worth a warning, since Kubernetes sets such variables for a Service named `kvatlas`.
@@ -169,7 +180,9 @@ pub(super) fn unknown_variables() -> Vec<String> {
     let is_known =
         |name: &str| command.get_arguments().any(|arg| arg.get_env().is_some_and(|known| known == name));
     let is_from_kubernetes = |name: &str| name.contains("_PORT") || name.ends_with("_SERVICE_HOST");
-    let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+    let names = std::env::vars_os()
+        .filter(|(_, value)| !value.is_empty())
+        .filter_map(|(name, _)| name.into_string().ok());
     names
         .filter(|name| name.starts_with("KVATLAS_") && !is_known(name) && !is_from_kubernetes(name))
         .collect()

@@ -4,6 +4,7 @@ mod file;
 mod flags;
 mod logging;
 
+use std::cmp::Ordering;
 use std::process::ExitCode;
 
 use clap::ArgMatches;
@@ -13,10 +14,16 @@ use tracing::{error, info, warn};
 pub(crate) use self::flags::Flags;
 
 pub(crate) async fn run(flags: Flags, given: &ArgMatches) -> anyhow::Result<ExitCode> {
-    let (flags, tables) = match &flags.config {
+    let (mut flags, tables) = match &flags.config {
         Some(path) => file::merge(path, given)?,
         None => (flags, Vec::new()),
     };
+    // These two are one setting. A value from the file has no source here, which ranks lowest.
+    match given.value_source("token").cmp(&given.value_source("token_file")) {
+        Ordering::Greater => flags.token_file = None,
+        Ordering::Less => flags.token = None,
+        Ordering::Equal => {}
+    }
     logging::start(flags.log_level, flags.log_format);
     for variable in flags::unknown_variables() {
         warn!(variable, "this variable is not a setting");

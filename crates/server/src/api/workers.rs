@@ -48,7 +48,7 @@ struct WorkerRow {
     orphan_blocks: usize,
     /// What may make scores differ from the engine's although no batch was lost, each with its reason.
     caveats: BTreeMap<&'static str, &'static str>,
-    /// Why the stream is not connected, or else what last could not be read.
+    /// Why the stream is not connected, or else what was last lost and why replay fails.
     error: Option<String>,
     /// The event socket in use.
     events: Option<String>,

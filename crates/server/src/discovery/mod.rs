@@ -22,9 +22,15 @@ const MAX_ANSWER_BYTES: usize = 4 << 20;
 /// All that it takes to follow a worker.
 #[derive(Debug)]
 pub(crate) struct Plan {
-    pub(crate) model: String,
-    pub(crate) adapters: Vec<String>,
+    pub(crate) names: ModelNames,
     pub(crate) sources: Sources,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct ModelNames {
+    pub(crate) model: String,
+    pub(crate) aliases: Vec<String>,
+    pub(crate) adapters: Vec<String>,
 }
 
 type Sources = BTreeMap<u32, Source>;
@@ -51,20 +57,24 @@ pub(crate) enum DiscoveryError {
 pub(crate) async fn plan(spec: &WorkerSpec, client: &Client) -> Result<Plan, DiscoveryError> {
     let given = spec.sources()?;
     if let (Some(model), Some(sources)) = (&spec.model, &given) {
-        return Ok(Plan { model: model.clone(), adapters: Vec::new(), sources: sources.clone() });
+        return Ok(Plan {
+            names: ModelNames { model: model.clone(), ..ModelNames::default() },
+            sources: sources.clone(),
+        });
     }
     let engine = EngineApi { url: spec.url.as_ref().ok_or(SpecError::NoAddress)?, client };
     let sources = match given {
         Some(sources) => sources,
         None => engine.sources(spec.engine).await?,
     };
-    let (model, adapters) = match (engine.models().await, spec.model.clone()) {
-        (Ok((_, adapters)), Some(model)) | (Ok((model, adapters)), None) => (model, adapters),
+    let names = match (engine.models().await, spec.model.clone()) {
+        (Ok(names), None) => names,
+        (Ok(names), Some(model)) => ModelNames { model, aliases: Vec::new(), ..names },
         // An engine with an API key hides its models, but not its event sockets.
-        (Err(_), Some(model)) => (model, Vec::new()),
+        (Err(_), Some(model)) => ModelNames { model, ..ModelNames::default() },
         (Err(error), None) => return Err(error),
     };
-    Ok(Plan { model, adapters, sources })
+    Ok(Plan { names, sources })
 }
 
 struct EngineApi<'a> {
@@ -98,13 +108,17 @@ impl EngineApi<'_> {
         Err(DiscoveryError::NoRoute)
     }
 
-    /// The base model and its adapters.
-    async fn models(&self) -> Result<(String, Vec<String>), DiscoveryError> {
+    async fn models(&self) -> Result<ModelNames, DiscoveryError> {
         let cards = self.get::<ModelList>("/v1/models").await?.map(|list| list.data).unwrap_or_default();
         let (bases, adapters): (Vec<_>, Vec<_>) = cards.into_iter().partition(|card| card.parent.is_none());
-        let base = bases.into_iter().next().ok_or(DiscoveryError::NoModel)?.id;
-        check_model(&base)?;
-        Ok((base, adapters.into_iter().map(|card| card.id).collect()))
+        let mut bases = bases.into_iter().map(|card| card.id);
+        let model = bases.next().ok_or(DiscoveryError::NoModel)?;
+        check_model(&model)?;
+        Ok(ModelNames {
+            model,
+            aliases: bases.collect(),
+            adapters: adapters.into_iter().map(|card| card.id).collect(),
+        })
     }
 
     /// `None` if there is no such route.

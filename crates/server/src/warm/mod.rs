@@ -15,7 +15,7 @@ use tracing::{info, warn};
 
 pub(crate) use self::disk::StateDir;
 use crate::registry::Registry;
-use crate::worker::{Origin, Worker};
+use crate::worker::{Origin, Slot, Worker};
 use crate::{HttpUrl, WorkerSpec};
 
 /// A worker in a snapshot, as JSON. The field names are part of that format.
@@ -37,14 +37,9 @@ pub(crate) struct WarmStart {
 }
 
 impl WarmStart {
-    /// Reads the disk and then the first peer that answers, whose newer streams take precedence.
+    /// A peer comes first, since its registrations are newer than the disk's.
     pub(crate) async fn run(self) {
         let this = Arc::new(self);
-        let own = this.clone();
-        let from_disk = move || own.state_dir.as_ref().map(|folder| folder.load(|file| own.restore(file)));
-        if let Ok(Some(Some(streams))) = spawn_blocking(from_disk).await {
-            info!(streams, "restored from disk");
-        }
         let deadline = Instant::now() + this.timeout;
         for (at, url) in this.peers.iter().enumerate() {
             let (own, peer) = (this.clone(), url.to_string());
@@ -66,6 +61,11 @@ impl WarmStart {
                 Err(cause) => warn!(peer, cause, "cannot start from this peer's snapshot"),
             }
         }
+        let own = this.clone();
+        let from_disk = move || own.state_dir.as_ref().map(|folder| folder.load(|file| own.restore(file)));
+        if let Ok(Some(Some(streams))) = spawn_blocking(from_disk).await {
+            info!(streams, "restored from disk");
+        }
         this.registry.end_warm_start();
     }
 
@@ -82,7 +82,10 @@ impl WarmStart {
                     };
                 }
                 (Record::Stream(saved), Some(worker)) => {
-                    if let Some(stream) = worker.stream(saved.slot(), saved.model(), None) {
+                    let is_taken = |slot: &Slot| slot.stream.model() != saved.model();
+                    if !worker.view().slots.get(&saved.slot()).is_some_and(is_taken)
+                        && let Some(stream) = worker.stream(saved.slot(), saved.model(), None)
+                    {
                         self.registry.fleet.restore(&stream, *saved)?;
                         streams += 1;
                     }

@@ -139,7 +139,9 @@ impl Link {
         }
         match self.answer.pop_front() {
             None => return false,
-            Some(_) if rng.f64() < weather.replay_silence / 8.0 => self.signal(Signal::ReplayFailed, now),
+            Some(_) if rng.f64() < weather.replay_silence / 8.0 => {
+                self.signal(Signal::ReplayFailed { cause: "it hung up" }, now)
+            }
             Some(Some((seq, payload))) => self.signal(Signal::Replayed { seq, payload: &payload }, now),
             Some(None) => self.signal(Signal::ReplayEnded, now),
         }

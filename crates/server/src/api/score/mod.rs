@@ -38,6 +38,9 @@ pub(super) async fn score(State(shared): State<Arc<Shared>>, request: Request) -
         let essence = kind.as_bytes().split(|&byte| byte == b';').next().unwrap_or_default();
         essence.trim_ascii().eq_ignore_ascii_case(b"application/octet-stream")
     });
+    if !is_raw && head.uri.query().is_some_and(|query| !query.is_empty()) {
+        return Err(Code::InvalidRequest.with("a query goes with a binary body; put its fields in the JSON"));
+    }
     let body = shared.bodies.read(body, if is_raw { MAX_TOKENS * 4 } else { MAX_JSON_BYTES }).await?;
     let json = TOKENS.with_borrow_mut(|tokens| {
         let outcome = answer(&shared, is_raw.then_some(&head.uri), &body, tokens);
@@ -72,7 +75,9 @@ fn answer(
         (answer::write(tokens.len(), &scores.rows, &unknown), best)
     });
     let (json, best) = scored.map_err(|error| match error {
-        ModelError::Unknown(_) => Code::UnknownModel.with(error),
+        ModelError::Unknown(_) => {
+            shared.require_warm().err().unwrap_or_else(|| Code::UnknownModel.with(error))
+        }
         _ => Code::InvalidRequest.with(error),
     })?;
     shared.metrics.count_score(began.elapsed(), tokens.len(), best);
