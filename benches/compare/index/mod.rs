@@ -111,7 +111,9 @@ fn measure<C: Contender>(requests: &Requests, workers: usize) -> Result<[f64; FI
 }
 
 fn keys_of(tokens: &[u32]) -> Vec<BlockKey> {
-    tokens.chunks_exact(BLOCK_TOKENS).map(|block| BlockKey::of_tokens(block, KeySeed::BASE)).collect()
+    let mut keys = Vec::new();
+    BlockKey::extend(&mut keys, tokens, BLOCK_TOKENS, KeySeed::BASE);
+    keys
 }
 
 fn write(index: &mut impl Contender, round: &[Served], [store, one_block, remove]: &mut [Tally; 3]) {

@@ -89,21 +89,21 @@ impl Survivors {
         let (mut entering, mut depth) = (&first.extents[..], 0);
         for (next, next_matched) in path {
             self.continuing.clear();
-            let mut ahead = &next.extents[..];
-            for extent in entering {
-                while let [behind, rest @ ..] = ahead
-                    && behind.holder < extent.holder
+            let mut leave = |extent: &Extent| visit(extent.holder, depth + matched.min(extent.cutoff.into()));
+            // Far fewer go on than enter, so the inner loop is the one over those that leave.
+            for there in &next.extents {
+                while let [extent, rest @ ..] = entering
+                    && extent.holder <= there.holder
                 {
-                    ahead = rest;
-                }
-                let held = matched.min(extent.cutoff.into());
-                match ahead.first() {
-                    Some(there) if there.holder == extent.holder && held == matched => {
-                        self.continuing.push(*there)
+                    if extent.holder == there.holder && usize::from(extent.cutoff) >= matched {
+                        self.continuing.push(*there);
+                    } else {
+                        leave(extent);
                     }
-                    _ => visit(extent.holder, depth + held),
+                    entering = rest;
                 }
             }
+            entering.iter().for_each(leave);
             std::mem::swap(&mut self.entering, &mut self.continuing);
             (entering, depth, matched) = (&self.entering, depth + matched, next_matched);
         }

@@ -8,6 +8,8 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 /// Dynamo and SMG use this seed too, so their callers' hashes are valid keys.
 const BASE_SEED: u64 = 1337;
+/// vLLM's default.
+const USUAL_BLOCK_TOKENS: usize = 16;
 
 /// How an engine cuts a prompt into blocks. Workers share a tree only if theirs are equal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,6 +68,18 @@ impl BlockKey {
         Self(xxh3_64_with_seed(cast_slice(tokens), seed.0))
     }
 
+    /// Appends the key of each whole block.
+    #[inline]
+    pub fn extend(keys: &mut Vec<Self>, tokens: &[u32], block_tokens: usize, seed: KeySeed) {
+        // With the length and the seed known at compile time, XXH3 is four multiplications.
+        if (block_tokens, seed) == (USUAL_BLOCK_TOKENS, KeySeed::BASE) {
+            let blocks = tokens.as_chunks::<USUAL_BLOCK_TOKENS>().0;
+            keys.extend(blocks.iter().map(|block| Self::of_tokens(block, KeySeed::BASE)));
+        } else {
+            keys.extend(tokens.chunks_exact(block_tokens).map(|block| Self::of_tokens(block, seed)));
+        }
+    }
+
     pub fn with_lookahead(self, tokens: &[u32]) -> Self {
         self.with(1, cast_slice(tokens))
     }
@@ -93,10 +107,10 @@ impl BlockKey {
 /// How many keys at the start of both are equal.
 #[inline]
 pub(crate) fn common_prefix(a: &[BlockKey], b: &[BlockKey]) -> usize {
-    // Whole strides go through `memcmp`, which uses the widest vectors that the processor has.
-    const STRIDE: usize = 32;
-    let (a, b): (&[u64], &[u64]) = (cast_slice(a), cast_slice(b));
-    let strides = a.chunks_exact(STRIDE).zip(b.chunks_exact(STRIDE));
-    let equal = STRIDE * strides.take_while(|(a, b)| a == b).count();
+    // Strides without a branch inside, which the compiler turns into vector comparisons.
+    const STRIDE: usize = 16;
+    let strides = a.as_chunks::<STRIDE>().0.iter().zip(b.as_chunks::<STRIDE>().0);
+    let differences = strides.map(|(a, b)| a.iter().zip(b).fold(0, |bits, (a, b)| bits | a.0 ^ b.0));
+    let equal = STRIDE * differences.take_while(|&bits| bits == 0).count();
     equal + a[equal..].iter().zip(&b[equal..]).take_while(|(a, b)| a == b).count()
 }

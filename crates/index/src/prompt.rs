@@ -46,7 +46,7 @@ impl Prompt<'_> {
         let (size, first) = (geometry.block_tokens(), keys.len());
         let seed = self.adapter.map_or(KeySeed::BASE, KeySeed::of_adapter);
         let tokens = &self.tokens[first * size..blocks * size];
-        keys.extend(tokens.chunks_exact(size).map(|block| BlockKey::of_tokens(block, seed)));
+        BlockKey::extend(keys, tokens, size, seed);
         if geometry.lookahead > 0 {
             for (block, key) in keys.iter_mut().enumerate().skip(first) {
                 *key = key.with_lookahead(&self.tokens[(block + 1) * size..][..geometry.lookahead as usize]);

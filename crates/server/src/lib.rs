@@ -4,6 +4,7 @@ mod api;
 mod dial_in;
 mod discovery;
 mod follow;
+mod heap;
 mod http;
 mod registry;
 mod service;

@@ -16,6 +16,7 @@ use tracing::{info, warn};
 
 use crate::api::Api;
 use crate::dial_in::Switchboard;
+use crate::heap::HeapTrimmer;
 use crate::http::HttpServer;
 use crate::registry::Registry;
 use crate::warm::{StateDir, WarmStart};
@@ -127,9 +128,11 @@ impl Service {
 
 async fn keep_up(registry: Arc<Registry>) {
     registry.warmed().await;
+    let mut trimmer = HeapTrimmer::default();
     loop {
         sleep(UPKEEP_INTERVAL).await;
         registry.fleet.upkeep(Instant::now());
+        trimmer.observe(registry.fleet.memory_bytes());
     }
 }
 

@@ -22,9 +22,7 @@ pub(super) fn derive(stored: &Stored, geometry: Geometry, keys: &mut Vec<BlockKe
         _ => (None, KeySeed::BASE),
     };
     keys.clear();
-    keys.extend(
-        stored.tokens.chunks_exact(geometry.block_tokens()).map(|block| BlockKey::of_tokens(block, seed)),
-    );
+    BlockKey::extend(keys, stored.tokens, geometry.block_tokens(), seed);
     if geometry.lookahead > 0 {
         let lookaheads = stored.lookahead.chunks_exact(geometry.lookahead as usize);
         keys.iter_mut().zip(lookaheads).for_each(|(key, tokens)| *key = key.with_lookahead(tokens));

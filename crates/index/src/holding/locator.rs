@@ -10,23 +10,33 @@ use kvatlas_events::EngineHash;
 
 use super::segment::SegmentId;
 
-const SLOTS: usize = 15;
+const SLOTS: usize = 16;
 /// Hints per bucket just after a rebuild, and when the next one is due.
 const FRESH_LOAD: usize = 6;
-const FULL_LOAD: usize = 12;
+const FULL_LOAD: usize = 13;
+/// Blocks that come one by one enter the table together, so that their cache misses overlap.
+const WAITING: usize = 16;
+/// Set in every hint, so that none is taken for an empty slot.
+const USED: u32 = 1 << 31;
 
-/// One cache line. What does not fit goes to the next bucket.
+/// One cache line, newest first. What does not fit goes to the next bucket.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(align(64))]
-struct Bucket {
-    used: u32,
-    hints: [u32; SLOTS],
+struct Bucket([u32; SLOTS]);
+
+impl Bucket {
+    #[inline]
+    fn is_full(&self) -> bool {
+        self.0[SLOTS - 1] != 0
+    }
 }
 
 #[derive(Debug)]
 pub(super) struct Locator {
     buckets: Vec<Bucket>,
     hints: usize,
+    waiting: [(EngineHash, SegmentId); WAITING],
+    waiting_count: usize,
     /// The bits of a hint that hold the segment's number.
     segment_mask: u32,
     /// Engines' hashes follow from prompts, which clients choose.
@@ -35,7 +45,14 @@ pub(super) struct Locator {
 
 impl Default for Locator {
     fn default() -> Self {
-        Self { buckets: Vec::new(), hints: 0, segment_mask: 0, secret: RandomState::new().hash_one(0) }
+        Self {
+            buckets: Vec::new(),
+            hints: 0,
+            waiting: [(EngineHash(0), 0); WAITING],
+            waiting_count: 0,
+            segment_mask: 0,
+            secret: RandomState::new().hash_one(0),
+        }
     }
 }
 
@@ -50,9 +67,9 @@ impl Locator {
             self.buckets.reserve_exact(buckets + buckets / 16);
         }
         self.buckets.resize(self.buckets.capacity(), Bucket::default());
-        self.hints = 0;
+        (self.hints, self.waiting_count) = (0, 0);
         self.segment_mask =
-            u32::try_from((2 * segments.max(128)).next_power_of_two() - 1).unwrap_or(u32::MAX);
+            u32::try_from((2 * segments.max(128)).next_power_of_two() - 1).unwrap_or(u32::MAX) & !USED;
     }
 
     #[inline]
@@ -68,20 +85,30 @@ impl Locator {
     #[inline]
     pub(super) fn insert(&mut self, hashes: &[EngineHash], segment: SegmentId) {
         self.hints += hashes.len();
-        for &hash in hashes {
-            let (mut at, tag) = self.address(hash);
-            loop {
-                let bucket = &mut self.buckets[at];
-                if let Some(slot) = bucket.hints.get_mut(bucket.used as usize) {
-                    *slot = tag | segment;
-                    bucket.used += 1;
-                    break;
-                }
-                // An engine that repeats one hash must not build an ever longer overflow.
-                if bucket.hints.contains(&(tag | segment)) {
-                    break;
-                }
-                at = self.after(at);
+        let &[hash] = hashes else {
+            return self.enter(hashes.iter().map(|&hash| (hash, segment)));
+        };
+        self.waiting[self.waiting_count % WAITING] = (hash, segment);
+        self.waiting_count += 1;
+        if self.waiting_count == WAITING {
+            self.waiting_count = 0;
+            self.enter(self.waiting.into_iter());
+        }
+    }
+
+    fn enter(&mut self, entries: impl Iterator<Item = (EngineHash, SegmentId)>) {
+        let (layout, buckets) = (self.layout(), &mut self.buckets[..]);
+        for (hash, segment) in entries {
+            let (mut at, tag) = layout.address(hash);
+            // An engine that repeats one hash must not build an ever longer overflow.
+            while buckets[at].is_full() && !buckets[at].0.contains(&(tag | segment)) {
+                at = layout.after(at);
+            }
+            // Shifting, unlike a count of used slots, lets the next write start before this one's line arrives.
+            let bucket = &mut buckets[at];
+            if !bucket.is_full() {
+                bucket.0.copy_within(..SLOTS - 1, 1);
+                bucket.0[0] = tag | segment;
             }
         }
     }
@@ -93,24 +120,28 @@ impl Locator {
         hash: EngineHash,
         mut check: impl FnMut(SegmentId) -> Option<T>,
     ) -> Option<T> {
-        let (mut at, tag) = self.address(hash);
+        let waiting = self.waiting[..self.waiting_count].iter().rev();
+        if let found @ Some(_) = waiting.filter(|entry| entry.0 == hash).find_map(|entry| check(entry.1)) {
+            return found;
+        }
+        let layout = self.layout();
+        let (mut at, tag) = layout.address(hash);
         loop {
             let bucket = self.buckets.get(at)?;
-            let hints = bucket.hints.iter().enumerate();
-            let alike = hints
-                .fold(0u32, |mask, (slot, hint)| mask | u32::from(hint & !self.segment_mask == tag) << slot);
-            let mut candidates = alike & ((1 << bucket.used) - 1);
+            let hints = bucket.0.iter().enumerate();
+            let mut candidates = hints
+                .fold(0u32, |mask, (slot, hint)| mask | u32::from(hint & layout.tag_mask == tag) << slot);
             while candidates != 0 {
-                let slot = candidates.ilog2();
-                if let Some(found) = check(bucket.hints[slot as usize] & self.segment_mask) {
-                    return Some(found);
+                let hint = bucket.0[candidates.trailing_zeros() as usize % SLOTS];
+                if let found @ Some(_) = check(hint & self.segment_mask) {
+                    return found;
                 }
-                candidates ^= 1 << slot;
+                candidates &= candidates - 1;
             }
-            if (bucket.used as usize) < SLOTS {
+            if !bucket.is_full() {
                 return None;
             }
-            at = self.after(at);
+            at = layout.after(at);
         }
     }
 
@@ -118,16 +149,30 @@ impl Locator {
         self.buckets.capacity() * size_of::<Bucket>()
     }
 
+    #[inline]
+    fn layout(&self) -> Layout {
+        Layout { secret: self.secret, buckets: self.buckets.len(), tag_mask: !self.segment_mask }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Layout {
+    secret: u64,
+    buckets: usize,
+    tag_mask: u32,
+}
+
+impl Layout {
     /// The home bucket and the tag.
     #[inline]
-    fn address(&self, hash: EngineHash) -> (usize, u32) {
+    fn address(self, hash: EngineHash) -> (usize, u32) {
         let product = u128::from(hash.0 ^ self.secret) * 0x9e37_79b9_7f4a_7c15;
         let mixed = product as u64 ^ (product >> 64) as u64;
-        let bucket = ((mixed >> 32) * self.buckets.len() as u64) >> 32;
-        (bucket as usize, mixed as u32 & !self.segment_mask)
+        let bucket = ((mixed >> 32) * self.buckets as u64) >> 32;
+        (bucket as usize, mixed as u32 & self.tag_mask | USED)
     }
 
-    fn after(&self, bucket: usize) -> usize {
-        if bucket + 1 == self.buckets.len() { 0 } else { bucket + 1 }
+    fn after(self, bucket: usize) -> usize {
+        if bucket + 1 == self.buckets { 0 } else { bucket + 1 }
     }
 }

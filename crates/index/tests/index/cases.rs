@@ -39,7 +39,8 @@ fn keys_are_xxh3_with_seed_1337() {
 fn long_prompts_and_many_holders_have_no_cap() {
     let tokens: Vec<u32> = (0..70_000).collect();
     let chain = Chain::new(tokens.iter().map(|&token| BlockKey::of_tokens(&[token], KeySeed::BASE).0));
-    let mut workers = holdings::<2000>();
+    let index = new_index();
+    let mut workers: Vec<_> = (0..2000).map(|id| Holding::new(index.clone(), HolderId(id))).collect();
     let length = |id: usize| if id < 2 { 70_000 } else { id / 10 + 1 };
     for (id, worker) in workers.iter_mut().enumerate() {
         chain.store(worker, 0..length(id));

@@ -1,9 +1,10 @@
 //! Reading request bodies within limits.
 
+use std::cell::RefCell;
 use std::ops::Deref;
 use std::time::Duration;
 
-use axum::body::{Body, HttpBody};
+use axum::body::{Body, Bytes, HttpBody};
 use http_body_util::BodyExt;
 use serde::Deserialize;
 use tokio::sync::{Semaphore, SemaphorePermit};
@@ -15,10 +16,20 @@ const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 /// For all bodies that are being read or answered.
 const BUDGET_BYTES: usize = 256 << 20;
 
+const MAX_SPARE_BUFFERS: usize = 4;
+const MAX_SPARE_BYTES: usize = 2 << 20;
+
+thread_local! {
+    /// Fresh memory for a long prompt costs more in page faults than parsing it does.
+    static SPARE_BUFFERS: RefCell<Vec<Vec<u8>>> = RefCell::default();
+}
+
 pub(super) struct BodyBudget(Semaphore);
 
 pub(super) struct WholeBody<'a> {
-    bytes: Vec<u8>,
+    /// Most bodies arrive in one piece, which need not be copied.
+    only_piece: Bytes,
+    joined: Vec<u8>,
     share: Option<SemaphorePermit<'a>>,
 }
 
@@ -26,7 +37,20 @@ impl Deref for WholeBody<'_> {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &self.bytes
+        if self.joined.is_empty() { &self.only_piece } else { &self.joined }
+    }
+}
+
+impl Drop for WholeBody<'_> {
+    fn drop(&mut self) {
+        if (1..=MAX_SPARE_BYTES).contains(&self.joined.capacity()) {
+            self.joined.clear();
+            SPARE_BUFFERS.with_borrow_mut(|spare| {
+                if spare.len() < MAX_SPARE_BUFFERS {
+                    spare.push(std::mem::take(&mut self.joined));
+                }
+            });
+        }
     }
 }
 
@@ -41,7 +65,7 @@ impl BodyBudget {
         if body.size_hint().lower() > limit as u64 {
             return Err(too_large());
         }
-        let mut whole = WholeBody { bytes: Vec::new(), share: None };
+        let mut whole = WholeBody { only_piece: Bytes::new(), joined: Vec::new(), share: None };
         let reading = async {
             while let Some(frame) = body.frame().await {
                 let broken = |error| Code::InvalidRequest.with(format!("the body broke off: {error}"));
@@ -57,7 +81,14 @@ impl BodyBudget {
                     Some(held) => held.merge(share),
                     None => whole.share = Some(share),
                 }
-                whole.bytes.extend_from_slice(&data);
+                if whole.is_empty() && body.is_end_stream() {
+                    whole.only_piece = data;
+                    break;
+                }
+                if whole.joined.is_empty() {
+                    whole.joined = SPARE_BUFFERS.with_borrow_mut(Vec::pop).unwrap_or_default();
+                }
+                whole.joined.extend_from_slice(&data);
             }
             Ok(())
         };
