@@ -100,7 +100,7 @@ fn external(hash: &EngineHash) -> ExternalSequenceBlockHash {
 fn timed_lookup(find: impl FnOnce() -> OverlapScores, answer: &mut Answer) -> Duration {
     let began = Instant::now();
     let (found, took) = (find(), began.elapsed());
-    answer.extend(found.scores.iter().map(|(worker, &blocks)| (worker.worker_id as usize, blocks as usize)));
+    answer.extend(found.scores.iter().map(|(worker, &blocks)| (worker.worker_id as u32, blocks)));
     took
 }
 

@@ -47,7 +47,8 @@ impl Contender for Floor {
 
     fn foretell(&mut self, keys: &[BlockKey], truth: &[usize]) {
         self.matching = keys[..truth.iter().copied().max().unwrap_or(0)].to_vec();
-        self.truth = truth.iter().copied().enumerate().filter(|&(_, blocks)| blocks > 0).collect();
+        self.truth =
+            (0..).zip(truth.iter().map(|&blocks| blocks as u32)).filter(|&(_, blocks)| blocks > 0).collect();
     }
 
     fn lookup(&mut self, keys: &[BlockKey], answer: &mut Answer) -> Duration {

@@ -30,8 +30,9 @@ const FIGURES: [(&str, f64); 6] = [
     ("heap, bytes per held block", 1.5),
 ];
 
-/// Each worker that has some of a prompt, and how many blocks.
-type Answer = Vec<(usize, usize)>;
+/// Each worker that has some of a prompt, and how many blocks. A lookup is timed until its answer
+/// lies in memory, here or in the index's own form.
+type Answer = Vec<(u32, u32)>;
 
 /// Each method builds its index's own arguments first, and returns the time of the calls alone.
 trait Contender {
@@ -134,7 +135,9 @@ fn read<C: Contender>(
     [from_keys, from_tokens]: &mut [Tally; 2],
 ) -> Result<()> {
     let tokens = tokens_of(served.prompt());
-    let (keys, mut answer) = (keys_of(&tokens), Answer::with_capacity(served.truth.len()));
+    // Written once beforehand, like a buffer that a service reuses.
+    let (keys, mut answer) = (keys_of(&tokens), vec![(1, 1); served.truth.len()]);
+    std::hint::black_box(&mut answer).clear();
     index.foretell(&keys, &served.truth);
     if from_keys.1 == from_tokens.1 {
         from_keys.add(index.lookup(&keys, &mut answer), 1);
@@ -142,7 +145,7 @@ fn read<C: Contender>(
         from_tokens.add(index.lookup_tokens(&tokens, &mut answer), 1);
     }
     let mut hits = vec![0; served.truth.len()];
-    answer.into_iter().for_each(|(worker, blocks)| hits[worker] += blocks);
+    answer.into_iter().for_each(|(worker, blocks)| hits[worker as usize] += blocks as usize);
     ensure!(hits == served.truth, "{} answered {hits:?}, not {:?}", std::any::type_name::<C>(), served.truth);
     Ok(())
 }

@@ -45,21 +45,15 @@ impl Contender for Kvatlas {
     }
 
     fn lookup(&mut self, keys: &[BlockKey], answer: &mut Answer) -> Duration {
-        timed(|| {
-            self.index
-                .lookup(keys, &mut self.scratch, |holder, blocks| answer.push((holder.0 as usize, blocks)))
-        })
+        let took = timed(|| self.index.lookup(keys, &mut self.scratch));
+        answer.extend(self.scratch.matches().map(|(holder, blocks)| (holder.0, blocks as u32)));
+        took
     }
 
     fn lookup_tokens(&mut self, tokens: &[u32], answer: &mut Answer) -> Duration {
-        let visit = |holder: HolderId, blocks| answer.push((holder.0 as usize, blocks));
-        timed(|| {
-            self.index.search(
-                &Prompt { tokens, ..Prompt::default() },
-                MediaForm::Placed,
-                &mut self.scratch,
-                visit,
-            )
-        })
+        let prompt = Prompt { tokens, ..Prompt::default() };
+        let took = timed(|| drop(self.index.search(&prompt, MediaForm::Placed, &mut self.scratch)));
+        answer.extend(self.scratch.matches().map(|(holder, blocks)| (holder.0, blocks as u32)));
+        took
     }
 }

@@ -57,13 +57,13 @@ impl Contender for Chain {
     }
 
     fn lookup(&mut self, keys: &[BlockKey], answer: &mut Answer) -> Duration {
-        let report = |worker, blocks| answer.push((worker as usize, blocks as usize));
+        let report = |worker, blocks| answer.push((worker, blocks));
         timed(|| _ = self.index.score_into(keys, |key| key.0, false, report))
     }
 
     /// With Dynamo's hashing, which gives the same values faster than its own.
     fn lookup_tokens(&mut self, tokens: &[u32], answer: &mut Answer) -> Duration {
-        let report = |worker, blocks| answer.push((worker as usize, blocks as usize));
+        let report = |worker, blocks| answer.push((worker, blocks));
         timed(|| {
             let keys = compute_block_hash_for_seq(tokens, BLOCK_TOKENS as u32, Default::default());
             self.index.score_into(&keys, |key| key.0, false, report);

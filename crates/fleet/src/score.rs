@@ -122,8 +122,10 @@ impl Model {
         let mut layered = Vec::new();
         BUFFERS.with_borrow_mut(|buffers| {
             let (scratch, hashes) = &mut *buffers;
-            index.search(prompt, form, scratch, |holder, held| {
-                let Some(stream) = self.streams.get(holder.0 as usize) else { return };
+            // A stream's state must not be newer than the blocks that it vouches for.
+            let tree = index.search(prompt, form, scratch);
+            for (holder, held) in scratch.matches() {
+                let Some(stream) = self.streams.get(holder.0 as usize) else { continue };
                 let (status, gpu) = (stream.status.get(), held.min(reusable) * block_size);
                 if status.layered {
                     layered.push(&**stream);
@@ -135,8 +137,9 @@ impl Model {
                         hit: Hit { gpu, ..Hit::default() },
                     });
                 }
-            });
+            }
             // A writer takes its stream's lock before the tree's, so these wait until the tree is free.
+            drop(tree);
             for stream in layered.into_iter().filter(|stream| stream.state().is_scored()) {
                 let inner = stream.inner.read();
                 let (status, hit) = (

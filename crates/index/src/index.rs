@@ -27,6 +27,12 @@ pub struct Scratch {
 }
 
 impl Scratch {
+    /// Each holder that knows the first key last looked up, with the number of leading keys that
+    /// it holds, which may be zero.
+    pub fn matches(&self) -> impl Iterator<Item = (HolderId, usize)> {
+        self.survivors.ended.iter().map(|&(holder, blocks)| (holder, blocks as usize))
+    }
+
     /// The first keys of the prompt last searched for: at least all that the tree had.
     pub fn keys(&self) -> &[BlockKey] {
         &self.keys
@@ -42,21 +48,14 @@ impl Index {
         self.geometry
     }
 
-    /// Calls `visit` once for each holder that knows the first of `keys`, with the number of
-    /// leading keys that it holds, which may be zero. The tree is locked for reading meanwhile.
-    #[inline]
-    pub fn lookup(&self, keys: &[BlockKey], scratch: &mut Scratch, visit: impl FnMut(HolderId, usize)) {
-        scratch.survivors.follow(self.tree.read().walk(keys), visit);
+    /// Leaves its answer in [`Scratch::matches`].
+    pub fn lookup(&self, keys: &[BlockKey], scratch: &mut Scratch) {
+        scratch.survivors.follow(self.tree.read().walk(keys));
     }
 
     /// Like [`Index::lookup`], hashing only as much of the prompt as the tree can match.
-    pub fn search(
-        &self,
-        prompt: &Prompt,
-        form: MediaForm,
-        scratch: &mut Scratch,
-        visit: impl FnMut(HolderId, usize),
-    ) {
+    /// Writers wait, and so the answer stays true, until the result is dropped.
+    pub fn search(&self, prompt: &Prompt, form: MediaForm, scratch: &mut Scratch) -> impl Sized + use<'_> {
         let Scratch { keys, survivors } = scratch;
         let all = self.geometry.keyed_blocks(prompt.tokens.len());
         keys.clear();
@@ -65,7 +64,8 @@ impl Index {
             prompt.extend_keys(self.geometry, form, all.min(FIRST_STAGE_BLOCKS.max(8 * keys.len())), keys);
             let tree = self.tree.read();
             if keys.len() == all || tree.walk(keys).map(|(_, matched)| matched).sum::<usize>() < keys.len() {
-                return survivors.follow(tree.walk(keys), visit);
+                survivors.follow(tree.walk(keys));
+                return tree;
             }
         }
     }
@@ -76,39 +76,41 @@ impl Index {
 struct Survivors {
     entering: Vec<Extent>,
     continuing: Vec<Extent>,
+    ended: Vec<(HolderId, u32)>,
 }
 
 impl Survivors {
     #[inline]
-    fn follow<'a>(
-        &mut self,
-        mut path: impl Iterator<Item = (&'a Run, usize)>,
-        mut visit: impl FnMut(HolderId, usize),
-    ) {
+    fn follow<'a>(&mut self, mut path: impl Iterator<Item = (&'a Run, usize)>) {
+        self.ended.clear();
         let Some((first, mut matched)) = path.next() else { return };
         let (mut entering, mut depth) = (&first.extents[..], 0);
+        let mut end = |extents: &[Extent], depth: usize, matched: usize| {
+            let blocks = |extent: &Extent| depth as u32 + u32::from(extent.cutoff.min(matched as u16));
+            self.ended.extend(extents.iter().map(|extent| (extent.holder, blocks(extent))));
+        };
         for (next, next_matched) in path {
             self.continuing.clear();
-            let mut leave = |extent: &Extent| visit(extent.holder, depth + matched.min(extent.cutoff.into()));
-            // Far fewer go on than enter, so the inner loop is the one over those that leave.
+            // Mostly far fewer go on than enter, so those between them are ended in bulk.
             for there in &next.extents {
-                while let [extent, rest @ ..] = entering
-                    && extent.holder <= there.holder
+                if entering.first().is_some_and(|extent| extent.holder < there.holder) {
+                    let before;
+                    (before, entering) =
+                        entering.split_at(entering.partition_point(|extent| extent.holder < there.holder));
+                    end(before, depth, matched);
+                }
+                if let [extent, rest @ ..] = entering
+                    && extent.holder == there.holder
+                    && usize::from(extent.cutoff) >= matched
                 {
-                    if extent.holder == there.holder && usize::from(extent.cutoff) >= matched {
-                        self.continuing.push(*there);
-                    } else {
-                        leave(extent);
-                    }
+                    self.continuing.push(*there);
                     entering = rest;
                 }
             }
-            entering.iter().for_each(leave);
+            end(entering, depth, matched);
             std::mem::swap(&mut self.entering, &mut self.continuing);
             (entering, depth, matched) = (&self.entering, depth + matched, next_matched);
         }
-        for extent in entering {
-            visit(extent.holder, depth + matched.min(extent.cutoff.into()));
-        }
+        end(entering, depth, matched);
     }
 }

@@ -3,15 +3,20 @@
 //! A run is never split. A chain that diverges forks off at the offset where it differs, and a run
 //! shrinks from its tail as holders let go, so the tree's size follows what is held now.
 
-use hashbrown::HashMap;
+use std::hash::BuildHasher;
+
+use hashbrown::{DefaultHashBuilder, HashTable};
 use slab::Slab;
 use smallvec::SmallVec;
 
 use crate::HolderId;
 use crate::key::{BlockKey, common_prefix};
+use crate::prefetch::prefetch;
 
 /// Bounds the work done under the lock, and the scan for a hash within a run.
 pub(crate) const MAX_RUN: usize = 1024;
+
+const PREFETCHED_KEYS: usize = 192;
 
 pub(crate) type RunId = u32;
 
@@ -38,7 +43,9 @@ pub(crate) struct Extent {
     pub(crate) known: u16,
 }
 
+/// One cache line.
 #[derive(Debug)]
+#[repr(align(64))]
 pub(crate) struct Run {
     /// As many as the largest `known`.
     pub(crate) keys: Vec<BlockKey>,
@@ -49,6 +56,10 @@ pub(crate) struct Run {
 }
 
 impl Run {
+    fn edge(&self) -> (Point, BlockKey) {
+        (self.fork, self.keys[0])
+    }
+
     fn position_of(&self, holder: HolderId) -> Result<usize, usize> {
         self.extents.binary_search_by_key(&holder, |extent| extent.holder)
     }
@@ -69,8 +80,10 @@ pub(crate) struct Span {
 #[derive(Debug, Default)]
 pub(crate) struct Tree {
     runs: Slab<Run>,
-    /// The map's hasher is seeded at random, so prompts cannot be chosen to collide in it.
-    edges: HashMap<(Point, BlockKey), RunId>,
+    /// Every run, by its fork and first key. Numbers alone keep the table in the processor's cache.
+    edges: HashTable<RunId>,
+    /// Seeded at random, so that prompts cannot be chosen to collide.
+    hasher: DefaultHashBuilder,
 }
 
 impl Tree {
@@ -79,12 +92,24 @@ impl Tree {
         &self.runs[id as usize]
     }
 
+    #[inline]
+    fn child(&self, from: Point, keys: &[BlockKey]) -> Option<RunId> {
+        let edge = (from, *keys.first()?);
+        let is_it = |&id: &RunId| {
+            let run = self.run(id);
+            // The comparison that follows would otherwise wait for these lines a few at a time.
+            run.keys.iter().take(keys.len().min(PREFETCHED_KEYS)).step_by(8).for_each(prefetch);
+            run.edge() == edge
+        };
+        self.edges.find(self.hasher.hash_one(edge), is_it).copied()
+    }
+
     /// The runs that `keys` passes through, each with the number of its keys that match.
     #[inline]
     pub(crate) fn walk<'a>(&'a self, mut keys: &[BlockKey]) -> impl Iterator<Item = (&'a Run, usize)> {
         let mut from = Some(Point::ROOT);
         std::iter::from_fn(move || {
-            let id = *self.edges.get(&(from?, *keys.first()?))?;
+            let id = self.child(from?, keys)?;
             let run = self.run(id);
             let matched = common_prefix(&run.keys, keys);
             keys = &keys[matched..];
@@ -105,25 +130,30 @@ impl Tree {
             return Span { run: from.run, start, length: common_prefix(&run.keys[start..], keys) };
         }
         if parent.is_none_or(|run| run.children > 0)
-            && let Some(&child) = self.edges.get(&(from, keys[0]))
+            && let Some(child) = self.child(from, keys)
         {
             return Span { run: child, start: 0, length: common_prefix(&self.run(child).keys, keys) };
         }
-        let at_open_end = parent.is_some_and(|run| run.keys.len() == start && start < MAX_RUN);
-        let (run, start) = if at_open_end { (from.run, start) } else { (self.fork(from, keys[0]), 0) };
-        let length = keys.len().min(MAX_RUN - start);
-        append(&mut self.runs[run as usize].keys, &keys[..length]);
-        Span { run, start, length }
+        if parent.is_some_and(|run| run.keys.len() == start && start < MAX_RUN) {
+            let length = keys.len().min(MAX_RUN - start);
+            append(&mut self.runs[from.run as usize].keys, &keys[..length]);
+            return Span { run: from.run, start, length };
+        }
+        let length = keys.len().min(MAX_RUN);
+        Span { run: self.fork(from, &keys[..length]), start: 0, length }
     }
 
-    fn fork(&mut self, from: Point, first: BlockKey) -> RunId {
-        if let Some(parent) = self.runs.get_mut(from.run as usize) {
+    fn fork(&mut self, from: Point, keys: &[BlockKey]) -> RunId {
+        let Self { runs, edges, hasher } = self;
+        if let Some(parent) = runs.get_mut(from.run as usize) {
             parent.children += 1;
         }
-        let id =
-            self.runs.insert(Run { keys: Vec::new(), extents: SmallVec::new(), fork: from, children: 0 });
-        self.edges.insert((from, first), id as RunId);
-        id as RunId
+        let mut run = Run { keys: Vec::new(), extents: SmallVec::new(), fork: from, children: 0 };
+        append(&mut run.keys, keys);
+        let (id, hash_of) =
+            (runs.insert(run) as RunId, |&id: &RunId| hasher.hash_one(runs[id as usize].edge()));
+        edges.insert_unique(hash_of(&id), id, hash_of);
+        id
     }
 
     /// Records a holder's share of a run, and drops the keys that nobody knows any more.
@@ -159,14 +189,17 @@ impl Tree {
 
     fn free(&mut self, id: RunId) {
         let run = self.runs.remove(id as usize);
-        self.edges.remove(&(run.fork, run.keys[0]));
+        if let Ok(entry) = self.edges.find_entry(self.hasher.hash_one(run.edge()), |&other| other == id) {
+            entry.remove();
+        }
         if let Some(parent) = self.runs.get_mut(run.fork.run as usize) {
             parent.children -= 1;
         }
         if self.runs.is_empty() {
             *self = Self::default();
         } else if self.edges.len() < self.edges.capacity() / 8 {
-            self.edges.shrink_to(2 * self.edges.len());
+            self.edges
+                .shrink_to(2 * self.edges.len(), |&id| self.hasher.hash_one(self.runs[id as usize].edge()));
         }
     }
 }

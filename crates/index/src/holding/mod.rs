@@ -207,9 +207,9 @@ impl Holding {
         let hashes = self.tally.known + self.tally.irregular_bytes / size_of::<presence::Spare>();
         self.locator.reset(hashes, self.segments.capacity());
         for (id, segment) in &self.segments {
-            self.locator.insert(&segment.hashes, id as SegmentId);
+            self.locator.fill(&segment.hashes, id as SegmentId);
             for alias in segment.aliases() {
-                self.locator.insert(&[alias], id as SegmentId);
+                self.locator.fill(&[alias], id as SegmentId);
             }
         }
     }

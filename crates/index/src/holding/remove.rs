@@ -18,6 +18,10 @@ impl Holding {
             let Some(Place { segment: id, offset }) =
                 expected.or_else(|| self.locate_by(hash, Segment::find_held))
             else {
+                // After a gap, unknown hashes come by the thousand.
+                if !self.locator.flush() {
+                    self.rebuild_locator();
+                }
                 self.release_place(hash);
                 hashes = &hashes[1..];
                 continue;

@@ -163,9 +163,7 @@ impl Holding {
             self.next_sweep.get_or_insert(self.blocks_stored);
         }
         let unlisted = if renamed { hashes } else { &hashes[familiar..] };
-        if self.locator.has_room(unlisted.len(), id) {
-            self.locator.insert(unlisted, id);
-        } else {
+        if !self.locator.insert(unlisted, id) {
             self.rebuild_locator();
         }
         (Place { segment: id, offset: (span.start + span.length - 1) as u16 }, span.length)

@@ -47,9 +47,9 @@ fn long_prompts_and_many_holders_have_no_cap() {
     }
     let mut found = vec![0; workers.len()];
     let prompt = Prompt { tokens: &tokens, ..Prompt::default() };
-    workers[0].index().search(&prompt, MediaForm::Placed, &mut Scratch::default(), |id, blocks| {
-        found[id.0 as usize] = blocks
-    });
+    let mut scratch = Scratch::default();
+    index.search(&prompt, MediaForm::Placed, &mut scratch);
+    scratch.matches().for_each(|(id, blocks)| found[id.0 as usize] = blocks);
     assert_eq!(found, (0..workers.len()).map(length).collect::<Vec<_>>());
 }
 

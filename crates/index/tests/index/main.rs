@@ -50,7 +50,9 @@ impl Chain {
     /// Held blocks by holder, without the zeros.
     fn scores(&self, index: &Index) -> BTreeMap<u32, usize> {
         let mut scores = BTreeMap::new();
-        index.lookup(&self.keys, &mut Scratch::default(), |holder, blocks| {
+        let mut scratch = Scratch::default();
+        index.lookup(&self.keys, &mut scratch);
+        scratch.matches().for_each(|(holder, blocks)| {
             assert_eq!(scores.insert(holder.0, blocks), None, "{holder:?} was visited twice");
         });
         scores.retain(|_, blocks| *blocks > 0);
