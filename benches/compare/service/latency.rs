@@ -1,8 +1,9 @@
 //! Scoring latency while events pour in.
 //!
-//! The publishers share one core with the service's ingest thread, and the client shares another
+//! The publishers take what the service's ingest thread leaves of one core, and the client shares another
 //! with its HTTP thread. So what is measured is the locks and caches, and not the scheduler.
 
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -34,9 +35,9 @@ pub fn run(programs: &Programs, requests: &Requests, results: &mut Results) -> R
     let cores: Vec<_> = (0..CpuSet::count()).filter(|&core| allowed.is_set(core) == Ok(true)).collect();
     ensure!(cores.len() >= 2, "latency needs two cores");
     let medians = results.medians(&[0.0, 0.5], |&load| {
-        let figures = measure(programs, &messages, load, [cores[0], cores[cores.len() - 1]]);
-        sched_setaffinity(THIS_THREAD, &allowed)?;
-        figures
+        // On a thread of its own, which may keep the core and the priority that it is given.
+        let run = || measure(programs, &messages, load, [cores[0], cores[cores.len() - 1]]);
+        std::thread::scope(|scope| scope.spawn(run).join()).ok().context("the publisher panicked")?
     })?;
     print_head("Scoring 12k tokens", &["Idle", "During ingest", "Ratio"]);
     for (at, name) in ["p50, µs", "p99, µs"].into_iter().enumerate() {
@@ -53,6 +54,14 @@ fn pin(thread: Pid, core: usize) -> Result<()> {
     Ok(sched_setaffinity(thread, &only)?)
 }
 
+/// This thread, and those that it starts, will run only while the core has nothing else to do.
+fn give_way() -> Result<()> {
+    // SAFETY: the parameters outlive the call, which only reads them.
+    let outcome =
+        unsafe { libc::sched_setscheduler(0, libc::SCHED_IDLE, &libc::sched_param { sched_priority: 0 }) };
+    Ok(nix::errno::Errno::result(outcome).map(drop)?)
+}
+
 /// Returns p50, p99 and the share of a core that ingest really took.
 fn measure(
     programs: &Programs,
@@ -64,7 +73,10 @@ fn measure(
     pin(THIS_THREAD, scoring_core)?;
     let mut service = Service::start(Kind::Kvatlas, programs)?;
     pin(service.pid(), ingest_core)?;
+    let (port, (start, started)) = (service.port, mpsc::channel::<Vec<u8>>());
+    let client = std::thread::spawn(move || latencies(port, &started.recv()?));
     pin(THIS_THREAD, ingest_core)?;
+    give_way()?;
     let mut engines = Engines::join(&mut service, WORKERS + WITNESSES)?;
     let mut shares = [vec![1; WORKERS], vec![32; WITNESSES]].concat();
     shares[WORKERS..][..4].fill(PROMPT_BLOCKS);
@@ -79,17 +91,16 @@ fn measure(
     let ingest_seconds = || -> Result<f64> {
         Ok(std::fs::read_to_string(&schedstat)?.split(' ').next().context("empty")?.parse::<f64>()? / 1e9)
     };
-    let (port, began, before) = (service.port, Instant::now(), ingest_seconds()?);
+    let (began, before) = (Instant::now(), ingest_seconds()?);
     let share = || Ok::<_, anyhow::Error>((ingest_seconds()? - before) / began.elapsed().as_secs_f64());
-    let client =
-        std::thread::spawn(move || pin(THIS_THREAD, scoring_core).and_then(|()| latencies(port, &request)));
+    start.send(request)?;
     let mut endless = messages.iter().cycle();
     while !client.is_finished() {
         if share()? < load {
-            endless.by_ref().take(200).try_for_each(|(worker, payload)| engines.send(*worker, payload))?;
-        } else {
-            std::thread::sleep(Duration::from_millis(1));
+            endless.by_ref().take(50).try_for_each(|(worker, payload)| engines.send(*worker, payload))?;
         }
+        // Lets libzmq's own thread send what is queued.
+        std::thread::sleep(Duration::from_micros(200));
     }
     let (share, latencies) = (share()?, client.join().ok().context("the client panicked")??);
     Ok([quantile(latencies.clone(), 0.5), quantile(latencies, 0.99), share])
