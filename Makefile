@@ -23,7 +23,7 @@ simulate:
 
 # Dynamo's service listens on every interface, so the run gets a network with nothing but loopback.
 bench: $(DYNAMO)/installed
-	$(CARGO) build --release --locked
+	$(CARGO) build --release --locked --target-dir target
 	$(CARGO) bench $(BENCHES) --locked --features peers --no-run
 	ulimit -n $$(ulimit -Hn) && unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' - \
 		$(CARGO) bench $(BENCHES) --frozen --features peers --quiet -- $(ARGS) \

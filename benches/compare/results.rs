@@ -26,7 +26,8 @@ pub fn print_head(title: &str, columns: &[&str]) {
 /// With about three significant digits.
 pub fn print_row(name: &str, values: &[f64], verdict: &str) {
     let digits = |value: f64| usize::from(value < 100.0) + usize::from(value < 10.0);
-    let cells: String = values.iter().map(|&value| format!(" {value:.*} |", digits(value))).collect();
+    let cells: String =
+        values.iter().map(|&value| format!(" {value:.*} |", digits(value)).replace("NaN ", "")).collect();
     println!("| {name} |{cells}{verdict}");
 }
 
@@ -62,7 +63,7 @@ impl Results {
         target: f64,
     ) {
         let value = peers.iter().copied().fold(f64::NAN, f64::min) / ours;
-        let verdict = format!(" {value:.1}× | {target}×{} |", if value >= target { "" } else { ", missed" });
+        let verdict = format!(" {value:.2}× | {target}×{} |", if value >= target { "" } else { ", missed" });
         print_row(name, &[peers, &[ours, floor]].concat(), &verdict);
         let without_unit = name.split(',').next().unwrap_or(name);
         self.ratios.push(Ratio { name: format!("{group}: {without_unit}"), value, target });

@@ -15,7 +15,9 @@ pub const WORKER_BLOCKS: usize = 16_384;
 const CHUNK_BLOCKS: usize = CHUNK_TOKENS / BLOCK_TOKENS;
 /// Prefill is announced in pieces of 8,192 tokens.
 const PREFILL_BLOCKS: usize = 512;
-const ROUND_REQUESTS: usize = 64;
+/// Their replies are decoded in turn. A round ends sooner if one worker's would overflow its cache.
+const ROUND_REQUESTS_PER_WORKER: usize = 4;
+const PROBES: usize = 200;
 const VOCABULARY: u64 = 128_000;
 
 fn mix(number: u64) -> u64 {
@@ -91,6 +93,10 @@ pub fn decode_steps(round: &[Served]) -> impl Iterator<Item = Store<'_>> {
 /// A chunk's id, and how many of its blocks are meant.
 type Chunk = (u64, usize);
 
+fn blocks_of(chunks: &[Chunk]) -> Vec<EngineHash> {
+    chunks.iter().flat_map(|&(id, blocks)| (0..blocks).map(move |block| block_hash(id, block))).collect()
+}
+
 #[derive(Clone, Default)]
 struct Cache {
     /// The blocks held of each chunk, and when it was last used.
@@ -164,7 +170,7 @@ impl<'a> Workload<'a> {
     /// The next prompts, with what every worker has of them.
     pub fn next_round(&mut self, with_truth: bool) -> Vec<Served> {
         let (mut planned, mut touched) = (Vec::new(), vec![0; self.caches.len()]);
-        while planned.len() < ROUND_REQUESTS.min(self.caches.len()) {
+        while planned.len() < ROUND_REQUESTS_PER_WORKER * self.caches.len() {
             let (prompt, reply) = self.chunks_of(self.sent);
             // A chat stays with one worker.
             let home = prompt.get(1).map_or(self.sent as u64, |chunk| chunk.0);
@@ -180,14 +186,22 @@ impl<'a> Workload<'a> {
         }
         let serve = |(worker, prompt, reply, truth): (usize, Vec<Chunk>, Vec<Chunk>, _)| {
             let (hit, chunks) = (self.caches[worker].hit(&prompt), [&prompt[..], &reply].concat());
-            let hashes = |&(id, blocks): &Chunk| (0..blocks).map(move |block| block_hash(id, block));
-            let blocks: Vec<_> = chunks.iter().flat_map(hashes).collect();
+            let blocks = blocks_of(&chunks);
             self.stored_blocks += blocks.len() - hit;
             let (prompt_blocks, evicted) =
                 (prompt.iter().map(|chunk| chunk.1).sum(), self.caches[worker].admit(&chunks));
             Served { worker, blocks, prompt_blocks, hit, evicted, truth }
         };
         planned.into_iter().map(serve).collect()
+    }
+
+    /// Requests of every age with their replies, and what each worker still has of them.
+    pub fn probes(&self) -> impl Iterator<Item = (Vec<EngineHash>, Vec<usize>)> {
+        (0..self.sent).rev().step_by(self.sent.div_ceil(PROBES).max(1)).map(|number| {
+            let (prompt, reply) = self.chunks_of(number);
+            let chunks = [prompt, reply].concat();
+            (blocks_of(&chunks), self.caches.iter().map(|cache| cache.hit(&chunks)).collect())
+        })
     }
 
     /// A request's prompt and reply, each cut to half a cache.

@@ -70,6 +70,12 @@ fn errors_name_their_cause_and_no_prompt_reaches_the_log() {
         ("POST /v1/score", r#"{"model":"nonesuch","token_ids":[]}"#.into(), 404, "nonesuch"),
         ("POST /v1/score", ids(&format!("{}1", "1,".repeat(1 << 21))), 413, "2097152"),
         ("POST /v1/score?cache_salt=s", ids("1"), 400, "query"),
+        (
+            "POST /v1/score",
+            ids(&format!(r#"1],"workers":[{}"""#, r#""","#.repeat(20_000))),
+            400,
+            "16384 items",
+        ),
         ("GET /v1/score", String::new(), 405, "GET"),
         ("GET /v2", String::new(), 404, "/v2"),
         ("DELETE /v1/workers/nobody", String::new(), 404, "nobody"),

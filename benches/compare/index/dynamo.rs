@@ -56,7 +56,7 @@ impl Tree for Concurrent {
         }
     }
 
-    /// Counts only the writer's processor time: not the queueing, and not the wait for it to wake.
+    /// Counts the writer's processor time, which includes taking events off its queue.
     fn apply(&mut self, events: Vec<RouterEvent>) -> Duration {
         use nix::time::ClockId;
         let now = |clock: ClockId| Duration::from(clock.now().expect("Linux has this clock"));

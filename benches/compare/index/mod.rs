@@ -99,9 +99,12 @@ fn measure<C: Contender>(requests: &Requests, workers: usize) -> Result<[f64; FI
     let (mut writes, mut reads) = ([Tally::default(); 3], [Tally::default(); 2]);
     while workload.turnovers() < end {
         let round = workload.next_round(true);
-        round.iter().try_for_each(|served| read(&mut index, served, &mut reads))?;
+        round.iter().try_for_each(|served| read(&mut index, served.prompt(), &served.truth, &mut reads))?;
         write(&mut index, &round, &mut writes);
     }
+    workload
+        .probes()
+        .try_for_each(|(blocks, truth)| read(&mut index, &blocks, &truth, &mut Default::default()))?;
     index.tidy();
     let with_index = heap_bytes();
     drop(index);
@@ -131,22 +134,23 @@ fn write(index: &mut impl Contender, round: &[Served], [store, one_block, remove
 /// The two kinds take turns, so that neither warms the processor's cache for the other.
 fn read<C: Contender>(
     index: &mut C,
-    served: &Served,
+    blocks: &[EngineHash],
+    truth: &[usize],
     [from_keys, from_tokens]: &mut [Tally; 2],
 ) -> Result<()> {
-    let tokens = tokens_of(served.prompt());
+    let tokens = tokens_of(blocks);
     // Written once beforehand, like a buffer that a service reuses.
-    let (keys, mut answer) = (keys_of(&tokens), vec![(1, 1); served.truth.len()]);
+    let (keys, mut answer) = (keys_of(&tokens), vec![(1, 1); truth.len()]);
     std::hint::black_box(&mut answer).clear();
-    index.foretell(&keys, &served.truth);
+    index.foretell(&keys, truth);
     if from_keys.1 == from_tokens.1 {
         from_keys.add(index.lookup(&keys, &mut answer), 1);
     } else {
         from_tokens.add(index.lookup_tokens(&tokens, &mut answer), 1);
     }
-    let mut hits = vec![0; served.truth.len()];
+    let mut hits = vec![0; truth.len()];
     answer.into_iter().for_each(|(worker, blocks)| hits[worker as usize] += blocks as usize);
-    ensure!(hits == served.truth, "{} answered {hits:?}, not {:?}", std::any::type_name::<C>(), served.truth);
+    ensure!(hits == truth, "{} answered {hits:?}, not {:?}", std::any::type_name::<C>(), truth);
     Ok(())
 }
 

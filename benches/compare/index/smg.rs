@@ -1,9 +1,8 @@
 use std::time::Duration;
 
-use dynamo_kv_router::protocols::compute_block_hash_for_seq;
 use kv_index::{ChainBlockMap, ChainIndex, ContentHash, SequenceHash, StoredBlock};
 use kvatlas_events::EngineHash;
-use kvatlas_index::BlockKey;
+use kvatlas_index::{BlockKey, KeySeed};
 
 use super::{Answer, Contender, timed};
 use crate::workload::{BLOCK_TOKENS, Store};
@@ -61,12 +60,10 @@ impl Contender for Chain {
         timed(|| _ = self.index.score_into(keys, |key| key.0, false, report))
     }
 
-    /// With Dynamo's hashing, which gives the same values faster than its own.
+    /// With our hashing, which gives the same values faster than its own, and only as far as it walks.
     fn lookup_tokens(&mut self, tokens: &[u32], answer: &mut Answer) -> Duration {
         let report = |worker, blocks| answer.push((worker, blocks));
-        timed(|| {
-            let keys = compute_block_hash_for_seq(tokens, BLOCK_TOKENS as u32, Default::default());
-            self.index.score_into(&keys, |key| key.0, false, report);
-        })
+        let key_of = |block: &[u32; BLOCK_TOKENS]| BlockKey::of_tokens(block, KeySeed::BASE).0;
+        timed(|| _ = self.index.score_into(tokens.as_chunks().0, key_of, false, report))
     }
 }

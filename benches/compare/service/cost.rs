@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-use super::engines::Engines;
+use super::engines::{Engines, verify};
 use super::http::Connection;
 use super::process::{Kind, Programs, Service};
 use crate::requests::Requests;
@@ -18,24 +18,25 @@ const CONNECTIONS: usize = 8;
 const SCORING_TIME: Duration = Duration::from_secs(2);
 
 pub fn run(programs: &Programs, requests: &Requests, results: &mut Results) -> Result<()> {
-    let medians =
-        results.medians(&[Kind::Dynamo, Kind::Kvatlas], |&kind| measure(kind, programs, requests))?;
-    print_head("Service", &["Dynamo", "kvatlas", "Floor", "Ratio", "Target"]);
+    let medians = results.medians(&[Kind::Dynamo, Kind::DynamoOneThread, Kind::Kvatlas], |&kind| {
+        measure(kind, programs, requests)
+    })?;
+    print_head("Service", &["Dynamo", "Dynamo, one thread", "kvatlas", "In the kernel", "Ratio", "Target"]);
     let rows = [
-        ("ingest, CPU ns per block", 5.0),
+        ("ingest, CPU ns per block stored or removed", 5.0),
         ("memory, bytes per held block", 2.5),
         ("score 1k tokens, CPU µs", 5.0),
         ("score 12k tokens, CPU µs", 5.0),
         ("score 128k tokens, CPU µs", 5.0),
     ];
     for (row, (name, target)) in rows.into_iter().enumerate() {
-        let (theirs, ours, floor) = (medians[0][2 * row], medians[1][2 * row], medians[1][2 * row + 1]);
-        results.compare(("Service", name), &[theirs], ours, floor, target);
+        let (theirs, ours) = ([medians[0][2 * row], medians[1][2 * row]], &medians[2][2 * row..]);
+        results.compare(("Service", name), &theirs, ours[0], ours[1], target);
     }
     Ok(())
 }
 
-/// Each figure, and then its floor: the kernel's part of a time, or a key and a hash.
+/// Each figure, and then the kernel's part of it.
 fn measure(kind: Kind, programs: &Programs, requests: &Requests) -> Result<[f64; 10]> {
     let (mut service, mut workload) = (Service::start(kind, programs)?, Workload::new(requests, WORKERS));
     let resident = service.resident_bytes()?;
@@ -43,8 +44,8 @@ fn measure(kind: Kind, programs: &Programs, requests: &Requests) -> Result<[f64;
     let before = service.cpu_time()?;
     let blocks = engines.play(&mut service, &mut workload, TURNOVERS)?;
     let mut figures = service.cpu_time()?.since(before).map(|seconds| seconds / blocks as f64 * 1e9).to_vec();
-    figures.extend([(service.resident_bytes()? - resident) / workload.held_blocks() as f64, 16.0]);
-    engines.verify(&mut service, &mut workload)?;
+    figures.extend([(service.resident_bytes()? - resident) / workload.held_blocks() as f64, f64::NAN]);
+    verify(&mut service, &workload)?;
 
     let shares: Vec<_> = (0..WORKERS).map(|worker| if worker < 4 { PROMPT_BLOCKS[2] } else { 32 }).collect();
     let tokens = tokens_of(&engines.share(&mut service, &shares)?);

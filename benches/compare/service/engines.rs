@@ -1,4 +1,4 @@
-//! A libzmq publisher for each worker, sending what current vLLM would.
+//! A libzmq publisher for each worker, sending events in the layout of current vLLM.
 
 use anyhow::{Context, Result};
 use kvatlas_events::{Attention, BatchWriter, EngineHash, Location};
@@ -30,7 +30,8 @@ pub fn payload(write: impl FnOnce(&mut BatchWriter)) -> Vec<u8> {
     batch.finish(TIMESTAMP, 0)
 }
 
-/// One event for each evicted block, one batch for each prefill and one for each decoded block.
+/// A batch for each prefill, with an event for each block that its request evicts, and one for
+/// each decoded block.
 pub fn payloads(round: &[Served]) -> Vec<(usize, Vec<u8>)> {
     let prefill = |served: &Served| {
         let write = |batch: &mut BatchWriter| {
@@ -111,15 +112,9 @@ impl Engines {
         self.catch_up(service)?;
         Ok(blocks)
     }
+}
 
-    /// Compares the service's answers with the truth for a few rounds.
-    pub fn verify(&mut self, service: &mut Service, workload: &mut Workload) -> Result<()> {
-        for _ in 0..4 {
-            let round = workload.next_round(true);
-            round.iter().try_for_each(|served| service.check(&tokens_of(served.prompt()), &served.truth))?;
-            payloads(&round).iter().try_for_each(|(worker, payload)| self.send(*worker, payload))?;
-            self.catch_up(service)?;
-        }
-        Ok(())
-    }
+/// Compares the service's answers with the truth, for chains that are held, cut short and gone.
+pub fn verify(service: &mut Service, workload: &Workload) -> Result<()> {
+    workload.probes().try_for_each(|(blocks, truth)| service.check(&tokens_of(&blocks), &truth))
 }

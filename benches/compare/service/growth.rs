@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use serde_json::Value;
 
-use super::engines::Engines;
+use super::engines::{Engines, verify};
 use super::process::{Kind, Programs, Service};
 use crate::requests::Requests;
 use crate::results::{Results, print_head, print_row};
@@ -22,7 +22,7 @@ pub fn scale(programs: &Programs, requests: &Requests, results: &mut Results) ->
         let before = service.cpu_time()?;
         let blocks = engines.play(&mut service, &mut workload, 1.5 + measured_turnovers)?;
         let [all, kernel] = service.cpu_time()?.since(before).map(|seconds| seconds / blocks as f64 * 1e9);
-        engines.verify(&mut service, &mut workload)?;
+        verify(&mut service, &workload)?;
         Ok([
             workload.held_blocks() as f64 / 1e6,
             all,
@@ -34,7 +34,7 @@ pub fn scale(programs: &Programs, requests: &Requests, results: &mut Results) ->
     print_head("Scale", &["64 workers", "1,024 workers", "Ratio"]);
     let names = [
         "million blocks held",
-        "ingest, CPU ns per block",
+        "ingest, CPU ns per block stored or removed",
         "of that, in the kernel",
         "resident MiB",
         "threads",
@@ -55,7 +55,7 @@ pub fn churn(programs: &Programs, requests: &Requests) -> Result<()> {
         engines.play(&mut service, &mut workload, turnovers)?;
         resident.push(service.resident_bytes()? / MIB);
     }
-    engines.verify(&mut service, &mut workload)?;
+    verify(&mut service, &workload)?;
     for worker in 0..64 {
         service.call("DELETE", &format!("/v1/workers/{worker}"), &Value::Null)?;
     }

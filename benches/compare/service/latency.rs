@@ -40,11 +40,11 @@ pub fn run(programs: &Programs, requests: &Requests, results: &mut Results) -> R
         std::thread::scope(|scope| scope.spawn(run).join()).ok().context("the publisher panicked")?
     })?;
     print_head("Scoring 12k tokens", &["Idle", "During ingest", "Ratio"]);
-    for (at, name) in ["p50, µs", "p99, µs"].into_iter().enumerate() {
+    for (at, name) in ["p50, µs", "p99, µs", "p99.9, µs", "longest, µs"].into_iter().enumerate() {
         let (idle, busy) = (medians[0][at], medians[1][at]);
         print_row(name, &[idle, busy], &format!(" {:.2}× |", busy / idle));
     }
-    print_row("cores used by ingest", &[medians[0][2], medians[1][2]], " |");
+    print_row("cores used by ingest", &[medians[0][4], medians[1][4]], " |");
     Ok(())
 }
 
@@ -62,13 +62,13 @@ fn give_way() -> Result<()> {
     Ok(nix::errno::Errno::result(outcome).map(drop)?)
 }
 
-/// Returns p50, p99 and the share of a core that ingest really took.
+/// Returns four quantiles and the share of a core that ingest really took.
 fn measure(
     programs: &Programs,
     messages: &[(usize, Vec<u8>)],
     load: f64,
     cores: [usize; 2],
-) -> Result<[f64; 3]> {
+) -> Result<[f64; 5]> {
     let [ingest_core, scoring_core] = cores;
     pin(THIS_THREAD, scoring_core)?;
     let mut service = Service::start(Kind::Kvatlas, programs)?;
@@ -103,7 +103,9 @@ fn measure(
         std::thread::sleep(Duration::from_micros(200));
     }
     let (share, latencies) = (share()?, client.join().ok().context("the client panicked")??);
-    Ok([quantile(latencies.clone(), 0.5), quantile(latencies, 0.99), share])
+    ensure!(share >= 0.9 * load, "ingest took only {share:.2} of a core");
+    let [p50, p99, p999, longest] = [0.5, 0.99, 0.999, 1.0 - 1e-9].map(|at| quantile(latencies.clone(), at));
+    Ok([p50, p99, p999, longest, share])
 }
 
 fn latencies(port: u16, request: &[u8]) -> Result<Vec<f64>> {

@@ -29,6 +29,7 @@ pub struct Programs {
 pub enum Kind {
     Kvatlas,
     Dynamo,
+    DynamoOneThread,
 }
 
 pub struct Service {
@@ -62,13 +63,19 @@ impl Service {
         let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
         let (program, arguments) = match kind {
             Kind::Kvatlas => (&programs.kvatlas, format!("serve --listen 127.0.0.1:{port}")),
-            Kind::Dynamo => {
+            _ => {
                 let routes = fs::read_to_string("/proc/net/route")?.lines().skip(1).count();
                 ensure!(
                     routes == 0,
                     "Dynamo listens on every interface; `make bench` gives it a network of its own"
                 );
-                (&programs.python, format!("-m dynamo.indexer --port {port}"))
+                (
+                    &programs.python,
+                    format!(
+                        "-m dynamo.indexer --port {port}{}",
+                        if kind == Kind::Dynamo { "" } else { " --threads 1" }
+                    ),
+                )
             }
         };
         let mut command = Command::new(program);
@@ -90,7 +97,7 @@ impl Service {
             Kind::Kvatlas => {
                 self.call("PUT", &format!("/v1/workers/{worker}"), &json!({"model": "m", "events": events}))
             }
-            Kind::Dynamo => self.call("POST", "/register", &for_dynamo),
+            _ => self.call("POST", "/register", &for_dynamo),
         }
     }
 
@@ -99,7 +106,7 @@ impl Service {
         let tokens = [blocks, &[0]].concat();
         match self.kind {
             Kind::Kvatlas => request("POST", "/v1/score", &json!({"model": "m", "token_ids": tokens})),
-            Kind::Dynamo => request("POST", "/query", &json!({"model_name": "m", "token_ids": tokens})),
+            _ => request("POST", "/query", &json!({"model_name": "m", "token_ids": tokens})),
         }
     }
 

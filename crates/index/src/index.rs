@@ -2,11 +2,13 @@
 
 use parking_lot::RwLock;
 
-use crate::tree::{Extent, Run, Tree};
+use crate::tree::{Extent, Keys, Run, Tree};
 use crate::{BlockKey, Geometry, MediaForm, Prompt};
 
-/// Most prompts leave the tree early, so they are hashed in stages that start this small.
-const FIRST_STAGE_BLOCKS: usize = 64;
+/// Most prompts leave the tree early, so their keys are computed this many at a time.
+const STEP_BLOCKS: usize = 16;
+/// The most that are computed while writers wait.
+const LOCKED_BLOCKS: usize = 2048;
 
 /// Names a [`Holding`](crate::Holding) within its index. Two that exist at once must differ.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -59,15 +61,33 @@ impl Index {
         let Scratch { keys, survivors } = scratch;
         let all = self.geometry.keyed_blocks(prompt.tokens.len());
         keys.clear();
+        let mut extend =
+            |keys: &mut Vec<BlockKey>, blocks: usize| prompt.extend_keys(self.geometry, form, blocks, keys);
         loop {
-            // Hashing happens with the tree unlocked, so a long prompt does not hold writers up.
-            prompt.extend_keys(self.geometry, form, all.min(FIRST_STAGE_BLOCKS.max(8 * keys.len())), keys);
-            let tree = self.tree.read();
-            if keys.len() == all || tree.walk(keys).map(|(_, matched)| matched).sum::<usize>() < keys.len() {
-                survivors.follow(tree.walk(keys));
+            let (tree, limit) = (self.tree.read(), all.min(keys.len() + LOCKED_BLOCKS));
+            survivors.follow(tree.walk(LazyKeys { keys, limit, extend: &mut extend }));
+            if limit == all || keys.len() < limit {
                 return tree;
             }
+            drop(tree);
+            extend(keys, all.min(4 * keys.len()));
         }
+    }
+}
+
+struct LazyKeys<'a, F> {
+    keys: &'a mut Vec<BlockKey>,
+    limit: usize,
+    extend: F,
+}
+
+impl<F: FnMut(&mut Vec<BlockKey>, usize)> Keys for LazyKeys<'_, F> {
+    #[inline]
+    fn starting_at(&mut self, depth: usize) -> &[BlockKey] {
+        if depth == self.keys.len() && depth < self.limit {
+            (self.extend)(self.keys, self.limit.min(depth + STEP_BLOCKS.max(depth / 8)));
+        }
+        &self.keys[depth..]
     }
 }
 

@@ -69,6 +69,19 @@ impl Run {
     }
 }
 
+/// A prompt's keys, which may be computed only as a walk reaches them.
+pub(crate) trait Keys {
+    /// Some of the keys from this one on, and none only at the end. No key is skipped.
+    fn starting_at(&mut self, depth: usize) -> &[BlockKey];
+}
+
+impl Keys for &[BlockKey] {
+    #[inline]
+    fn starting_at(&mut self, depth: usize) -> &[BlockKey] {
+        &self[depth..]
+    }
+}
+
 /// Consecutive keys within one run.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Span {
@@ -93,26 +106,32 @@ impl Tree {
     }
 
     #[inline]
-    fn child(&self, from: Point, keys: &[BlockKey]) -> Option<RunId> {
-        let edge = (from, *keys.first()?);
+    fn child(&self, from: Point, first: BlockKey) -> Option<RunId> {
         let is_it = |&id: &RunId| {
             let run = self.run(id);
             // The comparison that follows would otherwise wait for these lines a few at a time.
-            run.keys.iter().take(keys.len().min(PREFETCHED_KEYS)).step_by(8).for_each(prefetch);
-            run.edge() == edge
+            run.keys.iter().take(PREFETCHED_KEYS).step_by(8).for_each(prefetch);
+            run.edge() == (from, first)
         };
-        self.edges.find(self.hasher.hash_one(edge), is_it).copied()
+        self.edges.find(self.hasher.hash_one((from, first)), is_it).copied()
     }
 
     /// The runs that `keys` passes through, each with the number of its keys that match.
     #[inline]
-    pub(crate) fn walk<'a>(&'a self, mut keys: &[BlockKey]) -> impl Iterator<Item = (&'a Run, usize)> {
-        let mut from = Some(Point::ROOT);
+    pub(crate) fn walk(&self, mut keys: impl Keys) -> impl Iterator<Item = (&Run, usize)> {
+        let (mut from, mut depth) = (Some(Point::ROOT), 0);
         std::iter::from_fn(move || {
-            let id = self.child(from?, keys)?;
-            let run = self.run(id);
-            let matched = common_prefix(&run.keys, keys);
-            keys = &keys[matched..];
+            let id = self.child(from?, *keys.starting_at(depth).first()?)?;
+            let (run, mut matched) = (self.run(id), 0);
+            loop {
+                let next = keys.starting_at(depth + matched);
+                let equal = common_prefix(&run.keys[matched..], next);
+                matched += equal;
+                if equal == 0 || equal < next.len() {
+                    break;
+                }
+            }
+            depth += matched;
             from = (run.children > 0).then_some(Point { run: id, blocks: matched as u32 });
             Some((run, matched))
         })
@@ -130,7 +149,7 @@ impl Tree {
             return Span { run: from.run, start, length: common_prefix(&run.keys[start..], keys) };
         }
         if parent.is_none_or(|run| run.children > 0)
-            && let Some(child) = self.child(from, keys)
+            && let Some(child) = self.child(from, keys[0])
         {
             return Span { run: child, start: 0, length: common_prefix(&self.run(child).keys, keys) };
         }

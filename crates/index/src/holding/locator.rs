@@ -20,6 +20,8 @@ const FULL_LOAD: usize = 13;
 /// The log's length for each bucket, and in all. A search may have to read the whole of it.
 const LOGGED_LOAD: usize = 3;
 const MAX_LOGGED: usize = 8192;
+/// No sound engine gives one hash to this many different blocks.
+const MAX_NAMESAKES: usize = 64;
 /// As many fingerprints as fill a cache line.
 const STRIDE: usize = 32;
 
@@ -96,7 +98,7 @@ impl Locator {
     pub(super) fn fill(&mut self, hashes: &[EngineHash], segment: SegmentId) {
         self.hints += hashes.len();
         let scheme = self.scheme;
-        enter(&mut self.buckets, hashes.iter().map(|&hash| scheme.entry(hash, segment)));
+        enter(&mut self.buckets, scheme, hashes.iter().map(|&hash| scheme.entry(hash, segment)));
     }
 
     /// Returns whether there was room. If not, the table must be rebuilt.
@@ -130,7 +132,7 @@ impl Locator {
         }
         self.hints += self.log.len();
         self.fingerprints.clear();
-        enter(&mut self.buckets, self.log.drain(..));
+        enter(&mut self.buckets, self.scheme, self.log.drain(..));
         true
     }
 
@@ -187,9 +189,9 @@ impl Locator {
     }
 }
 
-fn enter(buckets: &mut [Bucket], entries: impl Iterator<Item = Entry>) {
+fn enter(buckets: &mut [Bucket], scheme: Scheme, entries: impl Iterator<Item = Entry>) {
     for entry in entries {
-        let mut at = home(buckets, entry);
+        let (mut at, mut namesakes) = (home(buckets, entry), 0);
         loop {
             let bucket = &mut buckets[at];
             if let Some(slot) = bucket.hints.get_mut(bucket.used as usize) {
@@ -198,7 +200,9 @@ fn enter(buckets: &mut [Bucket], entries: impl Iterator<Item = Entry>) {
                 break;
             }
             // An engine that repeats one hash must not build an ever longer overflow.
-            if bucket.hints.contains(&entry.hint) {
+            namesakes +=
+                bucket.hints.iter().filter(|&hint| (hint ^ entry.hint) & !scheme.segment_mask == 0).count();
+            if namesakes >= MAX_NAMESAKES || bucket.hints.contains(&entry.hint) {
                 break;
             }
             at = after(buckets, at);

@@ -204,8 +204,7 @@ impl Holding {
     }
 
     fn rebuild_locator(&mut self) {
-        let hashes = self.tally.known + self.tally.irregular_bytes / size_of::<presence::Spare>();
-        self.locator.reset(hashes, self.segments.capacity());
+        self.locator.reset(self.tally.most_hashes(), self.segments.capacity());
         for (id, segment) in &self.segments {
             self.locator.fill(&segment.hashes, id as SegmentId);
             for alias in segment.aliases() {
@@ -216,6 +215,11 @@ impl Holding {
 }
 
 impl Tally {
+    /// As if every spare copy had a hash of its own.
+    fn most_hashes(&self) -> usize {
+        self.known + self.irregular_bytes / size_of::<presence::Spare>()
+    }
+
     #[inline]
     fn change<T>(&mut self, segment: &mut Segment, edit: impl FnOnce(&mut Segment) -> T) -> T {
         let measure = |segment: &Segment| {

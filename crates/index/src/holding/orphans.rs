@@ -4,11 +4,10 @@
 //! parent's hash, its *anchor*. So removals, clears, limits and snapshots apply to it unchanged,
 //! and no prompt matches it.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use hashbrown::{HashMap, HashSet};
 use kvatlas_events::EngineHash;
-use smallvec::SmallVec;
 
 use super::segment::{Place, SegmentId};
 use super::{Claim, Holding};
@@ -36,7 +35,7 @@ pub(super) struct Orphans {
 
 #[derive(Debug, Default)]
 struct Anchor {
-    tops: SmallVec<[SegmentId; 2]>,
+    tops: BTreeSet<SegmentId>,
     /// A store showed that the ancestors were held, and every removal since is in `removed`.
     proved: bool,
 }
@@ -58,14 +57,14 @@ impl Orphans {
         if self.inquiries.len() > 2 * self.anchors.len() {
             self.inquiries = self.anchors.keys().copied().collect();
         }
-        self.anchors.entry(anchor).or_default().tops.push(top);
+        self.anchors.entry(anchor).or_default().tops.insert(top);
         self.inquiries.push_front(anchor);
     }
 
     pub(super) fn remove(&mut self, top: SegmentId) {
         let Some(hash) = self.anchor_of_top.remove(&top) else { return };
         if let Some(anchor) = self.anchors.get_mut(&hash) {
-            anchor.tops.retain(|other| *other != top);
+            anchor.tops.remove(&top);
             if anchor.tops.is_empty() {
                 self.anchors.remove(&hash);
             }

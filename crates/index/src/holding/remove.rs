@@ -18,10 +18,6 @@ impl Holding {
             let Some(Place { segment: id, offset }) =
                 expected.or_else(|| self.locate_by(hash, Segment::find_held))
             else {
-                // After a gap, unknown hashes come by the thousand.
-                if !self.locator.flush() {
-                    self.rebuild_locator();
-                }
                 self.release_place(hash);
                 hashes = &hashes[1..];
                 continue;
@@ -43,6 +39,10 @@ impl Holding {
 
     /// Notes that a block left a tier that may have been the only reason to keep its place.
     pub fn release_place(&mut self, hash: EngineHash) {
+        // After a gap, and from a tier, unknown hashes come by the thousand.
+        if !self.locator.flush() {
+            self.rebuild_locator();
+        }
         if let Some(Place { segment: id, offset }) = self.locate(hash) {
             let segment = &mut self.segments[id as usize];
             segment.remembered = segment.remembered.min(offset);

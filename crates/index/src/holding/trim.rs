@@ -146,7 +146,7 @@ impl Holding {
             self.segments = Slab::new();
             self.tally.mixed_hashes = false;
         }
-        if self.locator.is_oversized_for(self.tally.known) {
+        if self.locator.is_oversized_for(self.tally.most_hashes()) {
             self.segments.shrink_to_fit();
             self.rebuild_locator();
         }

@@ -175,3 +175,30 @@ fn shedding_takes_the_oldest_tails_and_spares_the_shared_prefix() {
     worker.shed(0.5);
     assert_eq!(chains.iter().map(|chain| held(&worker, chain)).collect::<Vec<_>>(), [10, 10, 15, 20]);
 }
+
+#[test]
+fn many_orphans_of_one_parent_and_blocks_of_one_hash_come_and_go() {
+    let [mut holding] = holdings();
+    for number in 1..=100_000 {
+        holding.store(Some(EngineHash(0)), &[BlockKey(number)], &[EngineHash(number)], Claim::AnotherCopy);
+        holding.store(None, &[BlockKey(number)], &[EngineHash(u64::MAX)], Claim::AnotherCopy);
+    }
+    assert_eq!((holding.orphan_blocks(), holding.held_blocks()), (100_000, 200_000));
+    holding.clear(|_| false);
+    assert_eq!(holding.known_blocks(), 0);
+}
+
+#[test]
+fn trimming_short_chains_with_spare_copies_seldom_rebuilds_the_locator() {
+    let [mut holding] = holdings();
+    for number in (0..4000).chain(0..4000) {
+        holding.store(None, &[BlockKey(number)], &[EngineHash(number)], Claim::AnotherCopy);
+    }
+    let heap = allocation_counter::measure(|| {
+        for number in 0..4000 {
+            holding.remove(&[EngineHash(number); 2]);
+            holding.settle(0, |_| false);
+        }
+    });
+    assert!(holding.known_blocks() == 0 && heap.count_total < 60, "{heap:?}");
+}

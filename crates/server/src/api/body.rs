@@ -1,12 +1,14 @@
 //! Reading request bodies within limits.
 
 use std::cell::RefCell;
+use std::marker::PhantomData;
 use std::ops::Deref;
 use std::time::Duration;
 
 use axum::body::{Body, Bytes, HttpBody};
 use http_body_util::BodyExt;
-use serde::Deserialize;
+use serde::de::{self, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
@@ -16,6 +18,8 @@ const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 /// For all bodies that are being read or answered.
 const BUDGET_BYTES: usize = 256 << 20;
 
+/// A parsed list takes many times the memory of its JSON.
+const MAX_LIST_ITEMS: usize = 16_384;
 const MAX_SPARE_BUFFERS: usize = 4;
 const MAX_SPARE_BYTES: usize = 2 << 20;
 
@@ -73,20 +77,23 @@ impl BodyBudget {
                 if whole.len() + data.len() > limit {
                     return Err(too_large());
                 }
-                // Charged as it arrives, so that announcing a length reserves nothing.
-                let share = self.0.try_acquire_many(data.len() as u32);
-                let share =
-                    share.map_err(|_| Code::Overloaded.with("too many large bodies are under way"))?;
-                match &mut whole.share {
-                    Some(held) => held.merge(share),
-                    None => whole.share = Some(share),
-                }
+                // Such a body is answered at once, so stalled ones cannot crowd it out.
                 if whole.is_empty() && body.is_end_stream() {
                     whole.only_piece = data;
                     break;
                 }
                 if whole.joined.is_empty() {
                     whole.joined = SPARE_BUFFERS.with_borrow_mut(Vec::pop).unwrap_or_default();
+                }
+                // Charged for what it holds, so that announcing a length reserves nothing.
+                let holds = whole.joined.capacity().max(whole.len() + data.len());
+                let owed = holds.saturating_sub(whole.share.as_ref().map_or(0, SemaphorePermit::num_permits));
+                let share = self.0.try_acquire_many(owed as u32);
+                let share =
+                    share.map_err(|_| Code::Overloaded.with("too many large bodies are under way"))?;
+                match &mut whole.share {
+                    Some(held) => held.merge(share),
+                    None => whole.share = Some(share),
                 }
                 whole.joined.extend_from_slice(&data);
             }
@@ -113,4 +120,34 @@ pub(super) fn parse_object<'a, T: Deserialize<'a>>(json: &'a [u8]) -> Result<T, 
             None => Code::InvalidRequest.with(error),
         }
     })
+}
+
+/// An optional list that is refused as soon as it is too long.
+pub(super) fn bounded<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    from: D,
+) -> Result<Option<Vec<T>>, D::Error> {
+    struct List<T>(PhantomData<T>);
+
+    impl<'de, T: Deserialize<'de>> Visitor<'de> for List<T> {
+        type Value = Option<Vec<T>>;
+
+        fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+            f.write_str("an array")
+        }
+
+        fn visit_unit<E>(self) -> Result<Self::Value, E> {
+            Ok(None)
+        }
+
+        fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self::Value, A::Error> {
+            let items = std::iter::from_fn(|| items.next_element().transpose());
+            let list: Vec<T> = items.take(MAX_LIST_ITEMS + 1).collect::<Result<_, _>>()?;
+            if list.len() > MAX_LIST_ITEMS {
+                return Err(de::Error::custom(format!("it has more than {MAX_LIST_ITEMS} items")));
+            }
+            Ok(Some(list))
+        }
+    }
+
+    from.deserialize_any(List(PhantomData))
 }

@@ -9,13 +9,12 @@ use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
 
 use super::token_json;
-use crate::api::body::parse_object;
+use crate::api::body::{bounded, parse_object};
 use crate::api::error::{ApiError, Code};
 
 pub(super) const MAX_TOKENS: usize = 1 << 21;
 /// Room for the longest ids, with white space between them.
 pub(super) const MAX_JSON_BYTES: usize = MAX_TOKENS * 16;
-const MAX_MEDIA_ITEMS: usize = 4096;
 const MAX_MEDIA_HASH_BYTES: usize = 512;
 
 #[derive(Debug, Default, PartialEq, Deserialize, ToSchema)]
@@ -27,8 +26,10 @@ pub(super) struct ScoreRequest {
     pub(super) lora_name: Option<String>,
     pub(super) cache_salt: Option<String>,
     /// The prompt's images and other media.
+    #[serde(default, deserialize_with = "bounded")]
     mm: Option<Vec<Media>>,
     /// Score only these workers.
+    #[serde(default, deserialize_with = "bounded")]
     workers: Option<Vec<String>>,
     /// Answer with at most this many scores.
     limit: Option<usize>,
@@ -95,9 +96,6 @@ impl ScoreRequest {
     /// In the order of their offsets.
     pub(super) fn media(&self, prompt_tokens: usize) -> Result<Vec<MediaItem>, ApiError> {
         let given = self.mm.as_deref().unwrap_or_default();
-        if given.len() > MAX_MEDIA_ITEMS {
-            return Err(Code::TooLarge.with(format!("`mm` has more than {MAX_MEDIA_ITEMS} items")));
-        }
         let mut items = Vec::with_capacity(given.len());
         for (at, &Media { ref hash, offset, length }) in given.iter().enumerate() {
             let fault = if hash.len() > MAX_MEDIA_HASH_BYTES {
