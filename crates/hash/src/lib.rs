@@ -1,0 +1,18 @@
+//! The block hashes of vLLM and SGLang, bit for bit. `docs/verification.md` gives the algorithms.
+//!
+//! Work is laid out as [`Chains`], which either back end takes.
+
+mod algorithm;
+mod backend;
+mod cbor;
+mod chains;
+mod cpu;
+mod cuda;
+mod extras;
+mod pickle;
+
+pub use algorithm::{Algorithm, Digest, UnknownAlgorithm};
+pub use backend::{Backend, BackendChoice};
+pub use chains::{Chains, MAX_BLOCK_TOKENS};
+pub use cuda::{GpuError, compile_kernel};
+pub use extras::{Extra, Extras, KeyStyle};
