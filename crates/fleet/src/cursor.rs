@@ -27,7 +27,7 @@ const PENDING_OVERHEAD_BYTES: usize = 64;
 
 /// Receives the batches in order, and hears of every break in that order.
 pub(crate) trait Sink {
-    fn apply(&mut self, payload: &[u8], replayed: bool);
+    fn apply(&mut self, seq: u64, payload: &[u8], replayed: bool);
     fn interrupt(&mut self, cause: Break);
 }
 
@@ -261,7 +261,7 @@ impl Cursor {
         if self.last.is_none() {
             sink.interrupt(if seq == 0 { Break::Origin } else { Break::LateJoin });
         }
-        sink.apply(payload, replayed);
+        sink.apply(seq, payload, replayed);
         let before = self.last.map_or(f64::MIN, |last| last.timestamp);
         let timestamp = peek_timestamp(payload).map_or(before, |timestamp| timestamp.max(before));
         self.last = Some(Mark { seq, digest: if self.can_replay { xxh3_64(payload) } else { 0 }, timestamp });

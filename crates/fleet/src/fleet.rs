@@ -10,8 +10,9 @@ use kvatlas_index::HolderId;
 use parking_lot::RwLock;
 use slab::Slab;
 
+use crate::hashing::Queue;
 use crate::shelf::Shelf;
-use crate::{Stream, StreamOptions};
+use crate::{Stream, StreamOptions, Verification};
 
 /// The bounds on what a fleet keeps.
 #[derive(Clone, Copy, Debug)]
@@ -41,6 +42,7 @@ impl Default for Limits {
 pub struct Fleet {
     pub(crate) limits: Limits,
     pub(crate) models: RwLock<HashMap<String, Model>>,
+    pub(crate) queue: Arc<Queue>,
     memory_bytes: Arc<AtomicUsize>,
 }
 
@@ -54,6 +56,11 @@ pub(crate) struct Model {
 impl Fleet {
     pub fn new(limits: Limits) -> Self {
         Self { limits, ..Self::default() }
+    }
+
+    /// A fleet whose stores are queued for its [`Fleet::verifier`].
+    pub fn verifying(limits: Limits, verification: Verification) -> Self {
+        Self { queue: Arc::new(Queue::new(verification)), ..Self::new(limits) }
     }
 
     pub fn limits(&self) -> &Limits {
@@ -71,7 +78,12 @@ impl Fleet {
         let Model { shelf, streams } = models.entry_ref(model).or_default();
         let entry = streams.vacant_entry();
         let place = (shelf.clone(), HolderId(entry.key() as u32));
-        let stream = Stream::new((worker, rank, model), options, place, self.memory_bytes.clone());
+        let stream = Stream::new(
+            (worker, rank, model),
+            options,
+            place,
+            (self.memory_bytes.clone(), self.queue.clone()),
+        );
         stream.update(|_| ());
         entry.insert(Arc::new(stream)).clone()
     }

@@ -6,16 +6,20 @@
 
 mod cursor;
 mod fleet;
+mod hashing;
 mod ledger;
+mod rehash;
 mod report;
 mod score;
 mod shelf;
+mod siblings;
 mod snapshot;
 mod status;
 mod stream;
 mod upkeep;
 
 pub use fleet::{Fleet, Limits};
+pub use hashing::{HashHints, HashReport, Mismatch, Verification, Verifier, VerifyMode};
 pub use kvatlas_index::{MediaItem, Prompt};
 pub use report::{Caveat, Counters, Report};
 pub use score::{Hit, ModelError, Score, Scores};

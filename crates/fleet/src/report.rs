@@ -3,7 +3,7 @@
 use kvatlas_events::SkipReason;
 use serde::{Deserialize, Serialize};
 
-use crate::State;
+use crate::{HashReport, State};
 
 /// A stream at one moment.
 #[derive(Clone, Debug)]
@@ -22,6 +22,7 @@ pub struct Report {
     pub caveats: Vec<Caveat>,
     /// Why the stream is not connected, or else what was last lost and why replay fails. Never prompt content.
     pub error: Option<String>,
+    pub hashes: HashReport,
     pub counters: Counters,
 }
 
@@ -102,12 +103,13 @@ impl Caveat {
             Self::UnplacedBlocks => {
                 ("unplaced_blocks", "some blocks came without a usable position and are not counted")
             }
-            Self::NoFullAttention => {
-                ("no_full_attention", "no full-attention group has given block positions, so scores are zero")
-            }
+            Self::NoFullAttention => (
+                "no_full_attention",
+                "no event gives block positions and the hash algorithm is unknown, so scores are zero",
+            ),
             Self::UnknownHitRule => (
                 "unknown_hit_rule",
-                "this mix of cache groups and tiers has no exact rule; scores are lower bounds",
+                "this mix of cache groups and tiers has no exact rule, or needs a known hash algorithm; scores are lower bounds",
             ),
             Self::MixedRanks => (
                 "mixed_ranks",

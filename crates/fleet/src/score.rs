@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::cmp::Reverse;
+use std::sync::atomic::Ordering;
 
 use kvatlas_events::EngineHash;
 use kvatlas_index::{Index, MediaForm, Prompt, Scratch};
@@ -102,12 +103,16 @@ impl Fleet {
 impl Model {
     fn score(&self, prompt: &Prompt) -> Scores<'_> {
         let mut rows = Vec::with_capacity(self.streams.len());
+        if self.shelf.rehashing.load(Ordering::Relaxed) > 0 {
+            self.rehash(prompt, &mut rows);
+        }
+        let has_rehashed = !rows.is_empty();
         let (indexes, forms) = (self.shelf.indexes(), prompt.media_forms());
         for index in &indexes {
             forms.iter().for_each(|&form| self.score_in(index, prompt, form, &mut rows));
         }
         let merit = |row: &Score| Reverse((row.hit.total(), row.hit.gpu, row.hit.cpu));
-        if indexes.len() * forms.len() > 1 {
+        if has_rehashed || indexes.len() * forms.len() > 1 {
             rows.sort_unstable_by_key(|row| (row.stream.holder, merit(row)));
             rows.dedup_by_key(|row| row.stream.holder);
         }

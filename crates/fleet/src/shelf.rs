@@ -1,5 +1,6 @@
 //! What the streams of one model share.
 
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Weak};
 
 use hashbrown::HashSet;
@@ -18,6 +19,10 @@ pub(crate) struct Shelf {
     pub(crate) adapters: Names,
     /// Other names of the model itself.
     pub(crate) aliases: Names,
+    /// How many streams need a prompt's engine hashes. While none does, scoring does not look for one.
+    pub(crate) rehashing: AtomicUsize,
+    /// Prompts hashed by every scheme since one last fitted.
+    pub(crate) guesses: AtomicUsize,
 }
 
 impl Shelf {

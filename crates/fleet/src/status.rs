@@ -46,6 +46,16 @@ pub(crate) struct Status {
     pub(crate) rank: u32,
     /// It has groups or tiers, so the tree alone does not give its hit.
     pub(crate) layered: bool,
+    /// Its hit follows from a prompt's engine hashes, and not from the tree at all.
+    pub(crate) goes_by_hash: bool,
+    /// It has orphans that a prompt's engine hashes may place.
+    pub(crate) awaits_parents: bool,
+}
+
+impl Status {
+    pub(crate) fn needs_hashes(self) -> bool {
+        self.state.is_scored() && (self.goes_by_hash || self.awaits_parents)
+    }
 }
 
 /// Written only under the stream's lock.
@@ -57,11 +67,13 @@ impl SharedStatus {
     pub(crate) fn get(&self) -> Status {
         let bits = self.0.load(Ordering::Acquire);
         let state = State::ALL.get(usize::from(bits as u8)).copied().unwrap_or(State::Down);
-        Status { state, rank: (bits >> 32) as u32, layered: bits >> 8 & 1 == 1 }
+        let [layered, goes_by_hash, awaits_parents] = [8, 9, 10].map(|at| bits >> at & 1 == 1);
+        Status { state, rank: (bits >> 32) as u32, layered, goes_by_hash, awaits_parents }
     }
 
-    pub(crate) fn set(&self, Status { state, rank, layered }: Status) {
-        self.0.store(state as u64 | u64::from(layered) << 8 | u64::from(rank) << 32, Ordering::Release);
+    pub(crate) fn set(&self, Status { state, rank, layered, goes_by_hash, awaits_parents }: Status) {
+        let flags = u64::from(layered) << 8 | u64::from(goes_by_hash) << 9 | u64::from(awaits_parents) << 10;
+        self.0.store(state as u64 | flags | u64::from(rank) << 32, Ordering::Release);
     }
 
     /// Called before blocks are forgotten, so that no reader takes the lower score for an exact one.

@@ -10,10 +10,11 @@ use kvatlas_index::{Copies, HolderId, Holding};
 use parking_lot::RwLock;
 
 use crate::cursor::{Break, Cursor, Link, Sink};
+use crate::hashing::{Queue, Sampler};
 use crate::ledger::Ledger;
 use crate::shelf::Shelf;
 use crate::status::{SharedStatus, Status};
-use crate::{Caveat, Counters, Limits, Report, State};
+use crate::{Caveat, Counters, HashHints, Limits, Report, State};
 
 /// What cannot be learned from a worker's events.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -107,10 +108,10 @@ impl Stream {
         (worker, rank, model): (&str, u32, &str),
         options: StreamOptions,
         (shelf, holder): (Arc<Shelf>, HolderId),
-        fleet_memory_bytes: Arc<AtomicUsize>,
+        (fleet_memory_bytes, queue): (Arc<AtomicUsize>, Arc<Queue>),
     ) -> Self {
         let status = Arc::new(SharedStatus::default());
-        let ledger = Ledger::new(shelf.clone(), status.clone(), holder, rank, options);
+        let ledger = Ledger::new(shelf.clone(), status.clone(), holder, rank, options, Sampler::new(queue));
         let inner = Inner {
             cursor: Cursor::default(),
             ledger,
@@ -154,6 +155,10 @@ impl Stream {
         self.shelf.aliases.add(name);
     }
 
+    pub fn set_hash_hints(&self, hints: HashHints) {
+        self.update(|inner| inner.ledger.sampler.set_hints(hints));
+    }
+
     /// While it is in doubt whose socket this is, batches are applied but the stream is not scored.
     pub fn doubt_address(&self, in_doubt: bool) {
         self.update(|inner| inner.misaddressed = in_doubt);
@@ -181,7 +186,7 @@ impl Stream {
         let inner = self.inner.read();
         let Inner { cursor, ledger, link_error, replay_error, .. } = &*inner;
         let holding = ledger.cache.holding.as_ref();
-        let mut caveats = ledger.cache.caveats();
+        let mut caveats = ledger.cache.caveats(ledger.sampler.scheme().is_some());
         caveats.add_if(ledger.options.ignore_repeated_stores, Caveat::RepeatsIgnored);
         caveats.add_if(cursor.is_replay_mute(), Caveat::ReplayUnanswered);
         Report {
@@ -198,6 +203,7 @@ impl Stream {
                 (None, Some(loss), Some(replay)) => Some(format!("{loss}; {replay}")),
                 (link, loss, replay) => link.as_ref().or(loss.as_ref()).or(replay.as_ref()).cloned(),
             },
+            hashes: ledger.sampler.report(),
             counters: Counters { duplicate_batches: cursor.duplicates, ..ledger.counters },
         }
     }
@@ -207,8 +213,20 @@ impl Stream {
     pub(crate) fn update<T>(&self, change: impl FnOnce(&mut Inner) -> T) -> T {
         let mut inner = self.inner.write();
         let result = change(&mut inner);
-        let Ledger { rank, cache, .. } = &inner.ledger;
-        self.status.set(Status { state: inner.state(), rank: *rank, layered: cache.is_layered() });
+        let Ledger { rank, cache, sampler, .. } = &inner.ledger;
+        let has_orphans = cache.holding.as_ref().is_some_and(|holding| holding.orphan_blocks() > 0);
+        let status = Status {
+            state: inner.state(),
+            rank: *rank,
+            layered: cache.is_layered(),
+            goes_by_hash: cache.lacks_positions() && sampler.scheme().is_some(),
+            awaits_parents: has_orphans && (sampler.scheme().is_some() || sampler.may_be_guessed()),
+        };
+        let change = usize::from(status.needs_hashes()).wrapping_sub(self.status.get().needs_hashes().into());
+        if change != 0 {
+            self.shelf.rehashing.fetch_add(change, Ordering::Relaxed);
+        }
+        self.status.set(status);
         let (bytes, before) = (cache.heap_bytes(), self.memory_bytes.load(Ordering::Relaxed));
         if bytes != before {
             self.memory_bytes.store(bytes, Ordering::Relaxed);

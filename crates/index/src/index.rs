@@ -1,9 +1,10 @@
 //! Looking a prompt up in the shared tree.
 
+use kvatlas_events::EngineHash;
 use parking_lot::RwLock;
 
 use crate::tree::{Extent, Keys, Run, Tree};
-use crate::{BlockKey, Geometry, MediaForm, Prompt};
+use crate::{Ancestry, BlockKey, Geometry, MediaForm, Prompt};
 
 /// Most prompts leave the tree early, so their keys are computed this many at a time.
 const STEP_BLOCKS: usize = 16;
@@ -48,6 +49,14 @@ impl Index {
 
     pub fn geometry(&self) -> Geometry {
         self.geometry
+    }
+
+    /// A prompt's first blocks under these hashes, for [`Holding::adopt`](crate::Holding::adopt).
+    pub fn ancestry(&self, prompt: &Prompt, form: MediaForm, mut hashes: Vec<EngineHash>) -> Ancestry {
+        let mut keys = Vec::new();
+        hashes.truncate(self.geometry.keyed_blocks(prompt.tokens.len()));
+        prompt.extend_keys(self.geometry, form, hashes.len(), &mut keys);
+        Ancestry { keys, hashes }
     }
 
     /// Leaves its answer in [`Scratch::matches`].

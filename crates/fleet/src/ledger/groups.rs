@@ -1,5 +1,7 @@
 //! The GPU cache groups of a hybrid model, other than the primary.
 
+use std::num::NonZeroU32;
+
 use kvatlas_events::{Attention, Removed, Stored};
 use kvatlas_index::{Copies, Group, Reach};
 use serde::{Deserialize, Serialize};
@@ -22,6 +24,8 @@ pub(super) struct GroupLayout {
     attention: Attention,
     /// The largest seen, since partial entries are smaller. Zero until an event gives one.
     block_size: u32,
+    #[serde(default)]
+    smallest_block_size: Option<NonZeroU32>,
 }
 
 impl GroupBlocks {
@@ -44,9 +48,24 @@ impl GroupBlocks {
         }
     }
 
-    pub(super) fn has_exact_rule(&self, primary_block_size: Option<usize>) -> bool {
+    pub(super) fn has_known_kind(&self) -> bool {
         !matches!(self.layout.attention, Attention::Unstated | Attention::Other)
-            && primary_block_size.is_none_or(|size| (self.layout.block_size as usize).is_multiple_of(size))
+    }
+
+    pub(super) fn smallest_block_tokens(&self) -> Option<usize> {
+        self.layout.smallest_block_size.map(|size| size.get() as usize)
+    }
+
+    /// Whether each of its blocks ends where one of the primary's does.
+    #[inline]
+    pub(super) fn lies_on(&self, primary_block_size: Option<usize>) -> bool {
+        primary_block_size.is_some_and(|size| self.smallest_block_tokens().unwrap_or(0).is_multiple_of(size))
+    }
+
+    /// A Mamba group with states inside blocks lets a hit end there.
+    pub(super) fn has_partial_hits(&self, primary_block_size: usize) -> bool {
+        self.layout.attention == Attention::Mamba
+            && self.smallest_block_tokens().is_some_and(|size| size < primary_block_size)
     }
 }
 
@@ -62,11 +81,18 @@ impl Ledger {
         }
         if at == cache.groups.len() {
             self.status.become_layered();
-            let layout = GroupLayout { group: number, attention: stored.attention, block_size: 0 };
+            let layout = GroupLayout {
+                group: number,
+                attention: stored.attention,
+                block_size: 0,
+                smallest_block_size: None,
+            };
             cache.groups.push(GroupBlocks { layout, blocks: Copies::default() });
         }
         let GroupBlocks { layout, blocks } = &mut cache.groups[at];
         layout.block_size = layout.block_size.max(stored.block_size);
+        layout.smallest_block_size =
+            layout.smallest_block_size.into_iter().chain(NonZeroU32::new(stored.block_size)).min();
         self.options.count_stored(blocks, stored.hashes);
         if let (false, Attention::Full, Some(holding), Some(parent)) =
             (cache.facts.gpu_whole, layout.attention, &cache.holding, stored.parent)

@@ -1,13 +1,46 @@
 //! The hit of a stream that has cache groups or tiers.
 
 use kvatlas_events::EngineHash;
-use kvatlas_index::{BlockKey, Index, Path, Tier};
+use kvatlas_index::{BlockKey, Group, Index, Path, Reach, Tier};
 use smallvec::SmallVec;
 
 use super::Ledger;
 use crate::Hit;
 
 impl Ledger {
+    /// `hashes` are the engine's own for the prompt, one for each `unit` tokens.
+    pub(crate) fn hit_by_hash(&self, hashes: &[EngineHash], unit: usize, prompt_tokens: usize) -> Hit {
+        let cache = &self.cache;
+        let mut groups: SmallVec<[_; 8]> = cache.groups.iter().map(|group| group.rule(unit)).collect();
+        let mut limit = prompt_tokens.saturating_sub(1).min(hashes.len() * unit);
+        if let (Some(holding), Some(size)) = (&cache.holding, cache.block_tokens()) {
+            let mut blocks = hashes.chunks((size / unit).max(1));
+            let is_held =
+                |links: &&[EngineHash]| links.len() * unit == size && holding.holds(links[links.len() - 1]);
+            let held = blocks.clone().take_while(is_held).count();
+            let mut inside = 0;
+            if cache.groups.iter().any(|group| group.has_partial_hits(size)) {
+                let last_entry = blocks
+                    .nth(held)
+                    .and_then(|links| links.iter().rposition(|&it| cache.partials.contains(it)));
+                inside = last_entry.map_or(0, |link| (link + 1) * unit);
+                let mamba = groups.iter_mut().filter(|group| group.reach == Reach::LastBlock);
+                mamba.for_each(|group| group.block_size = unit);
+            } else {
+                // It needs no block, and only keeps the hit to whole blocks of the primary.
+                groups.push(Group { blocks: &cache.partials, block_size: size, reach: Reach::Window(0) });
+            }
+            limit = limit.min(held * size + inside);
+        }
+        // Without a holding, a primary's blocks are unknown, not absent from the model.
+        let is_known =
+            !cache.facts.groups_overflowed && cache.holding.is_some() == cache.facts.primary_group.is_some();
+        Hit {
+            gpu: if is_known { Path { hashes, block_size: unit }.gpu_hit(limit, &groups) } else { 0 },
+            ..Hit::default()
+        }
+    }
+
     /// `keys` are the prompt's, as far as `index` matched them. `hashes` is a buffer.
     pub(crate) fn hit(
         &self,

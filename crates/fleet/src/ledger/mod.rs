@@ -14,13 +14,14 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 use kvatlas_events::{BatchError, Decoder, EngineHash, Event, Location, Removed, Skip, SkipReason, Stored};
-use kvatlas_index::{BlockKey, HolderId, Holding};
+use kvatlas_index::{BlockKey, Copies, HolderId, Holding};
 
 use self::groups::GroupBlocks;
 pub(crate) use self::saved::SavedLedger;
 use self::tiers::TierBlocks;
 use crate::StreamOptions;
 use crate::cursor::{Break, Sink};
+use crate::hashing::Sampler;
 use crate::report::{Caveat, Caveats, Counters};
 use crate::shelf::Shelf;
 use crate::status::SharedStatus;
@@ -55,6 +56,7 @@ pub(crate) struct Ledger {
     pub(crate) counters: Counters,
     pub(crate) last_error: Option<String>,
     pub(crate) cache: Cache,
+    pub(crate) sampler: Sampler,
 }
 
 /// Everything that ends with the engine's process.
@@ -63,6 +65,8 @@ pub(crate) struct Cache {
     pub(crate) holding: Option<Holding>,
     groups: Vec<GroupBlocks>,
     tiers: Vec<TierBlocks>,
+    /// The primary's entries for the first part of a block, which `prefix_match_unit` makes.
+    partials: Copies,
     facts: Facts,
     caveats: Caveats,
 }
@@ -109,19 +113,29 @@ impl Cache {
     #[inline]
     pub(crate) fn heap_bytes(&self) -> usize {
         self.holding.as_ref().map_or(0, Holding::heap_bytes)
+            + self.partials.heap_bytes()
             + self.groups.iter().map(|group| group.blocks.heap_bytes()).sum::<usize>()
             + self.tiers.iter().map(|tier| tier.blocks.heap_bytes()).sum::<usize>()
     }
 
-    pub(crate) fn caveats(&self) -> Caveats {
-        let mut caveats = self.caveats;
-        caveats.add_if(self.holding.is_none() && !self.groups.is_empty(), Caveat::NoFullAttention);
-        let block_size = self.block_tokens();
+    pub(crate) fn caveats(&self, can_hash: bool) -> Caveats {
+        let (mut caveats, is_blind) = (self.caveats, self.lacks_positions() && !can_hash);
         caveats.add_if(
-            self.groups.iter().any(|group| !group.has_exact_rule(block_size)),
-            Caveat::UnknownHitRule,
+            is_blind,
+            if self.holding.is_none() { Caveat::NoFullAttention } else { Caveat::UnknownHitRule },
         );
+        caveats.add_if(self.groups.iter().any(|group| !group.has_known_kind()), Caveat::UnknownHitRule);
         caveats
+    }
+
+    /// Whether some group has blocks that the tree has no place for.
+    #[inline]
+    pub(crate) fn lacks_positions(&self) -> bool {
+        self.groups.iter().any(|group| !group.lies_on(self.block_tokens()))
+    }
+
+    pub(crate) fn smallest_block_tokens(&self) -> Option<usize> {
+        self.groups.iter().filter_map(GroupBlocks::smallest_block_tokens).chain(self.block_tokens()).min()
     }
 
     pub(crate) fn block_tokens(&self) -> Option<usize> {
@@ -142,6 +156,7 @@ impl Ledger {
         holder: HolderId,
         rank: u32,
         options: StreamOptions,
+        sampler: Sampler,
     ) -> Self {
         Self {
             shelf,
@@ -152,6 +167,7 @@ impl Ledger {
             counters: Counters::default(),
             last_error: None,
             cache: Cache::default(),
+            sampler,
         }
     }
 
@@ -165,6 +181,7 @@ impl Ledger {
     /// Drops about this share of the blocks, the coldest first.
     pub(crate) fn shed(&mut self, share: f64) {
         self.doubt();
+        self.cache.partials = Copies::default();
         let Cache { holding, groups, tiers, caveats, .. } = &mut self.cache;
         caveats.add(Caveat::MemoryLimit);
         if let Some(holding) = holding {
@@ -201,6 +218,7 @@ impl Ledger {
     fn forget(&mut self) {
         self.doubt();
         self.counters.gaps += 1;
+        self.cache.partials = Copies::default();
         let Cache { holding, groups, tiers, .. } = &mut self.cache;
         groups.iter_mut().for_each(GroupBlocks::clear);
         let had_offloaded = tiers.iter().any(|tier| !tier.blocks.is_empty());
@@ -212,7 +230,12 @@ impl Ledger {
     }
 
     #[inline]
-    fn apply_events(&mut self, payload: &[u8], workspace: &mut Workspace) -> Result<Option<u32>, BatchError> {
+    fn apply_events(
+        &mut self,
+        seq: u64,
+        payload: &[u8],
+        workspace: &mut Workspace,
+    ) -> Result<Option<u32>, BatchError> {
         let Workspace { decoder, keys, evicted } = workspace;
         let mut batch = decoder.open(payload)?;
         while let Some(event) = batch.next_event()? {
@@ -223,6 +246,7 @@ impl Ledger {
                 Event::Removed(removed) => self.remove_by_hash(removed),
                 Event::Stored(stored) => {
                     self.evict(evicted);
+                    self.sampler.observe(&stored, is_gpu(stored.location), seq);
                     self.store(&stored, keys);
                 }
                 Event::Cleared => {
@@ -265,6 +289,7 @@ impl Ledger {
     }
 
     fn clear(&mut self) {
+        self.cache.partials = Copies::default();
         let Cache { holding, groups, tiers, facts, .. } = &mut self.cache;
         groups.iter_mut().for_each(GroupBlocks::clear);
         tiers.iter_mut().filter(|tier| tier.is_cleared_with_the_gpu()).for_each(TierBlocks::clear);
@@ -299,11 +324,11 @@ impl Ledger {
 
 impl Sink for Ledger {
     #[inline]
-    fn apply(&mut self, payload: &[u8], replayed: bool) {
+    fn apply(&mut self, seq: u64, payload: &[u8], replayed: bool) {
         self.counters.batches += 1;
         self.counters.replayed_batches += u64::from(replayed);
         let outcome = WORKSPACE.with_borrow_mut(|workspace| {
-            let outcome = self.apply_events(payload, workspace);
+            let outcome = self.apply_events(seq, payload, workspace);
             self.evict(&mut workspace.evicted);
             if workspace.keys.capacity() + workspace.evicted.capacity() > KEPT_BUFFER_ITEMS {
                 (workspace.keys, workspace.evicted) = Default::default();
@@ -334,6 +359,9 @@ impl Sink for Ledger {
             Break::Gap => Some("batches were lost"),
             Break::Unproven => Some("the engine may have restarted, and replay did not show otherwise"),
         };
+        if matches!(cause, Break::Origin | Break::Unproven | Break::Restart) {
+            self.sampler.forget_process();
+        }
         // A late join that follows from a break is not the cause.
         if cause != Break::LateJoin || self.last_error.is_none() {
             self.last_error = loss.map(str::to_owned);

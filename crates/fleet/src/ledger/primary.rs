@@ -23,6 +23,11 @@ impl Ledger {
         let Some(geometry) =
             keys::geometry(stored).filter(|&geometry| self.accept_geometry(geometry, stored.names_gpu))
         else {
+            let is_partial =
+                self.cache.block_tokens().is_some_and(|size| (stored.block_size as usize) < size);
+            if is_partial && stored.is_dense() && !self.cache.groups.is_empty() {
+                return self.options.count_stored(&mut self.cache.partials, stored.hashes);
+            }
             return self.note_unplaced(stored.hashes.len());
         };
         self.cache.facts.geometry_settled = true;
@@ -62,6 +67,9 @@ impl Ledger {
         if let Some(holding) = &mut self.cache.holding {
             holding.remove(hashes);
         }
+        if !self.cache.partials.is_empty() {
+            hashes.iter().for_each(|&hash| self.cache.partials.remove_one(hash));
+        }
         hashes.clear();
     }
 
@@ -84,6 +92,13 @@ impl Ledger {
                     && geometry.block_size < current.block_size =>
             {
                 return false;
+            }
+            // What was taken for whole blocks were partial entries.
+            Some((current, _))
+                if !self.cache.groups.is_empty() && current.block_size < geometry.block_size =>
+            {
+                let held = self.cache.holding.iter().flat_map(Holding::copies);
+                held.for_each(|(hash, copies)| self.cache.partials.add(hash, copies));
             }
             Some((_, 1..)) => self.doubt(),
             _ => {}

@@ -8,6 +8,7 @@ use super::groups::{GroupBlocks, GroupLayout};
 use super::tiers::{TierBlocks, TierLayout};
 use super::{Facts, Ledger};
 use crate::Caveat;
+use crate::hashing::SavedScheme;
 
 type Counts = Vec<(EngineHash, u32)>;
 
@@ -23,6 +24,10 @@ pub(crate) struct SavedLedger {
     adapters: Vec<String>,
     groups: Vec<(GroupLayout, Counts)>,
     tiers: Vec<(TierLayout, Counts)>,
+    #[serde(default)]
+    partials: Counts,
+    #[serde(default)]
+    scheme: Option<SavedScheme>,
 }
 
 impl SavedLedger {
@@ -39,6 +44,8 @@ impl Ledger {
             ignore_repeated_stores: self.options.ignore_repeated_stores,
             geometry: cache.holding.as_ref().map(|holding| holding.index().geometry()),
             mixed_hashes: cache.holding.as_ref().is_some_and(Holding::has_mixed_hashes),
+            partials: cache.partials.iter().collect(),
+            scheme: self.sampler.save(),
             facts: cache.facts,
             caveats: cache.caveats.list(),
             adapters: self.shelf.adapters.list(),
@@ -62,7 +69,10 @@ impl Ledger {
         }
         saved.adapters.iter().for_each(|name| self.shelf.adapters.add(name));
         self.rank = saved.rank;
+        self.sampler.forget_process();
+        saved.scheme.into_iter().for_each(|scheme| self.sampler.restore(scheme));
         let cache = &mut self.cache;
+        cache.partials = copies(saved.partials);
         cache.facts = saved.facts;
         saved.caveats.into_iter().for_each(|caveat| cache.caveats.add(caveat));
         let group = |(layout, counts)| GroupBlocks { layout, blocks: copies(counts) };

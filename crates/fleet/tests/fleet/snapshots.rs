@@ -54,7 +54,7 @@ fn assert_second_half_is_exact(fleet: &Fleet, stream: &Stream, lines: &[Value]) 
 
 #[test]
 fn every_recording_goes_on_exactly_from_a_snapshot() {
-    for trace in traces_in("plain").into_iter().chain(traces_in("hybrid")) {
+    for trace in ["plain", "hybrid", "rehash"].into_iter().flat_map(traces_in) {
         let (lines, mut before, after) = (read(trace), Worker::with_replay(), Fleet::default());
         play(&before.fleet, &before.stream, &lines[..lines.len() / 2]);
         before.disconnect();

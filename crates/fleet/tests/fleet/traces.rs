@@ -6,10 +6,11 @@ use std::time::Instant;
 
 use base64::prelude::*;
 use kvatlas_events::Signal;
-use kvatlas_fleet::{Fleet, MediaItem, Prompt, Report, State, Stream, StreamOptions};
+use kvatlas_fleet::{Fleet, HashHints, MediaItem, Prompt, Report, State, Stream, StreamOptions};
+use kvatlas_hash::Algorithm;
 use serde_json::Value;
 
-use crate::rig::{MODEL, hit_of};
+use crate::rig::{MODEL, Worker, hit_of};
 
 pub(crate) const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../fixtures");
 
@@ -101,17 +102,26 @@ fn ignoring_repeats_keeps_full_reports_from_scoring_too_high() {
 }
 
 #[test]
-fn caches_without_positions_score_low_and_say_so() {
+fn caches_without_positions_equal_the_engines_once_their_hashes_are_recomputed() {
+    assert_eq!(count_exact("rehash"), 282);
+}
+
+#[test]
+fn with_an_unknown_seed_they_score_low_and_say_so() {
     for trace in traces_in("rehash") {
-        let (answers, report) = play_alone(&read(&trace), StreamOptions::default());
+        let worker = Worker::alone();
+        worker
+            .stream
+            .set_hash_hints(HashHints { algorithm: Some(Algorithm::Xxhash), ..HashHints::default() });
+        let answers = play(&worker.fleet, &worker.stream, &read(&trace));
         assert_eq!(answers.iter().find(|(ours, theirs)| ours > theirs), None, "{trace:?}");
-        assert!(!report.caveats.is_empty(), "{trace:?}");
+        assert!(!worker.stream.report().caveats.is_empty(), "{trace:?}");
     }
 }
 
 #[test]
 fn a_lost_batch_or_a_late_start_never_raises_a_score() {
-    for trace in traces_in("plain").into_iter().chain(traces_in("hybrid")) {
+    for trace in ["plain", "hybrid", "rehash"].into_iter().flat_map(traces_in) {
         let lines = read(&trace);
         // Losses that the very next line reveals, so that no query falls in between.
         let is_message = |at: usize| lines[at]["kind"] == "message";

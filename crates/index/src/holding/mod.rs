@@ -122,6 +122,33 @@ impl Holding {
         self.locate(hash).is_some()
     }
 
+    pub fn holds(&self, hash: EngineHash) -> bool {
+        self.locate_by(hash, Segment::find_held).is_some()
+    }
+
+    /// Every held block, with a number of copies. A block may come more than once.
+    pub fn copies(&self) -> impl Iterator<Item = (EngineHash, u32)> {
+        self.segments.iter().flat_map(|(_, Segment { hashes, presence, .. })| {
+            let firsts = (0..presence.end())
+                .filter(|&offset| presence.holds(offset))
+                .map(|offset| (hashes[offset], 1));
+            firsts.chain(presence.spares().iter().map(|spare| (spare.hash, spare.copies.into())))
+        })
+    }
+
+    /// Another holder of one of this worker's first blocks, with that block's key and this worker's hash.
+    pub fn shared_root(&self) -> Option<(HolderId, BlockKey, EngineHash)> {
+        let mut roots =
+            self.segments.iter().map(|(_, segment)| segment).filter(|it| it.parent.is_none() && !it.orphan);
+        roots.find_map(|segment| {
+            let tree = self.index.tree.read();
+            let run = Some(tree.run(segment.run)).filter(|_| segment.presence.cutoff() > 0)?;
+            let other =
+                run.extents.iter().find(|extent| extent.holder != self.holder && extent.cutoff > 0)?;
+            Some((other.holder, run.keys[0], segment.hashes[0]))
+        })
+    }
+
     /// How many blocks the chain that ends with `hash` has, if its start is known.
     pub fn depth_of(&self, hash: EngineHash) -> Option<usize> {
         let place = self.locate(hash)?;

@@ -102,8 +102,8 @@ impl Orphans {
 /// A whole chain from a prompt's start, as one worker hashed it.
 #[derive(Debug, Default)]
 pub struct Ancestry {
-    keys: Vec<BlockKey>,
-    hashes: Vec<EngineHash>,
+    pub(crate) keys: Vec<BlockKey>,
+    pub(crate) hashes: Vec<EngineHash>,
 }
 
 impl Holding {
@@ -115,6 +115,15 @@ impl Holding {
     pub fn drop_orphans(&mut self) {
         let tops: Vec<_> = self.orphans.anchor_of_top.keys().copied().collect();
         tops.into_iter().for_each(|top| self.drop_subtree(top));
+    }
+
+    /// The position of the last of these hashes that an orphan waits for.
+    pub fn last_awaited(&self, hashes: impl Iterator<Item = EngineHash>) -> Option<usize> {
+        hashes
+            .enumerate()
+            .filter(|(_, hash)| self.orphans.anchors.contains_key(hash))
+            .last()
+            .map(|(at, _)| at)
     }
 
     /// Up to `most` of the parents that orphans wait for: new ones first, then each in its turn.

@@ -1,0 +1,32 @@
+//! What verification has found out about a stream.
+
+use kvatlas_hash::{Algorithm, KeyStyle};
+
+/// A stream's hashes at one moment. The counts are in blocks, since the stream was opened.
+#[derive(Clone, Debug, Default)]
+pub struct HashReport {
+    /// `None` until it is detected or given.
+    pub scheme: Option<(Algorithm, String)>,
+    pub verified: u64,
+    pub mismatched: u64,
+    pub unverifiable: u64,
+    pub first_mismatch: Option<Mismatch>,
+}
+
+/// A block whose hash does not follow from its parent and content.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Mismatch {
+    pub seq: u64,
+    /// Its place in its event, from 0.
+    pub block: usize,
+    pub announced: u64,
+    pub computed: u64,
+}
+
+/// Shared by a stream and the verifier.
+#[derive(Debug)]
+pub(super) struct Findings {
+    /// The one that last fitted a block with extra keys.
+    pub(super) style: KeyStyle,
+    pub(super) report: HashReport,
+}

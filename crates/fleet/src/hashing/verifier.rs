@@ -1,0 +1,183 @@
+//! Hashing the queued stores, and comparing.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use hashbrown::{HashMap, HashSet};
+use kvatlas_hash::{Backend, Chains, Digest, KeyStyle};
+
+use super::recent::Recent;
+use super::sampler::Job;
+use super::{Mismatch, Queue, VerifyMode};
+use crate::Fleet;
+
+/// Checks a fleet's samples, on whichever thread calls it.
+pub struct Verifier {
+    pub backend: Backend,
+    queue: Arc<Queue>,
+    /// By published hash. Streams with one seed share their entries.
+    digests: Recent<Digest>,
+    chains: Chains,
+}
+
+struct Attempt {
+    job: Job,
+    /// How the stream's style fared, when this is a second try with the other.
+    first_try: Option<(KeyStyle, Outcome)>,
+}
+
+#[derive(Clone, Copy)]
+struct Outcome {
+    verified: usize,
+    /// What the next block's hash came out as.
+    instead: Option<u64>,
+}
+
+/// Stores that continue one another, as one chain.
+struct Run {
+    style: KeyStyle,
+    parent: Option<Digest>,
+    attempts: Vec<Attempt>,
+}
+
+impl Fleet {
+    pub fn verifier(&self, backend: Backend) -> Verifier {
+        let generation = if self.queue.verification.mode == VerifyMode::All { 7 << 17 } else { 7 << 11 };
+        Verifier {
+            backend,
+            queue: self.queue.clone(),
+            digests: Recent::new(generation),
+            chains: Chains::default(),
+        }
+    }
+}
+
+impl Verifier {
+    pub fn queued_bytes(&self) -> usize {
+        self.queue.jobs.lock().1
+    }
+
+    /// Checks all that is queued. A store waits for the round that gives its parent's digest.
+    pub fn drain(&mut self) {
+        let jobs = std::mem::take(&mut *self.queue.jobs.lock()).0;
+        let mut waiting: Vec<_> = jobs.into_iter().map(|job| Attempt { job, first_try: None }).collect();
+        while let runs = self.plan(&mut waiting)
+            && !runs.is_empty()
+        {
+            let mut unfinished = self.hash(runs);
+            unfinished.append(&mut waiting);
+            waiting = unfinished;
+        }
+        for Attempt { job, .. } in waiting {
+            job.findings.lock().report.unverifiable += job.sample.hashes.len() as u64;
+        }
+    }
+
+    /// Takes the stores whose parent is known, or is the end of another that is taken.
+    fn plan(&mut self, waiting: &mut Vec<Attempt>) -> Vec<Run> {
+        let (mut runs, mut ends) = (Vec::<Run>::new(), HashMap::new());
+        for attempt in std::mem::take(waiting) {
+            let (Job { sample, scheme, findings, .. }, is_first_try) =
+                (&attempt.job, attempt.first_try.is_none());
+            let end =
+                |hash: Option<u64>| hash.filter(|_| is_first_try).map(|hash| (Arc::as_ptr(scheme), hash));
+            let at = match (end(sample.parent).and_then(|end| ends.remove(&end)), sample.parent) {
+                (Some(at), _) => at,
+                (None, parent) => {
+                    let digest = parent.and_then(|parent| self.digests.get(parent));
+                    if digest.is_none() && parent.is_some() {
+                        waiting.push(attempt);
+                        continue;
+                    }
+                    let style = match attempt.first_try {
+                        None => findings.lock().style,
+                        Some((KeyStyle::Bare, _)) => KeyStyle::Tagged,
+                        Some((KeyStyle::Tagged, _)) => KeyStyle::Bare,
+                    };
+                    runs.push(Run { style, parent: digest, attempts: Vec::new() });
+                    runs.len() - 1
+                }
+            };
+            ends.extend(end(sample.hashes.last().copied().filter(|_| sample.is_dense)).map(|end| (end, at)));
+            runs[at].attempts.push(attempt);
+        }
+        runs
+    }
+
+    /// Returns the stores that need another round.
+    fn hash(&mut self, runs: Vec<Run>) -> Vec<Attempt> {
+        self.chains.clear();
+        let mut links = Vec::new();
+        for Run { style, parent, attempts } in &runs {
+            let (first, start, mut is_whole) = (&attempts[0].job, self.chains.block_count(), true);
+            first.sample.begin(&mut self.chains, &first.scheme, *style, *parent);
+            for Attempt { job, .. } in attempts {
+                let from = self.chains.block_count() - start;
+                is_whole = is_whole && job.sample.push(&mut self.chains, &job.scheme);
+                links.push(from..self.chains.block_count() - start);
+            }
+        }
+        self.backend.hash(&mut self.chains);
+        let (mut links, mut unfinished) = (links.into_iter(), Vec::new());
+        for (chain, Run { style, attempts, .. }) in runs.into_iter().enumerate() {
+            let mut is_sound = true;
+            for (attempt, links) in attempts.into_iter().zip(&mut links) {
+                if !is_sound {
+                    unfinished.push(attempt);
+                    continue;
+                }
+                let outcome = self.compare(&attempt.job, chain, links);
+                is_sound = outcome.verified == attempt.job.sample.hashes.len();
+                unfinished.extend(conclude(attempt, style, outcome));
+            }
+        }
+        unfinished
+    }
+
+    fn compare(&mut self, Job { sample, scheme, .. }: &Job, chain: usize, links: Range<usize>) -> Outcome {
+        let mut computed = self.chains.hashes(chain).skip(links.start).take(links.len());
+        let agreeing = self.chains.agreeing(chain).clamp(links.start, links.end) - links.start;
+        // A digest is filed under its own published hash, so even an unconfirmed one misleads no child.
+        computed.clone().take(agreeing).for_each(|(hash, digest)| self.digests.insert(hash, digest));
+        if sample.is_dense {
+            let verified = agreeing / sample.units_per_block(scheme).unwrap_or(1);
+            return Outcome { verified, instead: computed.nth(agreeing).map(|(hash, _)| hash) };
+        }
+        let computed: HashSet<_> = computed.map(|(hash, _)| hash).collect();
+        Outcome {
+            verified: sample.hashes.iter().filter(|&hash| computed.contains(hash)).count(),
+            instead: None,
+        }
+    }
+}
+
+/// Counts the store, or returns it for a try with the other style.
+fn conclude(Attempt { job, first_try }: Attempt, style: KeyStyle, outcome: Outcome) -> Option<Attempt> {
+    let (sample, blocks) = (&job.sample, job.sample.hashes.len());
+    if first_try.is_none() && outcome.verified < blocks && sample.has_keys_in(outcome.verified) {
+        return Some(Attempt { job, first_try: Some((style, outcome)) });
+    }
+    let findings = &mut *job.findings.lock();
+    let Outcome { verified, instead } = match first_try {
+        Some((_, first)) if first.verified >= outcome.verified => first,
+        Some(_) => {
+            findings.style = style;
+            outcome
+        }
+        None => outcome,
+    };
+    let is_telling = job.is_on_gpu && sample.is_fully_known(&job.scheme, findings.style);
+    let mismatch = instead.filter(|_| is_telling).map(|computed| Mismatch {
+        seq: job.seq,
+        block: verified,
+        announced: sample.hashes[verified],
+        computed,
+    });
+    let report = &mut findings.report;
+    report.verified += verified as u64;
+    report.mismatched += u64::from(mismatch.is_some());
+    report.unverifiable += (blocks - verified) as u64 - u64::from(mismatch.is_some());
+    report.first_mismatch =
+        report.first_mismatch.into_iter().chain(mismatch).min_by_key(|mismatch| mismatch.seq);
+    None
+}
