@@ -2,7 +2,7 @@ CARGO ?= cargo
 BENCHES = --manifest-path benches/Cargo.toml
 DYNAMO = benches/target/dynamo
 
-.PHONY: demo test lint simulate bench
+.PHONY: demo test lint simulate bench test-gpu
 
 demo:
 	$(CARGO) run --release --locked -- demo
@@ -20,6 +20,12 @@ lint:
 
 simulate:
 	SCHEDULES=10000 $(CARGO) test --workspace --locked --test fleet simulation -- --nocapture
+
+# On a machine with an NVIDIA card. The test installs NVRTC, which the benchmark then uses too.
+test-gpu:
+	REAL_GPU=1 $(CARGO) test --locked --target-dir target -p kvatlas-hash gpu::the_kernel
+	LD_LIBRARY_PATH="$$(echo $(CURDIR)/target/tmp/nvidia-*/nvidia/cuda_nvrtc/lib):$$LD_LIBRARY_PATH" \
+		$(CARGO) bench $(BENCHES) --locked -- gpu
 
 # Dynamo's service listens on every interface, so the run gets a network with nothing but loopback.
 bench: $(DYNAMO)/installed

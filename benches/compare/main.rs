@@ -1,6 +1,7 @@
 //! kvatlas beside its peers, on one workload in one run. `docs/performance.md` has the method.
 
 mod chart;
+mod hash;
 mod index;
 mod requests;
 mod results;
@@ -46,13 +47,20 @@ enum Part {
     Latency,
     Scale,
     Churn,
+    Hash,
+    Sampling,
+    /// Needs a card, so it runs only when named
+    Gpu,
 }
 
 fn main() -> Result<()> {
     let Flags { parts, trace, runs, workers, chart, programs, .. } = Flags::parse();
     let requests = trace.as_deref().map_or(Ok(Requests::generated()), Requests::read)?;
     let mut results = Results::new(runs.into());
-    for part in Part::value_variants().iter().filter(|part| parts.is_empty() || parts.contains(part)) {
+    for part in Part::value_variants()
+        .iter()
+        .filter(|part| (parts.is_empty() && **part != Part::Gpu) || parts.contains(part))
+    {
         match part {
             Part::Index => {
                 workers.iter().try_for_each(|count| index::run(&requests, count.get(), &mut results))
@@ -60,6 +68,9 @@ fn main() -> Result<()> {
             Part::Service => service::cost::run(&programs, &requests, &mut results),
             Part::Latency => service::latency::run(&programs, &requests, &mut results),
             Part::Scale => service::growth::scale(&programs, &requests, &mut results),
+            Part::Hash => hash::cpu(&programs, &results),
+            Part::Gpu => hash::gpu(&results),
+            Part::Sampling => service::sampling::run(&programs, &requests, &results),
             Part::Churn => service::growth::churn(&programs, &requests),
         }?;
     }

@@ -42,7 +42,7 @@ pub fn tokens_of(blocks: &[EngineHash]) -> Vec<u32> {
 pub struct Served {
     pub worker: usize,
     /// The prompt's blocks, and then the reply's.
-    blocks: Vec<EngineHash>,
+    pub blocks: Vec<EngineHash>,
     prompt_blocks: usize,
     hit: usize,
     /// Tail first.

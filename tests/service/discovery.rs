@@ -12,13 +12,13 @@ use crate::process::Kvatlas;
 use crate::{FIXTURES, eventually};
 
 /// An engine's HTTP server.
-struct Routes {
-    url: String,
+pub(crate) struct Routes {
+    pub(crate) url: String,
     answers: Arc<Mutex<HashMap<&'static str, Value>>>,
 }
 
 impl Routes {
-    fn serve() -> Self {
+    pub(crate) fn serve() -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let this =
             Self { url: format!("http://{}", listener.local_addr().unwrap()), answers: Arc::default() };
@@ -29,18 +29,15 @@ impl Routes {
                 let head: String = lines.take_while(|line| !line.is_empty()).collect();
                 let answer = answers.lock().unwrap().get(head.split(' ').nth(1).unwrap_or_default()).cloned();
                 let status = if answer.is_some() { "200 OK" } else { "404 Not Found" };
-                write!(
-                    socket,
-                    "HTTP/1.1 {status}\r\nconnection: close\r\n\r\n{}",
-                    answer.unwrap_or_default()
-                )
-                .ok();
+                let answer = answer.unwrap_or_default();
+                let body = answer.as_str().map_or(answer.to_string(), str::to_owned);
+                write!(socket, "HTTP/1.1 {status}\r\nconnection: close\r\n\r\n{}", body).ok();
             }
         });
         this
     }
 
-    fn set(&self, route: &'static str, answer: Value) {
+    pub(crate) fn set(&self, route: &'static str, answer: Value) {
         self.answers.lock().unwrap().insert(route, answer);
     }
 }
@@ -52,7 +49,7 @@ fn recorded(name: &str) -> Value {
     .unwrap()
 }
 
-fn vllm_rank(engine: &Engine) -> Value {
+pub(crate) fn vllm_rank(engine: &Engine) -> Value {
     let mut rank = recorded("kv_event_sources")["0"].take();
     rank["endpoint"] = engine.events.replace("127.0.0.1", "*").into();
     rank["replay_endpoint"] = engine.replay.clone().into();

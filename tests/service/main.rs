@@ -4,9 +4,11 @@
 mod api;
 mod configuration;
 mod discovery;
+mod doctor;
 mod engine;
 mod process;
 mod streams;
+mod verification;
 mod warm;
 
 use std::fmt::Debug;

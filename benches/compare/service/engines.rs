@@ -1,5 +1,7 @@
 //! A libzmq publisher for each worker, sending events in the layout of current vLLM.
 
+use std::convert::identity;
+
 use anyhow::{Context, Result};
 use kvatlas_events::{Attention, BatchWriter, EngineHash, Location};
 
@@ -15,11 +17,17 @@ pub struct Engines {
     markers: u64,
 }
 
-pub fn stored(batch: &mut BatchWriter, Store { parent, blocks, .. }: Store) {
+/// `name` gives the hash by which a block is announced.
+fn stored(
+    batch: &mut BatchWriter,
+    Store { parent, blocks, .. }: Store,
+    name: impl Fn(EngineHash) -> EngineHash,
+) {
+    let (hashes, tokens): (Vec<_>, _) = (blocks.iter().copied().map(&name).collect(), tokens_of(blocks));
     batch.stored(
-        parent,
-        blocks,
-        (&tokens_of(blocks), BLOCK_TOKENS as u32),
+        parent.map(name),
+        &hashes,
+        (&tokens, BLOCK_TOKENS as u32),
         (Location::default(), Attention::Full),
     );
 }
@@ -32,15 +40,15 @@ pub fn payload(write: impl FnOnce(&mut BatchWriter)) -> Vec<u8> {
 
 /// A batch for each prefill, with an event for each block that its request evicts, and one for
 /// each decoded block.
-pub fn payloads(round: &[Served]) -> Vec<(usize, Vec<u8>)> {
+pub fn payloads(round: &[Served], name: impl Fn(EngineHash) -> EngineHash + Copy) -> Vec<(usize, Vec<u8>)> {
     let prefill = |served: &Served| {
         let write = |batch: &mut BatchWriter| {
-            served.evicted.iter().for_each(|&hash| batch.removed(&[hash], Location::default()));
-            served.prefill().for_each(|store| stored(batch, store));
+            served.evicted.iter().for_each(|&hash| batch.removed(&[name(hash)], Location::default()));
+            served.prefill().for_each(|store| stored(batch, store, name));
         };
         (served.worker, payload(write))
     };
-    let steps = decode_steps(round).map(|store| (store.worker, payload(|batch| stored(batch, store))));
+    let steps = decode_steps(round).map(|store| (store.worker, payload(|batch| stored(batch, store, name))));
     round.iter().map(prefill).chain(steps).collect()
 }
 
@@ -82,11 +90,25 @@ impl Engines {
         for (worker, &blocks) in shares.iter().enumerate() {
             self.send(
                 worker,
-                &payload(|batch| stored(batch, Store { worker, parent: None, blocks: &chain[..blocks] })),
+                &payload(|batch| {
+                    stored(batch, Store { worker, parent: None, blocks: &chain[..blocks] }, identity)
+                }),
             )?;
         }
         eventually(|| service.check(&tokens_of(&chain), shares))?;
         Ok(chain)
+    }
+
+    /// For kvatlas alone, which tells how far it is without a marker block.
+    pub fn await_applied(&self, service: &mut Service) -> Result<()> {
+        let sent: u64 = self.sockets.iter().map(|(_, next_seq)| next_seq).sum();
+        eventually(|| {
+            std::thread::sleep(std::time::Duration::from_millis(100));
+            let rows = service.call("GET", "/v1/workers", &serde_json::Value::Null)?["workers"].take();
+            let applied =
+                rows.as_array().into_iter().flatten().filter_map(|row| Some(row["last_seq"].as_u64()? + 1));
+            (applied.sum::<u64>() == sent).then_some(()).context("the service is behind")
+        })
     }
 
     pub fn catch_up(&mut self, service: &mut Service) -> Result<()> {
@@ -102,7 +124,9 @@ impl Engines {
         let (mut blocks, mut windows) = (0, 0);
         while workload.turnovers() < turnovers {
             let round = workload.next_round(false);
-            payloads(&round).iter().try_for_each(|(worker, payload)| self.send(*worker, payload))?;
+            payloads(&round, identity)
+                .iter()
+                .try_for_each(|(worker, payload)| self.send(*worker, payload))?;
             blocks += round.iter().map(|served| served.stored_blocks() + served.evicted.len()).sum::<usize>();
             if blocks / window > windows {
                 windows += 1;

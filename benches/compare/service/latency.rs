@@ -29,7 +29,7 @@ pub fn run(programs: &Programs, requests: &Requests, results: &mut Results) -> R
     let (mut workload, mut messages) = (Workload::new(requests, WORKERS), Vec::new());
     messages.extend((0..WORKERS).map(|worker| (worker, payload(BatchWriter::cleared))));
     while workload.turnovers() < 4.0 {
-        messages.extend(payloads(&workload.next_round(false)));
+        messages.extend(payloads(&workload.next_round(false), std::convert::identity));
     }
     let allowed = sched_getaffinity(THIS_THREAD)?;
     let cores: Vec<_> = (0..CpuSet::count()).filter(|&core| allowed.is_set(core) == Ok(true)).collect();

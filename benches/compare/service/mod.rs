@@ -6,5 +6,6 @@ pub mod growth;
 mod http;
 pub mod latency;
 mod process;
+pub mod sampling;
 
 pub use self::process::Programs;

@@ -22,12 +22,13 @@ pub struct Programs {
     kvatlas: PathBuf,
     /// A Python that has ai-dynamo-runtime
     #[arg(long, default_value = "target/dynamo/bin/python")]
-    python: PathBuf,
+    pub python: PathBuf,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
     Kvatlas,
+    KvatlasUnverified,
     Dynamo,
     DynamoOneThread,
 }
@@ -63,6 +64,9 @@ impl Service {
         let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
         let (program, arguments) = match kind {
             Kind::Kvatlas => (&programs.kvatlas, format!("serve --listen 127.0.0.1:{port}")),
+            Kind::KvatlasUnverified => {
+                (&programs.kvatlas, format!("serve --listen 127.0.0.1:{port} --verify off"))
+            }
             _ => {
                 let routes = fs::read_to_string("/proc/net/route")?.lines().skip(1).count();
                 ensure!(
@@ -94,7 +98,7 @@ impl Service {
         let for_dynamo =
             json!({"instance_id": worker, "model_name": "m", "block_size": BLOCK_TOKENS, "endpoint": events});
         match self.kind {
-            Kind::Kvatlas => {
+            Kind::Kvatlas | Kind::KvatlasUnverified => {
                 self.call("PUT", &format!("/v1/workers/{worker}"), &json!({"model": "m", "events": events}))
             }
             _ => self.call("POST", "/register", &for_dynamo),
@@ -105,7 +109,9 @@ impl Service {
     pub fn score_request(&self, blocks: &[u32]) -> Vec<u8> {
         let tokens = [blocks, &[0]].concat();
         match self.kind {
-            Kind::Kvatlas => request("POST", "/v1/score", &json!({"model": "m", "token_ids": tokens})),
+            Kind::Kvatlas | Kind::KvatlasUnverified => {
+                request("POST", "/v1/score", &json!({"model": "m", "token_ids": tokens}))
+            }
             _ => request("POST", "/query", &json!({"model_name": "m", "token_ids": tokens})),
         }
     }

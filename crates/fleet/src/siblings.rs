@@ -24,11 +24,12 @@ impl Fleet {
             (held == 1 && hashes != [hash]).then_some(other)
         });
         let by_name = || {
+            let scheme = scheme?;
             let mut others =
                 streams.iter().map(|(_, other)| other).filter(|other| other.holder != stream.holder);
             let (other, theirs) =
                 others.find_map(|it| Some((it, it.inner.read().ledger.sampler.report().scheme?)))?;
-            (scheme? != theirs).then_some(other)
+            (scheme != theirs).then_some(other)
         };
         by_block
             .or_else(by_name)

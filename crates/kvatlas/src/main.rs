@@ -1,8 +1,12 @@
 //! The command line.
 
 mod demo;
+mod doctor;
+mod logging;
+mod playback;
 mod serve;
 mod shutdown;
+mod verify;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -23,6 +27,10 @@ enum Command {
     Serve(Box<serve::Flags>),
     /// Run the service against simulated engines, and compare its scores with their hits
     Demo(demo::Flags),
+    /// Recompute the block hashes in a capture, and point at the first that is wrong
+    Verify(verify::Flags),
+    /// Say why scores are low and what to change, for a service, an engine or a capture
+    Doctor(doctor::Flags),
 }
 
 /// For a wrong call or unreadable input, as clap has it. A finding is 1.
@@ -42,6 +50,8 @@ fn run() -> anyhow::Result<ExitCode> {
     let outcome = match (Cli::from_arg_matches(&matches)?.command, matches.subcommand()) {
         (Command::Serve(flags), Some((_, given))) => runtime.block_on(serve::run(*flags, given)),
         (Command::Demo(flags), _) => runtime.block_on(demo::run(flags)),
+        (Command::Verify(flags), _) => verify::run(flags),
+        (Command::Doctor(flags), _) => runtime.block_on(doctor::run(flags)),
         (_, None) => anyhow::bail!("no command was given"),
     };
     // A name lookup or a peer's snapshot that hangs must not hold up the exit.

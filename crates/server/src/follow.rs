@@ -44,7 +44,7 @@ impl Follower {
         loop {
             let spec = self.worker.view().spec;
             let outcome = Box::pin(discovery::plan(&spec, &self.client)).await.map(|plan| self.adopt(plan));
-            self.worker.note_discovery(outcome.as_ref().err().map(ToString::to_string));
+            self.worker.note_discovery(outcome.as_ref().err().map(|error| (error.kind(), error.to_string())));
             if spec.events.is_some() && spec.model.is_some() {
                 return std::future::pending().await;
             }
@@ -57,11 +57,12 @@ impl Follower {
     }
 
     fn adopt(&mut self, Plan { names, sources }: Plan) {
+        self.worker.note_adapter_paths(names.adapters.clone());
         self.subscriptions.retain(|slot, _| sources.contains_key(slot));
         self.worker.retain(|slot, _| sources.contains_key(&slot));
         for (slot, source) in sources {
             let Some(stream) = self.worker.stream(slot, &names.model, Some(&source)) else { return };
-            names.adapters.iter().for_each(|adapter| stream.add_adapter(adapter));
+            names.adapters.keys().for_each(|adapter| stream.add_adapter(adapter));
             names.aliases.iter().for_each(|alias| stream.add_alias(alias));
             stream.doubt_address(false);
             let is_current = |old: &Subscription| old.source == source && Arc::ptr_eq(&old.stream, &stream);

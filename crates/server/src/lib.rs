@@ -10,6 +10,7 @@ mod registry;
 mod service;
 mod spec;
 mod url;
+mod verify;
 mod warm;
 mod worker;
 

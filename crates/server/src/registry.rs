@@ -11,6 +11,7 @@ use tokio::sync::watch;
 use tracing::info;
 
 use crate::follow::Follower;
+use crate::verify::HashingTotals;
 use crate::worker::{Origin, Worker};
 use crate::{SpecError, WorkerSpec};
 
@@ -20,6 +21,7 @@ const MAX_WORKERS: usize = 16_384;
 pub(crate) struct Registry {
     pub(crate) fleet: Arc<Fleet>,
     pub(crate) client: reqwest::Client,
+    pub(crate) hashing: Mutex<HashingTotals>,
     workers: Mutex<BTreeMap<String, Arc<Worker>>>,
     /// The runtime on which all streams are read.
     ingest: Handle,
@@ -40,7 +42,14 @@ impl Registry {
     /// Streams will be read on the current runtime.
     pub(crate) fn new(fleet: Fleet, client: reqwest::Client) -> Self {
         let (workers, warm) = (Mutex::default(), watch::Sender::new(false));
-        Self { fleet: Arc::new(fleet), client, workers, ingest: Handle::current(), warm }
+        Self {
+            fleet: Arc::new(fleet),
+            client,
+            hashing: Mutex::default(),
+            workers,
+            ingest: Handle::current(),
+            warm,
+        }
     }
 
     /// Adds or replaces a worker. It keeps its blocks if its streams stay the same.

@@ -7,7 +7,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kvatlas_fleet::{Fleet, Limits, UPKEEP_INTERVAL};
+use kvatlas_fleet::{Fleet, Limits, UPKEEP_INTERVAL, Verification, VerifyMode};
+use kvatlas_hash::{Backend, BackendChoice};
 use kvatlas_stream::{Endpoint, Listener};
 use thiserror::Error;
 use tokio::task::{JoinSet, spawn_blocking};
@@ -35,6 +36,8 @@ pub struct Settings {
     pub token: Option<String>,
     pub allow_unauthenticated: bool,
     pub limits: Limits,
+    pub verification: Verification,
+    pub hash_backend: BackendChoice,
     pub threads: NonZeroUsize,
 }
 
@@ -59,6 +62,7 @@ pub struct Service {
     state_dir: Option<Arc<StateDir>>,
     http: HttpServer,
     tasks: JoinSet<()>,
+    _verifier: Option<std::sync::mpsc::Sender<()>>,
 }
 
 impl Service {
@@ -71,7 +75,13 @@ impl Service {
         let open = |path: PathBuf| StateDir::open(&path).map_err(unusable(format!("--state-dir {path:?}")));
         let state_dir = settings.state_dir.map(open).transpose()?.map(Arc::new);
         let client = crate::url::client().map_err(unusable("an HTTP client".to_owned()))?;
-        let registry = Arc::new(Registry::new(Fleet::new(settings.limits), client));
+        let backend =
+            Backend::new(settings.hash_backend).map_err(unusable("--hash-backend gpu".to_owned()))?;
+        let verifies = settings.verification.mode != VerifyMode::Off;
+        let registry =
+            Arc::new(Registry::new(Fleet::verifying(settings.limits, settings.verification), client));
+        let verifier = verifies.then(|| crate::verify::start(registry.clone(), backend)).transpose();
+        let _verifier = verifier.map_err(unusable("--verify".to_owned()))?;
         for (name, spec) in settings.workers {
             registry
                 .register(&name, Origin::Config, spec)
@@ -106,7 +116,7 @@ impl Service {
         if let Some(folder) = &state_dir {
             tasks.spawn(save_regularly(folder.clone(), registry.clone(), settings.snapshot_interval));
         }
-        Ok(Self { registry, state_dir, http, tasks })
+        Ok(Self { registry, state_dir, http, tasks, _verifier })
     }
 
     /// Where the API is served.

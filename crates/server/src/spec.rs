@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::num::NonZeroU32;
+use std::sync::Arc;
 
-use kvatlas_fleet::StreamOptions;
+use kvatlas_fleet::{HashHints, StreamOptions};
+use kvatlas_hash::{Algorithm, KeyStyle};
 use kvatlas_stream::{Endpoint, Source};
 use serde::{Deserialize, Serialize};
 use thiserror::Error;
@@ -46,8 +48,11 @@ pub struct WorkerSpec {
     /// Discovery asks only this engine's routes.
     pub engine: Option<Engine>,
     pub role: Option<Role>,
+    /// Such as `0.32.0`. It says how vLLM hashes extra keys, which otherwise is learned.
     pub engine_version: Option<String>,
+    /// As in `--prefix-caching-hash-algo`, or `sglang_sha256`. No other is tried.
     pub hash_algorithm: Option<String>,
+    /// The engine's `PYTHONHASHSEED`.
     pub hash_seed: Option<String>,
     /// The path of each adapter, by its name.
     pub lora_paths: Option<BTreeMap<String, String>>,
@@ -86,6 +91,8 @@ pub enum SpecError {
     Ranks,
     #[error("`events` and `replay` overlap at {0}; each rank takes the next port of both")]
     Overlap(Endpoint),
+    #[error("`hash_algorithm`: {0}, and builtin")]
+    HashAlgorithm(String),
 }
 
 impl WorkerSpec {
@@ -93,6 +100,14 @@ impl WorkerSpec {
     pub fn check(&self, name: &str) -> Result<(), SpecError> {
         check_name(name)?;
         self.model.as_deref().map_or(Ok(()), check_model)?;
+        if let Some(Err(unknown)) = self
+            .hash_algorithm
+            .as_ref()
+            .filter(|&name| name != "builtin")
+            .map(|name| name.parse::<Algorithm>())
+        {
+            return Err(SpecError::HashAlgorithm(unknown.to_string()));
+        }
         for (field, endpoint) in [("events", &self.events), ("replay", &self.replay)] {
             let is_bound_only =
                 |at: &Endpoint| at.is_wildcard() || matches!(at, Endpoint::Tcp { port: 0, .. });
@@ -119,6 +134,21 @@ impl WorkerSpec {
     pub(crate) fn options(&self) -> StreamOptions {
         let Self { ignore_repeated_stores, offload_chunk_tokens, .. } = *self;
         StreamOptions { ignore_repeated_stores, offload_chunk_tokens }
+    }
+
+    /// Given paths take precedence over discovered ones.
+    pub(crate) fn hash_hints(&self, discovered_paths: &BTreeMap<String, String>) -> HashHints {
+        let number = |part: Option<&str>| part?.parse::<u32>().ok();
+        let mut parts =
+            self.engine_version.iter().flat_map(|version| version.trim_start_matches('v').split('.'));
+        let release = number(parts.next()).zip(number(parts.next()));
+        let algorithm = self.hash_algorithm.as_ref().and_then(|name| name.parse().ok());
+        let is_sglang = self.engine == Some(Engine::Sglang) || algorithm == Some(Algorithm::Sglang);
+        let style = release
+            .filter(|_| !is_sglang)
+            .map(|it| if it < (0, 31) { KeyStyle::Bare } else { KeyStyle::Tagged });
+        let paths = discovered_paths.clone().into_iter().chain(self.lora_paths.clone().into_iter().flatten());
+        HashHints { algorithm, seed: self.hash_seed.clone(), style, adapter_paths: Arc::new(paths.collect()) }
     }
 
     /// Whether both lead to the same streams, read by the same rules.

@@ -34,6 +34,7 @@ pub(crate) struct Worker {
 #[derive(Debug)]
 struct Inner {
     view: WorkerView,
+    discovered_adapter_paths: BTreeMap<String, String>,
     task: Option<AbortHandle>,
     closed: bool,
 }
@@ -45,7 +46,8 @@ pub(crate) struct WorkerView {
     pub(crate) spec: WorkerSpec,
     /// By the rank that their sockets were expected to carry.
     pub(crate) slots: BTreeMap<u32, Slot>,
-    pub(crate) discovery_error: Option<String>,
+    /// Its kind, and its message.
+    pub(crate) discovery_error: Option<(&'static str, String)>,
 }
 
 #[derive(Clone, Debug)]
@@ -54,10 +56,26 @@ pub(crate) struct Slot {
     pub(crate) source: Option<Source>,
 }
 
+impl Inner {
+    fn pass_on_hints(&self) {
+        let hints = self.view.spec.hash_hints(&self.discovered_adapter_paths);
+        self.view.slots.values().for_each(|slot| slot.stream.set_hash_hints(hints.clone()));
+    }
+}
+
 impl Worker {
     pub(crate) fn new(name: &str, origin: Origin, spec: WorkerSpec, fleet: Arc<Fleet>) -> Self {
         let view = WorkerView { origin, spec, slots: BTreeMap::new(), discovery_error: None };
-        Self { name: name.to_owned(), fleet, inner: Mutex::new(Inner { view, task: None, closed: false }) }
+        Self {
+            name: name.to_owned(),
+            fleet,
+            inner: Mutex::new(Inner {
+                view,
+                discovered_adapter_paths: BTreeMap::new(),
+                task: None,
+                closed: false,
+            }),
+        }
     }
 
     pub(crate) fn view(&self) -> WorkerView {
@@ -70,12 +88,20 @@ impl Worker {
 
     /// Takes the new registration if it leads to the same streams.
     pub(crate) fn amend(&self, spec: &WorkerSpec) -> bool {
-        let view = &mut self.inner.lock().view;
+        let inner = &mut *self.inner.lock();
+        let view = &mut inner.view;
         let is_same = view.origin != Origin::DialIn && view.spec.follows_like(spec);
         if is_same {
             view.spec = spec.clone();
+            inner.pass_on_hints();
         }
         is_same
+    }
+
+    pub(crate) fn note_adapter_paths(&self, paths: BTreeMap<String, String>) {
+        let inner = &mut *self.inner.lock();
+        inner.discovered_adapter_paths = paths;
+        inner.pass_on_hints();
     }
 
     /// The task ends with the worker.
@@ -85,12 +111,16 @@ impl Worker {
 
     /// The stream in a slot, a new one unless it has this model already. `None` once the worker is gone.
     pub(crate) fn stream(&self, slot: u32, model: &str, source: Option<&Source>) -> Option<Arc<Stream>> {
-        let Inner { view, closed: false, .. } = &mut *self.inner.lock() else { return None };
+        let Inner { view, discovered_adapter_paths, closed: false, .. } = &mut *self.inner.lock() else {
+            return None;
+        };
         let stream = match view.slots.remove(&slot) {
             Some(Slot { stream, .. }) if stream.model() == model => stream,
             other => {
                 other.inspect(|old| self.fleet.close(&old.stream));
-                self.fleet.open(&self.name, slot, model, view.spec.options())
+                let stream = self.fleet.open(&self.name, slot, model, view.spec.options());
+                stream.set_hash_hints(view.spec.hash_hints(discovered_adapter_paths));
+                stream
             }
         };
         view.slots.insert(slot, Slot { stream: stream.clone(), source: source.cloned() });
@@ -106,9 +136,9 @@ impl Worker {
         slots.len()
     }
 
-    pub(crate) fn note_discovery(&self, error: Option<String>) {
+    pub(crate) fn note_discovery(&self, error: Option<(&'static str, String)>) {
         let before = std::mem::replace(&mut self.inner.lock().view.discovery_error, error.clone());
-        if let Some(cause) = error.filter(|error| before.as_ref() != Some(error)) {
+        if let Some((_, cause)) = error.filter(|error| before.as_ref() != Some(error)) {
             warn!(worker = self.name, cause, "discovery failed; trying again");
         }
     }

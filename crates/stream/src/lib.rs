@@ -3,6 +3,7 @@
 //! Receiving uses a small ZMTP client of our own, for reasons that `docs/architecture.md` gives.
 //! Publishing uses the `zeromq` crate.
 
+mod capture;
 mod endpoint;
 mod error;
 mod listener;
@@ -13,6 +14,7 @@ mod socket;
 mod subscriber;
 mod zmtp;
 
+pub use capture::{Capture, CaptureError, CaptureMeta, Recorded};
 pub use endpoint::{Endpoint, EndpointError};
 pub use error::LinkError;
 pub use listener::{Caller, Listener};

@@ -20,7 +20,8 @@ pub struct Mismatch {
     /// Its place in its event, from 0.
     pub block: usize,
     pub announced: u64,
-    pub computed: u64,
+    /// `None` in an event that does not say which of its blocks the hashes belong to.
+    pub computed: Option<u64>,
 }
 
 /// Shared by a stream and the verifier.
@@ -28,5 +29,7 @@ pub struct Mismatch {
 pub(super) struct Findings {
     /// The one that last fitted a block with extra keys.
     pub(super) style: KeyStyle,
+    /// Sparse and offload events leave extra keys out, which matters only on a stream that has any.
+    pub(super) has_shown_keys: bool,
     pub(super) report: HashReport,
 }

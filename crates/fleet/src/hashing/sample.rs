@@ -43,6 +43,9 @@ impl Sample {
                 ExtraKey::Opaque => blocks = blocks.min(block),
             }
         }
+        if !is_dense && stored.first_wide_token.is_some() {
+            return None;
+        }
         let hashes = if is_dense { &stored.hashes[..blocks] } else { stored.hashes };
         let lookahead_per_block =
             stored.lookahead.len().checked_div(stored.hashes.len()).filter(|_| is_dense);
@@ -76,7 +79,11 @@ impl Sample {
         self.block_size.is_multiple_of(unit).then(|| self.block_size / unit)
     }
 
-    /// Whether the event and the scheme give all that the engine hashed, so that a difference is a fault.
+    pub(super) fn links(&self, scheme: &Scheme) -> usize {
+        self.tokens.len() / scheme.saved.unit.unwrap_or(self.block_size)
+    }
+
+    /// Whether the keys that the event gives can be hashed as the engine did.
     pub(super) fn is_fully_known(&self, scheme: &Scheme, style: KeyStyle) -> bool {
         let adapter_is_known = match &self.adapter {
             None => true,
@@ -90,7 +97,7 @@ impl Sample {
         };
         let keys_are_placed =
             self.units_per_block(scheme) == Some(1) || self.keys.len() + self.lookahead.len() == 0;
-        self.is_dense && adapter_is_known && keys_are_placed
+        adapter_is_known && keys_are_placed
     }
 
     /// Starts a chain at the digest of its parent, or at the root.

@@ -63,7 +63,6 @@ pub(super) struct Job {
     pub(super) scheme: Arc<Scheme>,
     pub(super) findings: Arc<Mutex<Findings>>,
     pub(super) seq: u64,
-    /// Offload events lack extra keys, so there a difference proves nothing.
     pub(super) is_on_gpu: bool,
 }
 
@@ -106,8 +105,11 @@ pub(crate) struct Sampler {
 
 impl Sampler {
     pub(crate) fn new(queue: Arc<Queue>) -> Self {
-        let findings =
-            Arc::new(Mutex::new(Findings { style: KeyStyle::Tagged, report: HashReport::default() }));
+        let findings = Arc::new(Mutex::new(Findings {
+            style: KeyStyle::Tagged,
+            has_shown_keys: false,
+            report: HashReport::default(),
+        }));
         let (credit, sampled) = (BURST_BLOCKS * SAMPLING, Recent::new(REMEMBERED_BLOCKS));
         Self {
             queue,
@@ -178,6 +180,11 @@ impl Sampler {
             && self.scheme.as_ref().is_none_or(|it| it.saved.unit.is_none())
         {
             self.detect(stored);
+        }
+        if self.scheme.is_some()
+            && ({ stored.extra_keys }.next().is_some() || !stored.lookahead.is_empty() || stored.old_layout)
+        {
+            self.findings.lock().has_shown_keys = true;
         }
         let blocks = match self.queue.verification.mode {
             VerifyMode::All => usize::MAX,

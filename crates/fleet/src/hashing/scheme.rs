@@ -98,6 +98,6 @@ pub(super) fn detect(candidates: Vec<Scheme>, root: &Sample) -> Option<(Scheme, 
 
 impl Scheme {
     pub(super) fn adapter_path(&self, name: &str) -> Option<&str> {
-        self.adapter_paths.get(name).map(String::as_str)
+        self.adapter_paths.get(name).map(String::as_str).filter(|path| !path.is_empty())
     }
 }

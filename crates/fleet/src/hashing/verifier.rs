@@ -29,8 +29,8 @@ struct Attempt {
 #[derive(Clone, Copy)]
 struct Outcome {
     verified: usize,
-    /// What the next block's hash came out as.
-    instead: Option<u64>,
+    /// The next block was hashed and differs, with what it came out as if its place is known.
+    instead: Option<Option<u64>>,
 }
 
 /// Stores that continue one another, as one chain.
@@ -58,8 +58,11 @@ impl Verifier {
     }
 
     /// Checks all that is queued. A store waits for the round that gives its parent's digest.
-    pub fn drain(&mut self) {
+    /// Returns whether some stream has had its first mismatch.
+    pub fn drain(&mut self) -> bool {
         let jobs = std::mem::take(&mut *self.queue.jobs.lock()).0;
+        let mut unflagged: Vec<_> = jobs.iter().map(|job| job.findings.clone()).collect();
+        unflagged.retain(|findings| findings.lock().report.mismatched == 0);
         let mut waiting: Vec<_> = jobs.into_iter().map(|job| Attempt { job, first_try: None }).collect();
         while let runs = self.plan(&mut waiting)
             && !runs.is_empty()
@@ -71,6 +74,7 @@ impl Verifier {
         for Attempt { job, .. } in waiting {
             job.findings.lock().report.unverifiable += job.sample.hashes.len() as u64;
         }
+        unflagged.iter().any(|findings| findings.lock().report.mismatched > 0)
     }
 
     /// Takes the stores whose parent is known, or is the end of another that is taken.
@@ -141,13 +145,12 @@ impl Verifier {
         computed.clone().take(agreeing).for_each(|(hash, digest)| self.digests.insert(hash, digest));
         if sample.is_dense {
             let verified = agreeing / sample.units_per_block(scheme).unwrap_or(1);
-            return Outcome { verified, instead: computed.nth(agreeing).map(|(hash, _)| hash) };
+            return Outcome { verified, instead: computed.nth(agreeing).map(|(hash, _)| Some(hash)) };
         }
+        let is_whole = links.len() == sample.links(scheme);
         let computed: HashSet<_> = computed.map(|(hash, _)| hash).collect();
-        Outcome {
-            verified: sample.hashes.iter().filter(|&hash| computed.contains(hash)).count(),
-            instead: None,
-        }
+        let verified = sample.hashes.iter().take_while(|&hash| computed.contains(hash)).count();
+        Outcome { verified, instead: (is_whole && verified < sample.hashes.len()).then_some(None) }
     }
 }
 
@@ -166,7 +169,8 @@ fn conclude(Attempt { job, first_try }: Attempt, style: KeyStyle, outcome: Outco
         }
         None => outcome,
     };
-    let is_telling = job.is_on_gpu && sample.is_fully_known(&job.scheme, findings.style);
+    let has_all_keys = (job.is_on_gpu && sample.is_dense) || !findings.has_shown_keys;
+    let is_telling = has_all_keys && sample.is_fully_known(&job.scheme, findings.style);
     let mismatch = instead.filter(|_| is_telling).map(|computed| Mismatch {
         seq: job.seq,
         block: verified,

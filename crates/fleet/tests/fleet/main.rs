@@ -9,3 +9,4 @@ mod rig;
 mod simulation;
 mod snapshots;
 mod traces;
+mod verification;

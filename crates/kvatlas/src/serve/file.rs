@@ -57,7 +57,7 @@ fn as_flags(arg: &Arg, value: Value) -> anyhow::Result<Vec<String>> {
         let text = match item {
             Value::Boolean(flag) if takes("BOOL") => flag.to_string(),
             _ if takes("BOOL") => bail!("it must be true or false, without quotes"),
-            Value::Integer(number) if takes("COUNT") || takes("SIZE") => number.to_string(),
+            Value::Integer(number) if takes("COUNT") || takes("SIZE") || takes("SEED") => number.to_string(),
             _ if takes("COUNT") => bail!("it must be a whole number, without quotes"),
             Value::String(text) => text,
             other => bail!("it must be a string, but its type is {}", other.type_str()),

@@ -10,12 +10,13 @@ use anyhow::{Context, bail, ensure};
 use bytesize::ByteSize;
 use clap::builder::BoolishValueParser;
 use clap::{Arg, ArgAction, CommandFactory, Parser};
-use kvatlas_fleet::Limits;
+use kvatlas_fleet::{Limits, Verification, VerifyMode};
+use kvatlas_hash::BackendChoice;
 use kvatlas_server::{HttpUrl, Settings, WorkerSpec};
 use kvatlas_stream::Endpoint;
 use tracing::Level;
 
-use super::logging::Format;
+use crate::logging::Format;
 
 const MAX_THREADS: u64 = 256;
 const MIN_MEMORY: ByteSize = ByteSize::kib(64);
@@ -88,6 +89,18 @@ pub(crate) struct Flags {
     /// How long an unreachable stream keeps its blocks
     #[arg(long, value_name = "TIME", default_value = "5m", value_parser = parse_duration)]
     forget_after: Duration,
+
+    /// Check the engines' block hashes: off, sampled or all
+    #[arg(long, value_name = "MODE", default_value = "sampled")]
+    verify: VerifyMode,
+
+    /// Where they are checked: auto, cpu or gpu
+    #[arg(long, value_name = "BACKEND", default_value = "auto")]
+    hash_backend: BackendChoice,
+
+    /// A PYTHONHASHSEED to try for every worker. Repeatable
+    #[arg(long, value_name = "SEED", value_delimiter = ',')]
+    hash_seed: Vec<String>,
 
     /// Threads that serve the API. By default half of the cores, from 1 to 4
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u64).range(1..=MAX_THREADS))]
@@ -162,6 +175,8 @@ impl Flags {
                 silent_tier_age: self.silent_tier_age,
                 forget_after: self.forget_after,
             },
+            verification: Verification { mode: self.verify, seeds: self.hash_seed },
+            hash_backend: self.hash_backend,
             threads: NonZeroUsize::new(threads).unwrap_or(NonZeroUsize::MIN),
         })
     }

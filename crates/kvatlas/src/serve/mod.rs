@@ -2,7 +2,6 @@
 
 mod file;
 mod flags;
-mod logging;
 
 use std::cmp::Ordering;
 use std::process::ExitCode;
@@ -24,7 +23,7 @@ pub(crate) async fn run(flags: Flags, given: &ArgMatches) -> anyhow::Result<Exit
         Ordering::Less => flags.token = None,
         Ordering::Equal => {}
     }
-    logging::start(flags.log_level, flags.log_format);
+    crate::logging::start(flags.log_level, flags.log_format);
     for variable in flags::unknown_variables() {
         warn!(variable, "this variable is not a setting");
     }

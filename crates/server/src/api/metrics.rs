@@ -110,6 +110,14 @@ const COUNTERS: &[StreamMetric] = &[
     ("stream_restarts", "Restarts of the engine", |report| only(report.counters.restarts)),
     ("stream_stored_blocks", "Blocks announced", |report| only(report.counters.stored_blocks)),
     ("stream_removed_blocks", "Evictions announced", |report| only(report.counters.removed_blocks)),
+    ("stream_hash_checks", "Blocks whose hash was to be checked", |Report { hashes, .. }| {
+        let results = [
+            ("verified", hashes.verified),
+            ("mismatched", hashes.mismatched),
+            ("unverifiable", hashes.unverifiable),
+        ];
+        results.map(|(result, blocks)| (Some(("result", result)), blocks)).into()
+    }),
     ("stream_dropped_blocks", "Blocks that the engine holds and the index does not", |report| {
         let counters = &report.counters;
         let reasons = [
@@ -128,12 +136,18 @@ impl Collector for FleetMetrics {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
         let (workers, fleet) = (self.0.workers(), &self.0.fleet);
         let views: Vec<_> = workers.iter().map(|worker| worker.view()).collect();
+        let slots = || views.iter().flat_map(|view| &view.slots);
         for (name, help, value) in [
             ("workers", "Workers known", workers.len()),
             (
                 "undiscovered_workers",
                 "Workers whose HTTP routes did not tell what was asked",
                 views.iter().filter(|view| view.discovery_error.is_some()).count(),
+            ),
+            (
+                "streams_hashing_differently",
+                "Streams that give equal blocks other hashes than a sibling",
+                slots().filter_map(|(_, slot)| fleet.sibling_with_other_hashes(&slot.stream)).count(),
             ),
             ("index_bytes", "Heap that all blocks take, at most", fleet.memory_bytes()),
             ("index_limit_bytes", "The memory limit", fleet.limits().memory_bytes),
@@ -145,9 +159,21 @@ impl Collector for FleetMetrics {
                 MetricType::Gauge,
             )?)?;
         }
-        let slots = views.iter().flat_map(|view| &view.slots);
+        let hashing = *self.0.hashing.lock();
+        for (name, help, value) in [
+            ("cpu_hashed_blocks", "Blocks that verification hashed on the CPU", hashing.cpu_blocks),
+            ("gpu_hashed_blocks", "Blocks that verification hashed on the GPU", hashing.gpu_blocks),
+            ("gpu_errors", "Device errors, after which the CPU took over", hashing.device_errors),
+        ] {
+            ConstCounter::new(value).encode(encoder.encode_descriptor(
+                name,
+                help,
+                None,
+                MetricType::Counter,
+            )?)?;
+        }
         let reports: Vec<_> =
-            slots.map(|(number, slot)| (number.to_string(), slot, slot.stream.report())).collect();
+            slots().map(|(number, slot)| (number.to_string(), slot, slot.stream.report())).collect();
         for (kind, table) in [(MetricType::Gauge, GAUGES), (MetricType::Counter, COUNTERS)] {
             for (name, help, samples) in table {
                 let mut family = encoder.encode_descriptor(name, help, None, kind)?;

@@ -8,7 +8,7 @@ use axum::body::Body;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
-use kvatlas_fleet::Report;
+use kvatlas_fleet::{Fleet, Report};
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -50,6 +50,12 @@ struct WorkerRow {
     caveats: BTreeMap<&'static str, &'static str>,
     /// Why the stream is not connected, or else what was last lost and why replay fails.
     error: Option<String>,
+    /// `request_failed`, `no_route`, `events_off`, `no_model` or `unusable_answer`.
+    discovery_fault: Option<&'static str>,
+    /// Losses that made it forget its blocks.
+    gaps: u64,
+    unreadable_batches: u64,
+    hashes: Hashes,
     /// The event socket in use.
     events: Option<String>,
     /// The replay socket in use.
@@ -58,8 +64,23 @@ struct WorkerRow {
     registration: WorkerSpec,
 }
 
-fn rows(worker: &Worker) -> Vec<WorkerRow> {
+/// Counts are in blocks.
+#[derive(Clone, Default, Serialize, ToSchema)]
+struct Hashes {
+    /// Null until it is detected or given.
+    algorithm: Option<&'static str>,
+    seed: Option<String>,
+    verified: u64,
+    mismatched: u64,
+    unverifiable: u64,
+    first_mismatched_batch: Option<u64>,
+    /// A worker of the same model that gives equal blocks other hashes.
+    differ_from: Option<String>,
+}
+
+fn rows(worker: &Worker, fleet: &Fleet) -> Vec<WorkerRow> {
     let view = worker.view();
+    let (discovery_fault, discovery_error) = view.discovery_error.unzip();
     let undiscovered = WorkerRow {
         name: worker.name.clone(),
         rank: 0,
@@ -71,7 +92,11 @@ fn rows(worker: &Worker) -> Vec<WorkerRow> {
         offloaded_blocks: 0,
         orphan_blocks: 0,
         caveats: BTreeMap::new(),
-        error: view.discovery_error.clone(),
+        error: discovery_error.clone(),
+        discovery_fault,
+        gaps: 0,
+        unreadable_batches: 0,
+        hashes: Hashes::default(),
         events: None,
         replay: None,
         origin: view.origin,
@@ -88,8 +113,11 @@ fn rows(worker: &Worker) -> Vec<WorkerRow> {
             orphan_blocks,
             caveats,
             error,
+            counters,
+            hashes,
             ..
         } = stream.report();
+        let (algorithm, seed) = hashes.scheme.unzip();
         WorkerRow {
             rank,
             model: Some(stream.model().to_owned()),
@@ -100,7 +128,18 @@ fn rows(worker: &Worker) -> Vec<WorkerRow> {
             offloaded_blocks,
             orphan_blocks,
             caveats: caveats.iter().map(|caveat| (caveat.name(), caveat.explanation())).collect(),
-            error: error.or(view.discovery_error.clone()),
+            error: error.or(discovery_error.clone()),
+            gaps: counters.gaps,
+            unreadable_batches: counters.unreadable_batches,
+            hashes: Hashes {
+                algorithm: algorithm.map(|it| it.name()),
+                seed: seed.filter(|seed| !seed.is_empty()),
+                verified: hashes.verified,
+                mismatched: hashes.mismatched,
+                unverifiable: hashes.unverifiable,
+                first_mismatched_batch: hashes.first_mismatch.map(|it| it.seq),
+                differ_from: fleet.sibling_with_other_hashes(stream).map(|other| other.worker().to_owned()),
+            },
             events: source.as_ref().map(|source| source.events.to_string()),
             replay: source.as_ref().and_then(|source| Some(source.replay.as_ref()?.to_string())),
             ..undiscovered.clone()
@@ -112,7 +151,14 @@ fn rows(worker: &Worker) -> Vec<WorkerRow> {
 /// List every stream.
 #[utoipa::path(get, path = "/v1/workers", responses((status = 200, description = "By name", body = WorkerList), ApiError))]
 pub(super) async fn list(State(shared): State<Arc<Shared>>) -> Json<WorkerList> {
-    Json(WorkerList { workers: shared.registry.workers().iter().flat_map(|worker| rows(worker)).collect() })
+    Json(WorkerList {
+        workers: shared
+            .registry
+            .workers()
+            .iter()
+            .flat_map(|worker| rows(worker, &shared.registry.fleet))
+            .collect(),
+    })
 }
 
 /// Register a worker.
@@ -127,7 +173,7 @@ pub(super) async fn register(
 ) -> Result<Json<WorkerList>, ApiError> {
     let spec = parse_object(&shared.bodies.read(body, MAX_SPEC_BYTES).await?)?;
     match shared.registry.register(&text_of(name)?, Origin::Api, spec) {
-        Ok(worker) => Ok(Json(WorkerList { workers: rows(&worker) })),
+        Ok(worker) => Ok(Json(WorkerList { workers: rows(&worker, &shared.registry.fleet) })),
         Err(refusal @ Refusal::Full) => Err(Code::TooManyWorkers.with(refusal)),
         Err(refusal) => Err(Code::InvalidRequest.with(refusal)),
     }

@@ -30,7 +30,8 @@ pub(crate) struct Plan {
 pub(crate) struct ModelNames {
     pub(crate) model: String,
     pub(crate) aliases: Vec<String>,
-    pub(crate) adapters: Vec<String>,
+    /// With their paths.
+    pub(crate) adapters: BTreeMap<String, String>,
 }
 
 type Sources = BTreeMap<u32, Source>;
@@ -51,6 +52,18 @@ pub(crate) enum DiscoveryError {
     Endpoint(#[from] EndpointError),
     #[error("what the engine reports cannot be used: {0}")]
     Spec(#[from] SpecError),
+}
+
+impl DiscoveryError {
+    pub(crate) fn kind(&self) -> &'static str {
+        match self {
+            Self::Request { .. } => "request_failed",
+            Self::NoRoute => "no_route",
+            Self::EventsOff => "events_off",
+            Self::NoModel => "no_model",
+            Self::Endpoint(_) | Self::Spec(_) => "unusable_answer",
+        }
+    }
 }
 
 /// Asks the engine for what the registration leaves out, and nothing if it is complete.
@@ -91,6 +104,7 @@ struct ModelList {
 struct ModelCard {
     id: String,
     parent: Option<String>,
+    root: Option<String>,
 }
 
 impl EngineApi<'_> {
@@ -117,7 +131,7 @@ impl EngineApi<'_> {
         Ok(ModelNames {
             model,
             aliases: bases.collect(),
-            adapters: adapters.into_iter().map(|card| card.id).collect(),
+            adapters: adapters.into_iter().map(|card| (card.id, card.root.unwrap_or_default())).collect(),
         })
     }
 

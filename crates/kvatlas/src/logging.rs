@@ -8,12 +8,12 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
-pub(super) enum Format {
+pub(crate) enum Format {
     Text,
     Json,
 }
 
-pub(super) fn start(level: Level, format: Format) {
+pub(crate) fn start(level: Level, format: Format) {
     // What libraries log below warnings may hold the bytes of a request.
     let targets = Targets::new().with_default(level.min(Level::WARN)).with_target("kvatlas", level);
     let lines =

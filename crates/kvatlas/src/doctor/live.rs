@@ -1,0 +1,137 @@
+//! Examining a running service, or an engine through a service of our own.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use kvatlas_server::{HttpUrl, Service};
+use reqwest::{Client, RequestBuilder, StatusCode, redirect};
+use serde::Deserialize;
+use serde_json::Value;
+use tokio::task::JoinSet;
+
+use super::symptoms::{Row, SAME_TOKENS};
+use super::{Diagnosis, Finding, Prompt};
+use crate::playback::HashFlags;
+
+const TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_ANSWER_BYTES: usize = 64 << 20;
+
+#[derive(Deserialize)]
+struct WorkerList {
+    workers: Vec<Row>,
+}
+
+struct Api {
+    client: Client,
+    url: String,
+    token: Option<String>,
+}
+
+pub(super) async fn examine(
+    url: &HttpUrl,
+    token: Option<String>,
+    wait: Duration,
+    hashes: HashFlags,
+    prompt: Option<Prompt>,
+) -> Result<Diagnosis> {
+    let client = Client::builder().no_proxy().redirect(redirect::Policy::none()).timeout(TIMEOUT).build()?;
+    // Without the token, which an engine must not be sent.
+    let (status, body) = fetch(client.get(format!("{url}/v1/workers"))).await?;
+    let answer: Value = serde_json::from_slice(&body).unwrap_or_default();
+    if (status.is_success() && answer["workers"].is_array()) || answer["error"]["code"] == "unauthorized" {
+        return Api { client, url: url.to_string(), token }.examine(prompt).await;
+    }
+    let settings = crate::serve::Flags::parse_alone(&["--listen=127.0.0.1:0".into(), "--verify=all".into()])?;
+    let service =
+        Service::start(settings.into_settings(vec![(url.to_string(), hashes.spec_for(url))])?).await?;
+    tokio::time::sleep(wait).await;
+    Api { client, url: format!("http://{}", service.address()), token: None }.examine(prompt).await
+}
+
+async fn fetch(request: RequestBuilder) -> Result<(StatusCode, Vec<u8>)> {
+    let (mut response, mut body) = (request.send().await?, Vec::new());
+    while let Some(chunk) = response.chunk().await? {
+        body.extend_from_slice(&chunk);
+        ensure!(
+            body.len() <= MAX_ANSWER_BYTES,
+            "{} answers with more than {MAX_ANSWER_BYTES} bytes",
+            response.url()
+        );
+    }
+    Ok((response.status(), body))
+}
+
+impl Api {
+    async fn call(&self, request: RequestBuilder) -> Result<Value> {
+        let (status, body) =
+            fetch(self.token.iter().fold(request, |request, token| request.bearer_auth(token))).await?;
+        let answer: Value = serde_json::from_slice(&body).context("the answer is not JSON")?;
+        match status {
+            StatusCode::OK => Ok(answer),
+            StatusCode::UNAUTHORIZED => bail!("{} needs its token; give --token or KVATLAS_TOKEN", self.url),
+            _ => bail!("the service answers {status}: {}", answer["error"]["message"]),
+        }
+    }
+
+    async fn examine(&self, prompt: Option<Prompt>) -> Result<Diagnosis> {
+        let list = self.call(self.client.get(format!("{}/v1/workers", self.url))).await?;
+        let WorkerList { workers: rows } = serde_json::from_value(list)?;
+        let mut findings: Vec<_> = rows.iter().flat_map(Row::findings).collect();
+        if rows.is_empty() {
+            let fix = "give --worker or --events-listen, or PUT /v1/workers/NAME";
+            findings.push(Finding::new("no_workers", "no worker is registered", fix));
+        }
+        // An engine that has stored a block has prefix caching on.
+        let silent = rows.iter().filter(|row| row.block_size.is_none());
+        let engines: BTreeSet<_> =
+            silent.filter_map(|row| Some((row.name.clone(), row.registration.url.clone()?))).collect();
+        let probes: JoinSet<_> =
+            engines.into_iter().map(|(name, url)| probe(self.client.clone(), name, url)).collect();
+        findings.extend(probes.join_all().await.into_iter().flatten());
+        if let Some(prompt) = prompt {
+            findings.extend(self.try_prompt(prompt, &rows).await?);
+        }
+        findings.sort_by(|a, b| a.worker.cmp(&b.worker));
+        Ok((rows.len(), findings))
+    }
+
+    /// The index holds no tokens, so it can name only the block.
+    async fn try_prompt(&self, mut prompt: Prompt, rows: &[Row]) -> Result<Option<Finding>> {
+        let Some(any) = rows.iter().find(|row| row.model.is_some()) else { return Ok(None) };
+        prompt.other_fields.entry("model").or_insert(any.model.clone().into());
+        let answer = self.call(self.client.post(format!("{}/v1/score", self.url)).json(&prompt)).await?;
+        let (best, length) = (&answer["scores"][0], prompt.token_ids.len());
+        let cached = best["cached_tokens"].as_u64().unwrap_or(0) as usize;
+        let row = rows.iter().find(|row| best["worker"] == *row.name).unwrap_or(any);
+        let end = cached.saturating_add(row.block_size.unwrap_or(1));
+        let cause = format!(
+            "{cached} of the prompt's {length} tokens hit: no worker has tokens {cached} to {}, so the prompt differs \
+             there from what was stored, or that block was evicted",
+            end.saturating_sub(1)
+        );
+        Ok((end < length).then(|| Finding::new("prompt_diverges", cause, SAME_TOKENS)))
+    }
+}
+
+/// Whether the engine says that prefix caching is off.
+async fn probe(client: Client, worker: String, url: String) -> Option<Finding> {
+    let page =
+        async |route| fetch(client.get(format!("{url}{route}"))).await.map(|it| it.1).unwrap_or_default();
+    let is_off = |line: &str| {
+        line.starts_with("vllm:cache_config_info") && line.contains("enable_prefix_caching=\"False\"")
+    };
+    let fix = if String::from_utf8_lossy(&page("/metrics").await).lines().any(is_off) {
+        "start vLLM with --enable-prefix-caching"
+    } else if serde_json::from_slice::<Value>(&page("/server_info").await).ok()?["disable_radix_cache"]
+        == true
+    {
+        "start SGLang without --disable-radix-cache"
+    } else {
+        return None;
+    };
+    Some(Finding {
+        worker: Some(worker),
+        ..Finding::new("prefix_caching_off", "the engine caches no prefixes", fix)
+    })
+}

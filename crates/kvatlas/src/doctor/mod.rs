@@ -1,0 +1,97 @@
+//! `kvatlas doctor`: why scores are low, and what to change.
+
+mod capture;
+mod live;
+mod symptoms;
+
+use std::io::{Write, stdout};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::playback::HashFlags;
+
+#[derive(clap::Args)]
+pub(crate) struct Flags {
+    /// The URL of a running kvatlas or of an engine, or a capture
+    #[arg(default_value = "http://127.0.0.1:8080")]
+    target: String,
+
+    /// A prompt that should hit, as a JSON array of token ids or a body for /v1/score
+    #[arg(long, value_name = "FILE")]
+    prompt: Option<PathBuf>,
+
+    /// The service's bearer token
+    #[arg(long, env = "KVATLAS_TOKEN", hide_env_values = true)]
+    token: Option<String>,
+
+    /// How long to listen to an engine
+    #[arg(long, value_name = "TIME", default_value = "3s", value_parser = humantime::parse_duration)]
+    wait: Duration,
+
+    #[command(flatten)]
+    hashes: HashFlags,
+
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    code: String,
+    worker: Option<String>,
+    cause: String,
+    fix: &'static str,
+}
+
+impl Finding {
+    fn new(code: &str, cause: impl Into<String>, fix: &'static str) -> Self {
+        Self { code: code.to_owned(), worker: None, cause: cause.into(), fix }
+    }
+}
+
+/// How many streams were looked at, and what was found.
+type Diagnosis = (usize, Vec<Finding>);
+
+/// A body for `/v1/score`, which may lack its model.
+#[derive(Deserialize, Serialize)]
+struct Prompt {
+    token_ids: Vec<u32>,
+    #[serde(flatten)]
+    other_fields: serde_json::Map<String, Value>,
+}
+
+fn read_prompt(path: &Path) -> Result<Prompt> {
+    let json: Value = serde_json::from_str(std::fs::read_to_string(path)?.trim_start_matches('\u{feff}'))?;
+    Ok(serde_path_to_error::deserialize(if json.is_array() { json!({"token_ids": json}) } else { json })?)
+}
+
+pub(crate) async fn run(flags: Flags) -> Result<ExitCode> {
+    let read = |path: &Path| read_prompt(path).with_context(|| format!("cannot read --prompt {path:?}"));
+    let prompt = flags.prompt.as_deref().map(read).transpose()?;
+    let (streams, findings) = if flags.target.contains("://") {
+        live::examine(&flags.target.parse()?, flags.token, flags.wait, flags.hashes, prompt).await?
+    } else {
+        capture::examine(Path::new(&flags.target), flags.hashes, prompt)?
+    };
+    let mut out = stdout().lock();
+    if flags.json {
+        writeln!(out, "{}", json!({"streams": streams, "findings": findings}))?;
+    } else {
+        for Finding { code, worker, cause, fix } in &findings {
+            let worker = worker.as_ref().map(|name| format!(" on {name:?}")).unwrap_or_default();
+            writeln!(
+                out,
+                "{code}{worker}\n  Cause: {}\n  Fix:   {fix}\n",
+                cause.replace(char::is_control, " ")
+            )?;
+        }
+        writeln!(out, "Streams examined: {streams}. Findings: {}.", findings.len())?;
+    }
+    Ok(if findings.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}

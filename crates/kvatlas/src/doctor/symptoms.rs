@@ -1,0 +1,150 @@
+//! From what is known of a stream to causes and their fixes.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use super::Finding;
+
+const TURN_EVENTS_ON: &str = r#"start the engine with --kv-events-config '{"enable_kv_cache_events":true,"publisher":"zmq","endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5657"}' (SGLang: without the first key)"#;
+const BIND_OR_LISTEN: &str = r#"set "endpoint":"tcp://*:PORT" in --kv-events-config, since an engine dials any other address; or let it dial kvatlas with --events-listen"#;
+const ADD_REPLAY: &str = r#"add "replay_endpoint":"tcp://*:5657" to --kv-events-config, and `replay` to a worker that is not discovered"#;
+pub(super) const SAME_TOKENS: &str = "give kvatlas the engine's own tokens: compare with its /tokenize, and check the chat template, BOS, adapter and salt";
+
+/// The fields of a row of `GET /v1/workers` that matter here.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Row {
+    pub(super) name: String,
+    pub(super) model: Option<String>,
+    pub(super) state: String,
+    pub(super) block_size: Option<usize>,
+    pub(super) caveats: BTreeMap<String, String>,
+    pub(super) error: Option<String>,
+    pub(super) discovery_fault: Option<String>,
+    pub(super) events: Option<String>,
+    pub(super) replay: Option<String>,
+    pub(super) gaps: u64,
+    pub(super) unreadable_batches: u64,
+    pub(super) hashes: Hashes,
+    pub(super) registration: Registration,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Hashes {
+    pub(super) mismatched: u64,
+    pub(super) first_mismatched_batch: Option<u64>,
+    pub(super) differ_from: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Registration {
+    pub(super) url: Option<String>,
+}
+
+impl Row {
+    pub(super) fn findings(&self) -> Vec<Finding> {
+        let caveats =
+            self.caveats.iter().filter_map(|(name, why)| Some(Finding::new(name, why, fix_for(name)?)));
+        let findings =
+            [self.link(), self.replay(), self.layout(), self.losses(), self.mismatch(), self.seeds()];
+        let about_it = |finding| Finding { worker: Some(self.name.clone()), ..finding };
+        findings.into_iter().flatten().chain(caveats).map(about_it).collect()
+    }
+
+    fn link(&self) -> Option<Finding> {
+        let error = self.error.as_ref()?;
+        Some(match (self.state.as_str(), self.discovery_fault.as_deref()) {
+            (_, Some("events_off")) => {
+                Finding::new("events_off", "the engine publishes no KV events", TURN_EVENTS_ON)
+            }
+            (_, Some(_)) => Finding::new(
+                "discovery_failed",
+                error,
+                "check the worker's `url`, or give its `events` and `model`",
+            ),
+            ("connecting", _) if error.contains("refused") => Finding::new(
+                "nobody_bound",
+                format!("{error}; if the engine is running and has events on, both sides are dialling"),
+                BIND_OR_LISTEN,
+            ),
+            ("connecting" | "down", _) => Finding::new(
+                "unreachable",
+                error,
+                "check that the engine is running and that its event port is open",
+            ),
+            _ => return None,
+        })
+    }
+
+    fn replay(&self) -> Option<Finding> {
+        let cause = "there is no replay socket, so a late start or a lost batch cannot be made good";
+        (self.events.is_some() && self.replay.is_none()).then(|| Finding::new("no_replay", cause, ADD_REPLAY))
+    }
+
+    fn layout(&self) -> Option<Finding> {
+        let cause = format!(
+            "some batches or events cannot be read: {}",
+            self.error.as_deref().unwrap_or("see the metrics")
+        );
+        let fix =
+            "check that the port carries KV events; if it does, this engine release needs a newer kvatlas";
+        let is_unread = self.unreadable_batches > 0 || self.caveats.contains_key("skipped_events");
+        is_unread.then(|| Finding::new("unknown_layout", cause, fix))
+    }
+
+    fn losses(&self) -> Option<Finding> {
+        let cause =
+            format!("scores are lower bounds: {}", self.error.as_deref().unwrap_or("blocks were dropped"));
+        (self.state == "partial").then(|| match self.gaps {
+            0 => Finding::new(
+                "partial",
+                cause,
+                "start kvatlas with --state-dir or --peer, or raise buffer_steps",
+            ),
+            gaps => Finding::new(
+                "gaps",
+                format!("{cause} (gaps: {gaps})"),
+                "give the engine a replay_endpoint, and raise hwm and buffer_steps in --kv-events-config",
+            ),
+        })
+    }
+
+    fn mismatch(&self) -> Option<Finding> {
+        let (count, seq) = (self.hashes.mismatched, self.hashes.first_mismatched_batch?);
+        let cause = format!(
+            "hashes do not follow from their blocks' tokens (blocks: {count}; the first in batch {seq})"
+        );
+        let fix = "check `hash_algorithm`, `hash_seed` and `lora_paths`; vLLM before 0.17 leaves salts and media out of events";
+        Some(Finding::new("hash_mismatch", cause, fix))
+    }
+
+    fn seeds(&self) -> Option<Finding> {
+        let other = self.hashes.differ_from.as_ref()?;
+        let cause =
+            format!("it hashes equal blocks otherwise than {other:?}, so they cannot share or heal caches");
+        let fix = "give every engine the same PYTHONHASHSEED and --prefix-caching-hash-algo";
+        Some(Finding::new("differing_seeds", cause, fix))
+    }
+}
+
+/// `None` for those that are chosen, or that another finding covers.
+fn fix_for(caveat: &str) -> Option<&'static str> {
+    Some(match caveat {
+        "repeats_ignored" | "skipped_events" => return None,
+        "old_layout" | "numbered_adapter" => "upgrade the engine: vLLM from 0.20, SGLang from 0.5.20",
+        "no_full_attention" | "unknown_hit_rule" => {
+            "set PYTHONHASHSEED on the engine, and give it as --hash-seed"
+        }
+        "mixed_ranks" => "give each rank its own endpoint, and set `ranks`",
+        "replay_unanswered" => {
+            "check that the replay port is the engine's replay_endpoint, and that it is open"
+        }
+        "memory_limit" => "raise --memory-limit",
+        "tier_expired" => "raise --silent-tier-blocks or --silent-tier-age",
+        "unplaced_blocks" => "turn on self_describing_kv_events in the offloading connector, or start warm",
+        _ => "see docs/accuracy.md",
+    })
+}
