@@ -66,8 +66,12 @@ fn a_service_is_told_of_gaps_layouts_and_prompts() {
 fn a_capture_shows_mismatches_seeds_and_the_token_at_which_a_prompt_differs() {
     let mut lines = trace(BASIC);
     let path = |file: &tempfile::NamedTempFile| file.path().to_str().unwrap().to_owned();
-    let (sound, mut tokens) = (file_of(&lines), lines[1]["token_ids"].clone());
+    let (sound, mut tokens) = (file_of(&lines[..3]), lines[1]["token_ids"].clone());
     expect(&[&path(&sound)], &[], "");
+    let asked = |prompt: Value| file_of(&[prompt]);
+    expect(&[&path(&sound), "--prompt", &path(&asked(json!(tokens.as_array().unwrap()[..33])))], &[], "");
+    let salted = asked(json!({"token_ids": tokens, "cache_salt": "s"}));
+    expect(&[&path(&sound), "--prompt", &path(&salted)], &["prompt_misses"], "only 0 hit");
     let stored = std::mem::replace(&mut tokens[21], 999_999.into());
     let words = format!("token 21 (from 0) of the prompt is 999999, but line 3 stored {stored} there");
     expect(&[&path(&sound), "--prompt", &path(&file_of(&[tokens]))], &["prompt_diverges"], &words);

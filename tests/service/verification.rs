@@ -77,6 +77,15 @@ fn the_first_bad_block_is_pointed_at_even_if_it_is_the_very_first() {
 }
 
 #[test]
+fn the_line_is_right_although_sequence_numbers_repeat_after_a_restart() {
+    let (first, mut second) = (trace(BASIC), trace("plain/vllm-0.29.0-basic"));
+    let line = first.len() + alter(&mut second, 20);
+    let lines = [first, second].concat();
+    let result = report(&["verify", file_of(&lines).path().to_str().unwrap()]).1;
+    assert_eq!(result["first_mismatch"]["line"], line);
+}
+
+#[test]
 fn unreadable_input_and_a_missing_gpu_are_named() {
     for (line, words) in [
         (json!({"kind": "message", "frames": ["?"]}), "line 1: `frames`"),

@@ -2,38 +2,39 @@
 
 use std::sync::Arc;
 
+use kvatlas_hash::Algorithm;
+
 use crate::{Fleet, Stream};
 
+/// How many siblings a stream is compared with.
+const JURY: usize = 6;
+
 impl Fleet {
-    /// A stream of the same model that gives equal blocks other hashes. That takes nothing from
-    /// scores, but the two can share no offloaded block and cannot heal each other.
+    /// A stream of the same model that gives equal blocks other hashes, as most of those compared do.
+    /// That takes nothing from scores, but they can share no offloaded block and cannot heal each other.
     pub fn sibling_with_other_hashes(&self, stream: &Stream) -> Option<Arc<Stream>> {
         let models = self.models.read();
-        let streams = &models.get(stream.model())?.streams;
-        let (scheme, shared_root) = {
-            let ledger = &stream.inner.read().ledger;
-            (
-                ledger.sampler.report().scheme,
-                ledger.cache.holding.as_ref().and_then(|holding| holding.shared_root()),
-            )
-        };
-        // Seeds that are random cannot be named, but show in a block that both have.
-        let by_block = shared_root.and_then(|(holder, key, hash)| {
-            let (other, mut hashes) = (streams.get(holder.0 as usize)?, Vec::new());
+        let streams = &models.get(stream.model()).filter(|_| stream.state().is_scored())?.streams;
+        let scheme_of = |stream: &Stream| stream.inner.read().ledger.sampler.report().scheme;
+        let scheme = scheme_of(stream);
+        let shared_root = stream.inner.read().ledger.cache.holding.as_ref().and_then(|it| it.shared_root());
+        let is_sglang = |scheme: &Option<(Algorithm, String)>| matches!(scheme, Some((Algorithm::Sglang, _)));
+        let differs = |other: &Stream| {
+            let theirs = scheme_of(other);
+            if !other.state().is_scored() || is_sglang(&theirs) != is_sglang(&scheme) {
+                return None;
+            }
+            if scheme.is_some() && theirs.is_some() {
+                return Some(scheme != theirs);
+            }
+            // Seeds that are random cannot be named, but show in a block that both have.
+            let ((key, hash), mut hashes) = (shared_root?, Vec::new());
             let held = other.inner.read().ledger.cache.holding.as_ref()?.trace(&[key], &mut hashes);
-            (held == 1 && hashes != [hash]).then_some(other)
-        });
-        let by_name = || {
-            let scheme = scheme?;
-            let mut others =
-                streams.iter().map(|(_, other)| other).filter(|other| other.holder != stream.holder);
-            let (other, theirs) =
-                others.find_map(|it| Some((it, it.inner.read().ledger.sampler.report().scheme?)))?;
-            (scheme != theirs).then_some(other)
+            (held == 1).then(|| hashes != [hash])
         };
-        by_block
-            .or_else(by_name)
-            .filter(|other| other.state().is_scored() && stream.state().is_scored())
-            .cloned()
+        let others = streams.iter().map(|(_, other)| other).filter(|other| other.holder != stream.holder);
+        let verdicts = others.take(16 * JURY).filter_map(|other| Some((other, differs(other)?)));
+        let (different, alike): (Vec<_>, Vec<_>) = verdicts.take(JURY).partition(|verdict| verdict.1);
+        different.first().filter(|_| different.len() > alike.len()).map(|verdict| verdict.0.clone())
     }
 }

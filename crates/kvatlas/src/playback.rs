@@ -36,6 +36,10 @@ pub(crate) struct HashFlags {
 }
 
 impl HashFlags {
+    pub(crate) fn are_given(&self) -> bool {
+        self.hash_algorithm.is_some() || self.hash_seed.is_some() || !self.lora_path.is_empty()
+    }
+
     pub(crate) fn spec_for(self, url: &HttpUrl) -> WorkerSpec {
         WorkerSpec {
             url: Some(url.clone()),
@@ -63,7 +67,7 @@ pub(crate) struct Playback {
 
 pub(crate) struct Track {
     pub(crate) stream: Arc<Stream>,
-    /// The first line of each sequence number.
+    /// The line of each batch, by its ordinal.
     lines: BTreeMap<u64, usize>,
 }
 
@@ -80,7 +84,7 @@ impl Playback {
             let verification = Verification { mode, seeds: capture.meta.hash_seed.iter().cloned().collect() };
             Fleet::verifying(Limits { memory_bytes: usize::MAX, ..Limits::default() }, verification)
         };
-        let scouted = play(&capture, &fleet(VerifyMode::Off), |_| given.clone(), || ())?;
+        let scouted = play(&capture, &fleet(VerifyMode::All), |_| given.clone(), || ())?;
         let hints = |key: &StreamKey| {
             let report = scouted[key].stream.report();
             let recorded = capture.meta.hash_algo.as_ref().and_then(|name| name.parse().ok());
@@ -92,7 +96,7 @@ impl Playback {
             };
             HashHints {
                 algorithm: given.algorithm.or(algorithm),
-                seed: seed.or(given.seed.clone()),
+                seed: given.seed.clone().or(seed),
                 ..given.clone()
             }
         };
@@ -111,7 +115,7 @@ impl Playback {
     pub(crate) fn first_mismatch(&self) -> Option<(usize, Mismatch)> {
         let of_track = |track: &Track| {
             let mismatch = track.stream.report().hashes.first_mismatch?;
-            Some((*track.lines.get(&mismatch.seq)?, mismatch))
+            Some((*track.lines.get(&mismatch.ordinal)?, mismatch))
         };
         self.tracks.values().filter_map(of_track).min_by_key(|(line, _)| *line)
     }
@@ -141,7 +145,7 @@ fn play(
         let signal =
             message.map_or(Signal::Malformed, |it| Signal::Live { seq: it.seq, payload: it.payload });
         fleet.handle(&track.stream, signal, now);
-        message.map(|message| track.lines.entry(message.seq).or_insert(recorded.line));
+        track.lines.entry(track.stream.report().counters.batches).or_insert(recorded.line);
         ensure!(tracks.len() <= MAX_STREAMS, "the capture has more than {MAX_STREAMS} streams");
         after_each();
     }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Context;
-use kvatlas_fleet::{HashReport, Mismatch};
+use kvatlas_fleet::{Caveat, HashReport, Mismatch};
 use kvatlas_hash::{Backend, BackendChoice};
 use serde_json::json;
 
@@ -47,10 +47,16 @@ pub(crate) fn run(flags: Flags) -> anyhow::Result<ExitCode> {
     for error in reports.iter().filter_map(|report| report.error.as_ref()) {
         writeln!(stderr(), "warning: {error}; kvatlas doctor says more")?;
     }
+    if reports.iter().any(|it| it.hashes.mismatched > 0 && it.caveats.contains(&Caveat::OldLayout)) {
+        writeln!(
+            stderr(),
+            "warning: before vLLM 0.17, events omit salts and media, so such blocks mismatch too"
+        )?;
+    }
 
     let mut out = stdout().lock();
     if flags.json {
-        let first = first.map(|(line, Mismatch { seq, block, announced, computed })| {
+        let first = first.map(|(line, Mismatch { seq, block, announced, computed, .. })| {
             json!({"line": line, "seq": seq, "block": block, "announced": announced, "computed": computed})
         });
         let result = json!({
@@ -68,7 +74,7 @@ pub(crate) fn run(flags: Flags) -> anyhow::Result<ExitCode> {
             )?,
         }
         writeln!(out, "{verified} blocks verified, {mismatched} mismatched, {unverifiable} unverifiable")?;
-        if let Some((line, Mismatch { seq, block, announced, computed })) = first {
+        if let Some((line, Mismatch { seq, block, announced, computed, .. })) = first {
             writeln!(out, "First mismatch: line {line}, batch {seq}, block {block} of its event (from 0).")?;
             let computed = computed.map_or("something else".into(), |hash| hash.to_string());
             writeln!(out, "It is announced as {announced}, but its content hashes to {computed}.")?;

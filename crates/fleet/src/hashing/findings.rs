@@ -17,6 +17,8 @@ pub struct HashReport {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Mismatch {
     pub seq: u64,
+    /// How many batches the stream had had with this one. Unlike `seq`, it survives restarts.
+    pub ordinal: u64,
     /// Its place in its event, from 0.
     pub block: usize,
     pub announced: u64,
@@ -31,5 +33,7 @@ pub(super) struct Findings {
     pub(super) style: KeyStyle,
     /// Sparse and offload events leave extra keys out, which matters only on a stream that has any.
     pub(super) has_shown_keys: bool,
+    /// Without one, no event need show the keys of a skipped block.
+    pub(super) has_full_attention: bool,
     pub(super) report: HashReport,
 }

@@ -1,7 +1,7 @@
 //! A prompt's hashes as engines would make them.
 
 use kvatlas_events::EngineHash;
-use kvatlas_hash::{Chains, Extra, Extras, KeyStyle};
+use kvatlas_hash::{Algorithm, Chains, Extra, Extras, KeyStyle};
 use kvatlas_index::Prompt;
 
 use super::Scheme;
@@ -53,6 +53,10 @@ impl<'a> PromptHashes<'a> {
                 offset: Some(i64::from(item.offset) - start as i64),
             }));
             keys.extend(salt.filter(|_| start == 0).map(|salt| Extra::Salt(salt.as_bytes())));
+            // SGLang mixes adapters and media in by rules that events do not reveal.
+            if saved.algorithm == Algorithm::Sglang && (adapter.is_some() || !current_media.is_empty()) {
+                break;
+            }
             let (block, after) = tokens[start..].split_at(unit);
             if !self.chains.push(block, Extras { keys: &keys, lookahead: &after[..lookahead] }, None) {
                 break;

@@ -3,7 +3,7 @@
 use std::str::FromStr;
 use std::sync::Arc;
 
-use kvatlas_events::Stored;
+use kvatlas_events::{Adapter, Attention, Stored};
 use kvatlas_hash::KeyStyle;
 use parking_lot::Mutex;
 
@@ -57,12 +57,15 @@ pub struct Verification {
     pub seeds: Vec<String>,
 }
 
+/// Its sequence number, and how many batches the stream has had with it.
+pub(crate) type BatchId = (u64, u64);
+
 #[derive(Debug)]
 pub(super) struct Job {
     pub(super) sample: Sample,
     pub(super) scheme: Arc<Scheme>,
     pub(super) findings: Arc<Mutex<Findings>>,
-    pub(super) seq: u64,
+    pub(super) batch: BatchId,
     pub(super) is_on_gpu: bool,
 }
 
@@ -97,6 +100,7 @@ pub(crate) struct Sampler {
     hints: HashHints,
     scheme: Option<Arc<Scheme>>,
     unexplained_roots: u32,
+    has_full_attention: bool,
     /// In blocks stored.
     credit: usize,
     /// A 64-bit hash cannot be checked without its parent's digest, so only these blocks' children are sampled.
@@ -108,6 +112,7 @@ impl Sampler {
         let findings = Arc::new(Mutex::new(Findings {
             style: KeyStyle::Tagged,
             has_shown_keys: false,
+            has_full_attention: false,
             report: HashReport::default(),
         }));
         let (credit, sampled) = (BURST_BLOCKS * SAMPLING, Recent::new(REMEMBERED_BLOCKS));
@@ -117,6 +122,7 @@ impl Sampler {
             hints: HashHints::default(),
             scheme: None,
             unexplained_roots: 0,
+            has_full_attention: false,
             credit,
             sampled,
         }
@@ -174,7 +180,7 @@ impl Sampler {
     }
 
     #[inline]
-    pub(crate) fn observe(&mut self, stored: &Stored, is_on_gpu: bool, seq: u64) {
+    pub(crate) fn observe(&mut self, stored: &Stored, is_on_gpu: bool, batch: BatchId) {
         if stored.parent.is_none()
             && is_on_gpu
             && self.scheme.as_ref().is_none_or(|it| it.saved.unit.is_none())
@@ -186,19 +192,23 @@ impl Sampler {
         {
             self.findings.lock().has_shown_keys = true;
         }
+        if stored.attention == Attention::Full && !std::mem::replace(&mut self.has_full_attention, true) {
+            self.findings.lock().has_full_attention = true;
+        }
         let blocks = match self.queue.verification.mode {
             VerifyMode::All => usize::MAX,
             VerifyMode::Sampled if self.scheme.is_some() && is_on_gpu => self.choose(stored),
             _ => 0,
         };
         if blocks > 0 {
-            self.submit(stored, blocks, is_on_gpu, seq);
+            self.submit(stored, blocks, is_on_gpu, batch);
         }
     }
 
     #[cold]
     fn detect(&mut self, root: &Stored) {
         let is_due = self.unexplained_roots < EAGER_DETECTIONS
+            || self.queue.verification.mode == VerifyMode::All
             || self.unexplained_roots.is_multiple_of(DETECTION_INTERVAL);
         let blocks = if root.is_dense() { 1 } else { DETECTION_TOKENS / root.block_size.max(1) as usize };
         let sample =
@@ -208,6 +218,8 @@ impl Sampler {
                 self.scheme = Some(Arc::new(scheme));
                 style.into_iter().for_each(|style| self.findings.lock().style = style);
             }
+            // Its path or name may be all that is missing.
+            None if root.adapter != Adapter::None => {}
             None => self.unexplained_roots = self.unexplained_roots.wrapping_add(1),
         }
     }
@@ -230,13 +242,13 @@ impl Sampler {
         taken
     }
 
-    fn submit(&mut self, stored: &Stored, blocks: usize, is_on_gpu: bool, seq: u64) {
+    fn submit(&mut self, stored: &Stored, blocks: usize, is_on_gpu: bool, batch: BatchId) {
         let mut left_out = stored.hashes.len().min(blocks);
         if let Some((scheme, sample)) =
             self.scheme.clone().and_then(|it| Some((it, Sample::of(stored, blocks)?)))
         {
             let taken = sample.hashes.len();
-            if self.queue.offer(Job { sample, scheme, findings: self.findings.clone(), seq, is_on_gpu }) {
+            if self.queue.offer(Job { sample, scheme, findings: self.findings.clone(), batch, is_on_gpu }) {
                 left_out = left_out.saturating_sub(taken);
             }
         }

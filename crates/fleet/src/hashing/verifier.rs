@@ -85,11 +85,13 @@ impl Verifier {
                 (&attempt.job, attempt.first_try.is_none());
             let end =
                 |hash: Option<u64>| hash.filter(|_| is_first_try).map(|hash| (Arc::as_ptr(scheme), hash));
-            let at = match (end(sample.parent).and_then(|end| ends.remove(&end)), sample.parent) {
-                (Some(at), _) => at,
-                (None, parent) => {
-                    let digest = parent.and_then(|parent| self.digests.get(parent));
-                    if digest.is_none() && parent.is_some() {
+            // Joining a run only where it must keeps one bad store from holding up all that follow it.
+            let digest = sample.parent.and_then(|parent| self.digests.get(parent));
+            let continued = end(sample.parent).filter(|_| digest.is_none()).and_then(|end| ends.remove(&end));
+            let at = match continued {
+                Some(at) => at,
+                None => {
+                    if digest.is_none() && sample.parent.is_some() {
                         waiting.push(attempt);
                         continue;
                     }
@@ -169,10 +171,12 @@ fn conclude(Attempt { job, first_try }: Attempt, style: KeyStyle, outcome: Outco
         }
         None => outcome,
     };
-    let has_all_keys = (job.is_on_gpu && sample.is_dense) || !findings.has_shown_keys;
+    let has_all_keys =
+        (job.is_on_gpu && sample.is_dense) || (findings.has_full_attention && !findings.has_shown_keys);
     let is_telling = has_all_keys && sample.is_fully_known(&job.scheme, findings.style);
     let mismatch = instead.filter(|_| is_telling).map(|computed| Mismatch {
-        seq: job.seq,
+        seq: job.batch.0,
+        ordinal: job.batch.1,
         block: verified,
         announced: sample.hashes[verified],
         computed,
@@ -182,6 +186,6 @@ fn conclude(Attempt { job, first_try }: Attempt, style: KeyStyle, outcome: Outco
     report.mismatched += u64::from(mismatch.is_some());
     report.unverifiable += (blocks - verified) as u64 - u64::from(mismatch.is_some());
     report.first_mismatch =
-        report.first_mismatch.into_iter().chain(mismatch).min_by_key(|mismatch| mismatch.seq);
+        report.first_mismatch.into_iter().chain(mismatch).min_by_key(|mismatch| mismatch.ordinal);
     None
 }

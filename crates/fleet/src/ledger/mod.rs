@@ -246,7 +246,7 @@ impl Ledger {
                 Event::Removed(removed) => self.remove_by_hash(removed),
                 Event::Stored(stored) => {
                     self.evict(evicted);
-                    self.sampler.observe(&stored, is_gpu(stored.location), seq);
+                    self.sampler.observe(&stored, is_gpu(stored.location), (seq, self.counters.batches));
                     self.store(&stored, keys);
                 }
                 Event::Cleared => {

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use base64::prelude::*;
-use kvatlas_fleet::{Fleet, HashHints, HashReport, Limits, State, Verification, VerifyMode};
+use kvatlas_fleet::{Fleet, HashHints, HashReport, Limits, Prompt, State, Verification, VerifyMode};
 use kvatlas_hash::{Algorithm, Backend, BackendChoice, Chains, Extras, KeyStyle};
 use serde_json::{Value, json};
 
-use crate::rig::{Chain, Worker};
+use crate::rig::{Chain, Worker, with};
 use crate::traces::{message, play, read, traces_in};
 
 fn fleet(mode: VerifyMode) -> Arc<Fleet> {
@@ -92,6 +92,10 @@ fn one_altered_token_is_found_in_its_batch() {
         let lines = read(&trace);
         let sound = check_trace(&lines, HashHints::default());
         let Some((algorithm, seed)) = sound.scheme.filter(|_| sound.unverifiable == 0) else { continue };
+        // There a skipped block may have a salt that no event shows.
+        if trace.ends_with("vllm-0.35.0-swa-only.jsonl") {
+            continue;
+        }
         for at in (1..lines.len()).step_by(13) {
             let mut altered = lines[..=at].to_vec();
             let Some((seq, _)) = alter(&mut altered[at]).and(message(&lines[at])) else { continue };
@@ -170,6 +174,47 @@ fn a_prompt_places_the_orphans_of_a_late_joiner() {
         worker.send(&[chain.removed(2..3)]);
         worker.expect(&chain, 2, State::Partial);
     }
+}
+
+#[test]
+fn an_adapters_prompt_does_not_take_sglangs_base_orphans() {
+    let (mut worker, chain) = (Worker::alone(), hashed(Chain::new(1, 4), Algorithm::Sglang, ""));
+    worker.lose(&[chain.stored(0..3)]);
+    worker.send(&[chain.stored(3..4)]);
+    assert_eq!(
+        worker.hit(Prompt { tokens: &chain.tokens, adapter: Some("a"), ..Prompt::default() }).total(),
+        0
+    );
+    worker.expect(&chain, 4, State::Partial);
+}
+
+#[test]
+fn a_window_only_model_may_hide_a_salt_in_a_skipped_block() {
+    let mut worker = Worker::join(&fleet(VerifyMode::All), "a");
+    for chain in [hashed(Chain::new(1, 4), Algorithm::Sha256, "0"), Chain::new(2, 4)] {
+        let window = json!({"kv_cache_spec_kind": "sliding_window", "kv_cache_spec_sliding_window": 32});
+        worker.send(&[with(with(chain.stored(0..4), window), json!({"block_hashes": chain.hashes[2..]}))]);
+    }
+    assert_eq!(counts(checked(&worker)), [2, 0, 2]);
+}
+
+#[test]
+fn only_the_odd_one_out_is_blamed_for_its_seed() {
+    let fleet = Arc::default();
+    let mut workers = ["odd", "a", "b", "sglang"].map(|name| Worker::join(&fleet, name));
+    let schemes = [
+        (Algorithm::Sha256, "other"),
+        (Algorithm::Sha256, "0"),
+        (Algorithm::Sha256, "0"),
+        (Algorithm::Sglang, ""),
+    ];
+    for (worker, (algorithm, seed)) in workers.iter_mut().zip(schemes) {
+        worker.send(&[hashed(Chain::new(1, 2), algorithm, seed).stored(0..2)]);
+    }
+    assert_eq!(
+        workers.map(|it| fleet.sibling_with_other_hashes(&it.stream).is_some()),
+        [true, false, false, false]
+    );
 }
 
 #[test]

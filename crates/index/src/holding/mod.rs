@@ -136,16 +136,16 @@ impl Holding {
         })
     }
 
-    /// Another holder of one of this worker's first blocks, with that block's key and this worker's hash.
-    pub fn shared_root(&self) -> Option<(HolderId, BlockKey, EngineHash)> {
+    /// The key and hash of a first block that another worker holds too.
+    pub fn shared_root(&self) -> Option<(BlockKey, EngineHash)> {
         let mut roots =
             self.segments.iter().map(|(_, segment)| segment).filter(|it| it.parent.is_none() && !it.orphan);
         roots.find_map(|segment| {
             let tree = self.index.tree.read();
             let run = Some(tree.run(segment.run)).filter(|_| segment.presence.cutoff() > 0)?;
-            let other =
-                run.extents.iter().find(|extent| extent.holder != self.holder && extent.cutoff > 0)?;
-            Some((other.holder, run.keys[0], segment.hashes[0]))
+            let is_shared =
+                run.extents.iter().any(|extent| extent.holder != self.holder && extent.cutoff > 0);
+            is_shared.then(|| (run.keys[0], segment.hashes[0]))
         })
     }
 

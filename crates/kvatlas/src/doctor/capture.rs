@@ -10,7 +10,7 @@ use kvatlas_stream::Capture;
 
 use super::symptoms::{Hashes, Row, SAME_TOKENS};
 use super::{Diagnosis, Finding, Prompt};
-use crate::playback::{HashFlags, Playback, Track};
+use crate::playback::{HashFlags, MODEL, Playback, Track};
 
 pub(super) fn examine(path: &Path, hashes: HashFlags, prompt: Option<Prompt>) -> Result<Diagnosis> {
     let playback = Playback::verified(path, hashes, Backend::new(BackendChoice::Cpu)?)?;
@@ -36,8 +36,40 @@ pub(super) fn examine(path: &Path, hashes: HashFlags, prompt: Option<Prompt>) ->
         }
     };
     let findings = playback.tracks.values().flat_map(|track| row(track).findings());
-    let divergence = prompt.and_then(|prompt| divergence(&playback.capture, &prompt.token_ids));
+    let divergence = prompt.map(|prompt| explain(&playback, prompt)).transpose()?.flatten();
     Ok((playback.tracks.len(), findings.chain(divergence).collect()))
+}
+
+/// Why a prompt would not hit in full at the capture's end, unless that is because it goes further than any stored.
+fn explain(playback: &Playback, prompt: Prompt) -> Result<Option<Finding>> {
+    anyhow::ensure!(
+        !prompt.other_fields.contains_key("mm"),
+        "a prompt with `mm` can be tried only on a service"
+    );
+    let (tokens, text) =
+        (&prompt.token_ids[..], |field| prompt.other_fields.get(field).and_then(|it| it.as_str()));
+    let asked =
+        kvatlas_fleet::Prompt { tokens, adapter: text("lora_name"), salt: text("cache_salt"), media: &[] };
+    let cached =
+        playback.fleet.score(MODEL, asked, |scores| scores.rows.first().map_or(0, |row| row.hit.total()))?;
+    let block_size =
+        playback.tracks.values().find_map(|track| track.stream.report().block_size).unwrap_or(1) as usize;
+    let reusable = &tokens[..tokens.len().saturating_sub(1) / block_size * block_size];
+    let (equal, other) = longest_match(&playback.capture, reusable);
+    Ok(match (other, reusable.get(equal)) {
+        _ if cached + block_size <= equal => Some(Finding::new(
+            "prompt_misses",
+            format!("the prompt's first {equal} tokens were stored, but only {cached} hit"),
+            "check `lora_name`, `cache_salt` and media; if they are the same, the blocks were evicted",
+        )),
+        (Some((line, stored)), Some(asked)) => {
+            let cause = format!(
+                "token {equal} (from 0) of the prompt is {asked}, but line {line} stored {stored} there"
+            );
+            Some(Finding::new("prompt_diverges", cause, SAME_TOKENS))
+        }
+        _ => None,
+    })
 }
 
 /// Each block ever stored, under its parent, with its tokens and the line that first announced it.
@@ -61,8 +93,8 @@ fn stored_blocks(capture: &Capture) -> Children {
     children
 }
 
-/// Where the prompt leaves the stored chain that it follows longest, unless that chain or the prompt just ends.
-fn divergence(capture: &Capture, prompt: &[u32]) -> Option<Finding> {
+/// How many of the prompt's tokens some stored chain has, and a line that stored another token next.
+fn longest_match(capture: &Capture, prompt: &[u32]) -> (usize, Option<(usize, u32)>) {
     let (children, mut seen) = (stored_blocks(capture), HashSet::new());
     let (mut open, mut ends) = (vec![(None, 0)], Vec::new());
     while let Some((parent, start)) = open.pop() {
@@ -75,11 +107,6 @@ fn divergence(capture: &Capture, prompt: &[u32]) -> Option<Finding> {
             }
         }
     }
-    let at = ends.iter().map(|end| end.0).max()?;
-    let (line, stored) = ends.into_iter().filter(|end| end.0 == at).filter_map(|end| end.1).min()?;
-    let cause = format!(
-        "token {at} (from 0) of the prompt is {}, but line {line} stored {stored} there",
-        prompt.get(at)?
-    );
-    Some(Finding::new("prompt_diverges", cause, SAME_TOKENS))
+    let at = ends.iter().map(|end| end.0).max().unwrap_or(0);
+    (at, ends.into_iter().filter(|end| end.0 == at).filter_map(|end| end.1).min())
 }

@@ -40,6 +40,10 @@ pub(super) async fn examine(
     let (status, body) = fetch(client.get(format!("{url}/v1/workers"))).await?;
     let answer: Value = serde_json::from_slice(&body).unwrap_or_default();
     if (status.is_success() && answer["workers"].is_array()) || answer["error"]["code"] == "unauthorized" {
+        ensure!(
+            !hashes.are_given(),
+            "a running service has its own hash settings; give them to it, not to doctor"
+        );
         return Api { client, url: url.to_string(), token }.examine(prompt).await;
     }
     let settings = crate::serve::Flags::parse_alone(&["--listen=127.0.0.1:0".into(), "--verify=all".into()])?;
@@ -99,6 +103,11 @@ impl Api {
     /// The index holds no tokens, so it can name only the block.
     async fn try_prompt(&self, mut prompt: Prompt, rows: &[Row]) -> Result<Option<Finding>> {
         let Some(any) = rows.iter().find(|row| row.model.is_some()) else { return Ok(None) };
+        let is_only_model = rows.iter().all(|row| row.model.is_none() || row.model == any.model);
+        ensure!(
+            is_only_model || prompt.other_fields.contains_key("model"),
+            "there are several models; give `model` in --prompt"
+        );
         prompt.other_fields.entry("model").or_insert(any.model.clone().into());
         let answer = self.call(self.client.post(format!("{}/v1/score", self.url)).json(&prompt)).await?;
         let (best, length) = (&answer["scores"][0], prompt.token_ids.len());

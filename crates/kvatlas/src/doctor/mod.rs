@@ -77,6 +77,8 @@ pub(crate) async fn run(flags: Flags) -> Result<ExitCode> {
     let (streams, findings) = if flags.target.contains("://") {
         live::examine(&flags.target.parse()?, flags.token, flags.wait, flags.hashes, prompt).await?
     } else {
+        let (target, is_there) = (&flags.target, Path::new(&flags.target).exists());
+        anyhow::ensure!(is_there, "there is no capture {target:?}; an address must start with http://");
         capture::examine(Path::new(&flags.target), flags.hashes, prompt)?
     };
     let mut out = stdout().lock();
