@@ -1,8 +1,8 @@
 //! Looking a prompt up in the shared tree.
 
 use kvatlas_events::EngineHash;
-use parking_lot::RwLock;
 
+use crate::lock::BriefLock;
 use crate::tree::{Extent, Keys, Run, Tree};
 use crate::{Ancestry, BlockKey, Geometry, MediaForm, Prompt};
 
@@ -19,7 +19,7 @@ pub struct HolderId(pub u32);
 #[derive(Debug)]
 pub struct Index {
     geometry: Geometry,
-    pub(crate) tree: RwLock<Tree>,
+    pub(crate) tree: BriefLock<Tree>,
 }
 
 /// Buffers for lookups. Reuse one, and they do not allocate.
@@ -44,7 +44,7 @@ impl Scratch {
 
 impl Index {
     pub fn new(geometry: Geometry) -> Self {
-        Self { geometry, tree: RwLock::default() }
+        Self { geometry, tree: BriefLock::default() }
     }
 
     pub fn geometry(&self) -> Geometry {

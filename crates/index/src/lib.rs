@@ -11,6 +11,7 @@ mod copies;
 mod holding;
 mod index;
 mod key;
+mod lock;
 mod prefetch;
 mod prompt;
 mod rules;
