@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ExtraKeys, Skip};
+use crate::{ExtraKey, ExtraKeys, Skip};
 
 /// A worker's own name for a block: a handle for parents and removals, never an identity.
 ///
@@ -51,7 +51,20 @@ pub struct Stored<'a> {
     pub old_layout: bool,
 }
 
-impl Stored<'_> {
+impl<'a> Stored<'a> {
+    /// Each extra key with its block, but for the adapter's name. That leads a block's keys, and any
+    /// later text is a salt even if it reads the same.
+    #[inline]
+    pub fn keys_besides_adapter(&self) -> impl Iterator<Item = (usize, ExtraKey<'a>)> + use<'a> {
+        let name = match self.adapter {
+            Adapter::Named(name) => Some(ExtraKey::Text(name.as_bytes())),
+            _ => None,
+        };
+        let mut previous_block = None;
+        self.extra_keys
+            .filter(move |&(block, key)| previous_block.replace(block) == Some(block) || Some(key) != name)
+    }
+
     /// Whether each hash comes with exactly its own tokens.
     pub fn is_dense(&self) -> bool {
         !self.tokens.is_empty() && self.hashes.len() * self.block_size as usize == self.tokens.len()

@@ -15,7 +15,8 @@ impl Fleet {
     pub fn sibling_with_other_hashes(&self, stream: &Stream) -> Option<Arc<Stream>> {
         let models = self.models.read();
         let streams = &models.get(stream.model()).filter(|_| stream.state().is_scored())?.streams;
-        let scheme_of = |stream: &Stream| stream.inner.read().ledger.sampler.report().scheme;
+        let scheme_of =
+            |stream: &Stream| stream.inner.read().ledger.sampler.scheme().map(|scheme| scheme.name());
         let scheme = scheme_of(stream);
         let shared_root = stream.inner.read().ledger.cache.holding.as_ref().and_then(|it| it.shared_root());
         let is_sglang = |scheme: &Option<(Algorithm, String)>| matches!(scheme, Some((Algorithm::Sglang, _)));

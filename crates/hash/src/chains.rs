@@ -8,7 +8,7 @@ use crate::algorithm::sglang_namespace;
 use crate::{Algorithm, Digest, Extras, KeyStyle};
 
 /// Python splits a pickle of 64 KiB or more into frames, which is not reproduced.
-pub const MAX_BLOCK_TOKENS: usize = 8192;
+const MAX_BLOCK_TOKENS: usize = 8192;
 const MAX_TAIL_BYTES: usize = 7 << 10;
 /// What a message has besides its tokens and tail, at most, with room for SHA-256's padding.
 const FRAMING_BYTES: usize = 160;
@@ -81,7 +81,8 @@ pub struct Chains {
     pub(crate) tokens: Vec<u32>,
     /// What follows a block's tokens in its message, where that is more than Python's `None`.
     pub(crate) tails: Vec<u8>,
-    is_bare: bool,
+    /// The last chain's.
+    style: KeyStyle,
     pub(crate) hashed: Vec<Hashed>,
     /// For each chain, how many of its blocks come before the first that was expected otherwise.
     pub(crate) agreeing: Vec<u32>,
@@ -99,7 +100,7 @@ impl Chains {
     /// Starts another chain. `salt` matters only to SGLang, which has it in no block.
     pub fn begin(&mut self, algorithm: Algorithm, style: KeyStyle, parent: Digest, salt: Option<&str>) {
         let salt = salt.filter(|_| (algorithm, style) == (Algorithm::Sglang, KeyStyle::Tagged));
-        self.is_bare = style == KeyStyle::Bare;
+        self.style = style;
         self.chains.push(Chain {
             parent,
             namespace: salt.map_or(Digest::NONE, sglang_namespace),
@@ -126,11 +127,7 @@ impl Chains {
             _ => self.tokens.extend_from_slice(tokens),
         }
         if algorithm != Algorithm::Sglang && !(extras.keys.is_empty() && extras.lookahead.is_empty()) {
-            extras.serialize(
-                algorithm,
-                if self.is_bare { KeyStyle::Bare } else { KeyStyle::Tagged },
-                &mut self.tails,
-            );
+            extras.serialize(algorithm, self.style, &mut self.tails);
         }
         self.tails.len() - starts.1 <= MAX_TAIL_BYTES && self.end_block(starts, expected)
     }

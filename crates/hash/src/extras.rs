@@ -1,16 +1,14 @@
 //! The third element of what vLLM hashes: a block's extra keys and lookahead tokens.
 
-use serde::{Deserialize, Serialize};
-
 use crate::{Algorithm, cbor, pickle};
 
 /// How extra keys enter a hash. Blocks without any hash alike in both.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum KeyStyle {
     /// As events show them: vLLM up to 0.30, and SGLang's default format.
     Bare,
     /// With their kind: vLLM from 0.31, and SGLang's `dynamo` format.
+    #[default]
     Tagged,
 }
 

@@ -13,6 +13,6 @@ mod pickle;
 
 pub use algorithm::{Algorithm, Digest, UnknownAlgorithm};
 pub use backend::{Backend, BackendChoice};
-pub use chains::{Chains, MAX_BLOCK_TOKENS};
+pub use chains::Chains;
 pub use cuda::{GpuError, compile_kernel};
 pub use extras::{Extra, Extras, KeyStyle};

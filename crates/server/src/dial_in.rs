@@ -81,13 +81,13 @@ impl Switchboard {
             let (now, known) = (Instant::now(), std::mem::take(&mut absent_since));
             for worker in self.registry.workers().iter().filter(|worker| worker.origin() == Origin::DialIn) {
                 let left = worker.retain(|slot, stream| {
+                    if !matches!(stream.state(), State::Down | State::Connecting) {
+                        return true;
+                    }
                     let key = (worker.name.clone(), slot);
                     let since = known.get(&key).copied().unwrap_or(now);
-                    if matches!(stream.state(), State::Down | State::Connecting) {
-                        absent_since.insert(key, since);
-                    }
+                    absent_since.insert(key, since);
                     now - since < self.registry.fleet.limits().forget_after
-                        || !matches!(stream.state(), State::Down | State::Connecting)
                 });
                 if left == 0 {
                     let is_empty = |now: &crate::worker::Worker| now.view().slots.is_empty();

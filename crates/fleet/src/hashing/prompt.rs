@@ -34,10 +34,7 @@ impl<'a> PromptHashes<'a> {
     fn compute(&mut self, &(ref scheme, style, lookahead): &Recipe) -> Vec<EngineHash> {
         let (Prompt { tokens, adapter, salt, media }, saved) = (self.prompt, &scheme.saved);
         let Some(unit) = saved.unit else { return Vec::new() };
-        let adapter = adapter.map(|name| Extra::Adapter {
-            name: name.as_bytes(),
-            path: scheme.adapter_path(name).unwrap_or_default().as_bytes(),
-        });
+        let adapter = adapter.map(|name| scheme.adapter_key(name));
         self.chains.clear();
         self.chains.begin(saved.algorithm, style, saved.algorithm.root(&saved.seed, salt), salt);
         let (mut later_media, mut current_media, mut keys) =

@@ -32,12 +32,11 @@ impl Sample {
             Adapter::Named(name) => Some(Ok(name.to_owned())),
             Adapter::Numbered(number) => Some(Err(number as i64)),
         };
-        let (mut blocks, mut keys, mut previous_block) = (whole.min(most_blocks), Vec::new(), None);
-        for (block, key) in stored.extra_keys.take_while(|&(block, _)| is_dense && block < most_blocks) {
-            let is_leading = previous_block.replace(block) != Some(block);
+        let (mut blocks, mut keys) = (whole.min(most_blocks), Vec::new());
+        for (block, key) in
+            stored.keys_besides_adapter().take_while(|&(block, _)| is_dense && block < most_blocks)
+        {
             match key {
-                ExtraKey::Text(text)
-                    if is_leading && matches!(&adapter, Some(Ok(name)) if name.as_bytes() == text) => {}
                 ExtraKey::Text(text) => keys.push((block, text.to_vec(), None)),
                 ExtraKey::Media { id, offset } => keys.push((block, id.to_vec(), Some(offset))),
                 ExtraKey::Opaque => blocks = blocks.min(block),
@@ -121,10 +120,7 @@ impl Sample {
     pub(super) fn push(&self, chains: &mut Chains, scheme: &Scheme) -> bool {
         let Some(units) = self.units_per_block(scheme) else { return false };
         let adapter = self.adapter.as_ref().map(|adapter| match adapter {
-            Ok(name) => Extra::Adapter {
-                name: name.as_bytes(),
-                path: scheme.adapter_path(name).unwrap_or_default().as_bytes(),
-            },
+            Ok(name) => scheme.adapter_key(name),
             Err(number) => Extra::AdapterNumber(*number),
         });
         let lookahead_per_block = self.lookahead.len().checked_div(self.hashes.len()).unwrap_or(0);

@@ -175,7 +175,7 @@ impl Sampler {
     }
 
     pub(crate) fn report(&self) -> HashReport {
-        let scheme = self.scheme.as_ref().map(|scheme| (scheme.saved.algorithm, scheme.saved.seed.clone()));
+        let scheme = self.scheme.as_deref().map(Scheme::name);
         HashReport { scheme, ..self.findings.lock().report.clone() }
     }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use kvatlas_hash::{Algorithm, Chains, KeyStyle};
+use kvatlas_hash::{Algorithm, Chains, Extra, KeyStyle};
 use serde::{Deserialize, Serialize};
 
 use super::sample::Sample;
@@ -97,6 +97,14 @@ pub(super) fn detect(candidates: Vec<Scheme>, root: &Sample) -> Option<(Scheme, 
 }
 
 impl Scheme {
+    pub(crate) fn name(&self) -> (Algorithm, String) {
+        (self.saved.algorithm, self.saved.seed.clone())
+    }
+
+    pub(super) fn adapter_key<'a>(&'a self, name: &'a str) -> Extra<'a> {
+        Extra::Adapter { name: name.as_bytes(), path: self.adapter_path(name).unwrap_or_default().as_bytes() }
+    }
+
     pub(super) fn adapter_path(&self, name: &str) -> Option<&str> {
         self.adapter_paths.get(name).map(String::as_str).filter(|path| !path.is_empty())
     }

@@ -17,9 +17,9 @@ pub(super) fn geometry(stored: &Stored) -> Option<Geometry> {
 /// Fills `keys`, and returns whether any of them holds more than the block's tokens.
 #[inline]
 pub(super) fn derive(stored: &Stored, geometry: Geometry, keys: &mut Vec<BlockKey>) -> bool {
-    let (name, seed) = match stored.adapter {
-        Adapter::Named(name) => (Some(name.as_bytes()), KeySeed::of_adapter(name)),
-        _ => (None, KeySeed::BASE),
+    let seed = match stored.adapter {
+        Adapter::Named(name) => KeySeed::of_adapter(name),
+        _ => KeySeed::BASE,
     };
     keys.clear();
     BlockKey::extend(keys, stored.tokens, geometry.block_tokens(), seed);
@@ -27,12 +27,8 @@ pub(super) fn derive(stored: &Stored, geometry: Geometry, keys: &mut Vec<BlockKe
         let lookaheads = stored.lookahead.chunks_exact(geometry.lookahead as usize);
         keys.iter_mut().zip(lookaheads).for_each(|(key, tokens)| *key = key.with_lookahead(tokens));
     }
-    let mut previous_block = None;
-    for (block, extra) in stored.extra_keys {
-        let is_leading = previous_block.replace(block) != Some(block);
+    for (block, extra) in stored.keys_besides_adapter() {
         keys[block] = match extra {
-            // The adapter is in the seed already. Any later text is a salt, even if it reads the same.
-            ExtraKey::Text(text) if is_leading && Some(text) == name => continue,
             ExtraKey::Text(text) => keys[block].with_text(text),
             ExtraKey::Media { id, offset } => keys[block].with_media(id, offset),
             ExtraKey::Opaque => keys[block].unmatchable(stored.hashes[block].0),
@@ -49,5 +45,5 @@ pub(super) fn derive(stored: &Stored, geometry: Geometry, keys: &mut Vec<BlockKe
         let from_there = keys.iter_mut().zip(stored.hashes).skip(token / geometry.block_tokens());
         from_there.for_each(|(key, hash)| *key = key.unmatchable(hash.0));
     }
-    stored.adapter != Adapter::None || stored.salt.is_some() || previous_block.is_some()
+    stored.adapter != Adapter::None || stored.salt.is_some() || { stored.extra_keys }.next().is_some()
 }
