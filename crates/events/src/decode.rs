@@ -38,6 +38,11 @@ impl Batch<'_> {
         self.frame.timestamp
     }
 
+    /// Whether the next event is written as a map, and not as an array.
+    pub fn next_is_map(&self) -> bool {
+        matches!({ self.frame.reader }.head(), Ok(Head::Map(_)))
+    }
+
     #[inline]
     pub fn next_event(&mut self) -> Result<Option<Event<'_>>, BatchError> {
         let Some(left) = self.frame.events_left.checked_sub(1) else { return Ok(None) };

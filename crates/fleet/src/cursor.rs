@@ -31,8 +31,10 @@ pub(crate) trait Sink {
     fn interrupt(&mut self, cause: Break);
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Break {
+/// An interruption in the order of a stream's batches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Break {
     /// The next batch is a process's first, so its cache is empty.
     Origin,
     /// The next batch is the first that is seen, but not the first that was sent.
@@ -261,6 +263,17 @@ impl Cursor {
         if self.last.is_none() {
             sink.interrupt(if seq == 0 { Break::Origin } else { Break::LateJoin });
         }
+        self.apply_in_order(seq, payload, replayed, sink);
+    }
+
+    /// Passes on a break that another cursor has found.
+    pub(crate) fn repeat(&mut self, cause: Break, sink: &mut impl Sink) {
+        self.last = self.last.filter(|_| !matches!(cause, Break::Restart | Break::Unproven));
+        sink.interrupt(cause);
+    }
+
+    #[inline]
+    pub(crate) fn apply_in_order(&mut self, seq: u64, payload: &[u8], replayed: bool, sink: &mut impl Sink) {
         sink.apply(seq, payload, replayed);
         let before = self.last.map_or(f64::MIN, |last| last.timestamp);
         let timestamp = peek_timestamp(payload).map_or(before, |timestamp| timestamp.max(before));

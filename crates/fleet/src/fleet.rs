@@ -1,7 +1,7 @@
 //! The streams of all workers, by model.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
@@ -11,8 +11,9 @@ use parking_lot::RwLock;
 use slab::Slab;
 
 use crate::hashing::Queue;
+use crate::journal::{Notes, Tap};
 use crate::shelf::Shelf;
-use crate::{Stream, StreamOptions, Verification};
+use crate::{Entry, Stream, StreamId, StreamOptions, Verification};
 
 /// The bounds on what a fleet keeps.
 #[derive(Clone, Copy, Debug)]
@@ -43,7 +44,9 @@ pub struct Fleet {
     pub(crate) limits: Limits,
     pub(crate) models: RwLock<HashMap<String, Model>>,
     pub(crate) queue: Arc<Queue>,
-    memory_bytes: Arc<AtomicUsize>,
+    pub(crate) tap: Option<Tap>,
+    pub(crate) memory_bytes: Arc<AtomicUsize>,
+    pub(crate) opened: AtomicU64,
 }
 
 #[derive(Debug, Default)]
@@ -83,6 +86,10 @@ impl Fleet {
             options,
             place,
             (self.memory_bytes.clone(), self.queue.clone()),
+            Notes {
+                id: StreamId(self.opened.fetch_add(1, Ordering::Relaxed)),
+                journal: self.tap.as_ref().map(|tap| tap.journal.clone()),
+            },
         );
         stream.update(|_| ());
         entry.insert(Arc::new(stream)).clone()
@@ -90,8 +97,11 @@ impl Fleet {
 
     /// Removes a stream and its blocks. Whatever is still queued for it will be ignored.
     pub fn close(&self, stream: &Stream) {
+        let _turn = self.tap.as_ref().map(|tap| tap.turns.write());
         // The blocks must be gone before the holder id can be given out again.
         let was_closed = stream.update(|inner| {
+            inner.ledger.notes.note(Entry::Closed);
+            inner.ledger.notes.journal = None;
             inner.ledger.reset();
             std::mem::replace(&mut inner.closed, true)
         });
@@ -107,6 +117,7 @@ impl Fleet {
     /// Takes in what happened on a stream's sockets, and says what the stream needs from them.
     #[inline]
     pub fn handle(&self, stream: &Stream, signal: Signal, now: Instant) -> Wants {
+        let _turn = self.tap.as_ref().map(|tap| tap.turns.write());
         let wants = stream.update(|inner| inner.handle(signal, &self.limits, now));
         self.keep_memory_limit();
         wants

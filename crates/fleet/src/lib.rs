@@ -7,6 +7,7 @@
 mod cursor;
 mod fleet;
 mod hashing;
+mod journal;
 mod ledger;
 mod rehash;
 mod report;
@@ -16,14 +17,18 @@ mod siblings;
 mod snapshot;
 mod status;
 mod stream;
+mod turnover;
 mod upkeep;
 
+pub use cursor::Break;
 pub use fleet::{Fleet, Limits};
 pub use hashing::{HashHints, HashReport, Mismatch, Verification, Verifier, VerifyMode};
-pub use kvatlas_index::{MediaItem, Prompt};
+pub use journal::{Entry, Journal, StreamId};
+pub use kvatlas_index::{BlockKey, MediaItem, Prompt};
+pub use ledger::block_keys;
 pub use report::{Caveat, Counters, Report};
 pub use score::{Hit, ModelError, Score, Scores};
 pub use snapshot::{Record, SavedStream, SnapshotError, SnapshotReader, SnapshotWriter};
 pub use status::State;
-pub use stream::{Stream, StreamOptions};
+pub use stream::{Stream, StreamOptions, Vitals};
 pub use upkeep::UPKEEP_INTERVAL;

@@ -2,10 +2,13 @@
 
 use std::cell::RefCell;
 use std::cmp::Reverse;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use hashbrown::HashMap;
 use kvatlas_events::EngineHash;
 use kvatlas_index::{Index, MediaForm, Prompt, Scratch};
+use slab::Slab;
 use thiserror::Error;
 
 use crate::fleet::Model;
@@ -48,13 +51,17 @@ pub struct Score<'a> {
 pub struct Scores<'a> {
     /// Best first, without the zeros.
     pub rows: Vec<Score<'a>>,
-    model: &'a Model,
+    /// The base model, whichever name was given.
+    pub model: &'a str,
+    /// With the adapter that the name stood for.
+    pub prompt: Prompt<'a>,
+    streams: &'a Slab<Arc<Stream>>,
 }
 
 impl Scores<'_> {
     /// The worker of each of the model's streams, whatever its score.
     pub fn workers(&self) -> impl Iterator<Item = &str> {
-        self.model.streams.iter().map(|(_, stream)| stream.worker())
+        self.streams.iter().map(|(_, stream)| stream.worker())
     }
 }
 
@@ -81,27 +88,41 @@ impl Fleet {
         prompt: Prompt,
         read: impl FnOnce(Scores) -> T,
     ) -> Result<T, ModelError> {
+        let _turn = self.tap.as_ref().map(|tap| tap.turns.read());
         let models = self.models.read();
-        if let Some(base) = models.get(model) {
-            return Ok(read(base.score(&prompt)));
-        }
-        let mut bases = models
-            .values()
-            .filter(|base| base.shelf.aliases.contains(model) || base.shelf.adapters.contains(model));
-        match (bases.next(), bases.next()) {
-            (None, _) => Err(ModelError::Unknown(model.to_owned())),
-            (Some(_), Some(_)) => Err(ModelError::Ambiguous(model.to_owned())),
-            (Some(base), None) if base.shelf.aliases.contains(model) => Ok(read(base.score(&prompt))),
-            _ if prompt.adapter.is_some_and(|other| other != model) => {
-                Err(ModelError::TwoAdapters(model.to_owned()))
-            }
-            (Some(base), None) => Ok(read(base.score(&Prompt { adapter: Some(model), ..prompt }))),
-        }
+        let (name, base, adapter) = resolve(&models, model, prompt.adapter)?;
+        Ok(read(base.score(name, &Prompt { adapter, ..prompt })))
+    }
+
+    /// The base model that a request's `model` stands for.
+    pub fn base_model(&self, model: &str) -> Result<String, ModelError> {
+        resolve(&self.models.read(), model, None).map(|(name, ..)| name.to_owned())
+    }
+}
+
+#[inline]
+fn resolve<'a>(
+    models: &'a HashMap<String, Model>,
+    model: &'a str,
+    adapter: Option<&'a str>,
+) -> Result<(&'a str, &'a Model, Option<&'a str>), ModelError> {
+    if let Some(base) = models.get(model) {
+        return Ok((model, base, adapter));
+    }
+    let mut bases = models
+        .iter()
+        .filter(|(_, base)| base.shelf.aliases.contains(model) || base.shelf.adapters.contains(model));
+    match (bases.next(), bases.next()) {
+        (None, _) => Err(ModelError::Unknown(model.to_owned())),
+        (Some(_), Some(_)) => Err(ModelError::Ambiguous(model.to_owned())),
+        (Some((name, base)), None) if base.shelf.aliases.contains(model) => Ok((name, base, adapter)),
+        _ if adapter.is_some_and(|other| other != model) => Err(ModelError::TwoAdapters(model.to_owned())),
+        (Some((name, base)), None) => Ok((name, base, Some(model))),
     }
 }
 
 impl Model {
-    fn score(&self, prompt: &Prompt) -> Scores<'_> {
+    fn score<'a>(&'a self, model: &'a str, prompt: &Prompt<'a>) -> Scores<'a> {
         let mut rows = Vec::with_capacity(self.streams.len());
         if self.shelf.rehashing.load(Ordering::Relaxed) > 0 {
             self.rehash(prompt, &mut rows);
@@ -118,7 +139,7 @@ impl Model {
         }
         // Stable, so that ties keep the tree's order and the usual, nearly sorted list is quick.
         rows.sort_by_key(merit);
-        Scores { rows, model: self }
+        Scores { rows, model, prompt: *prompt, streams: &self.streams }
     }
 
     fn score_in<'a>(&'a self, index: &Index, prompt: &Prompt, form: MediaForm, rows: &mut Vec<Score<'a>>) {

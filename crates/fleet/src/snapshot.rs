@@ -10,7 +10,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::cursor::{Link, Mark};
 use crate::ledger::SavedLedger;
-use crate::{Fleet, Stream};
+use crate::{Entry, Fleet, Stream};
 
 const MAGIC: &[u8; 16] = b"kvatlas-snapshot";
 const VERSION: u32 = 1;
@@ -175,6 +175,12 @@ pub struct SavedStream {
 }
 
 impl SavedStream {
+    pub(crate) fn parse(record: Vec<u8>) -> Result<Self, SnapshotError> {
+        let mut rest = record.get(1..).unwrap_or_default();
+        let head = rmp_serde::from_read(&mut rest)?;
+        Ok(Self { head, branches_start: record.len() - rest.len(), record })
+    }
+
     pub fn slot(&self) -> u32 {
         self.head.slot
     }
@@ -213,14 +219,7 @@ impl<R: Read> SnapshotReader<R> {
         match record.split_first() {
             None => Ok(None),
             Some((&WORKER, registration)) => Ok(Some(Record::Worker(registration.to_vec()))),
-            Some((&STREAM, mut rest)) => {
-                let head = rmp_serde::from_read(&mut rest)?;
-                Ok(Some(Record::Stream(Box::new(SavedStream {
-                    head,
-                    branches_start: record.len() - rest.len(),
-                    record,
-                }))))
-            }
+            Some((&STREAM, _)) => Ok(Some(Record::Stream(Box::new(SavedStream::parse(record)?)))),
             Some((kind, _)) => Err(SnapshotError::Undecodable(format!("its kind is {kind}"))),
         }
     }
@@ -262,6 +261,7 @@ impl Fleet {
             {
                 return Ok(());
             }
+            inner.ledger.notes.note(Entry::Restored(&record));
             inner.ledger.restore(head.ledger);
             let mut rest = &record[branches_start..];
             while let (Some(holding), false) = (&mut inner.ledger.cache.holding, rest.is_empty()) {

@@ -1,5 +1,6 @@
 //! One rank of one worker.
 
+use std::borrow::Cow;
 use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -8,16 +9,19 @@ use std::time::Instant;
 use kvatlas_events::{EngineHash, Signal, Wants};
 use kvatlas_index::{Copies, HolderId, Holding};
 use parking_lot::RwLock;
+use serde::{Deserialize, Serialize};
 
 use crate::cursor::{Break, Cursor, Link, Sink};
 use crate::hashing::{Queue, Sampler};
+use crate::journal::Notes;
 use crate::ledger::Ledger;
 use crate::shelf::Shelf;
 use crate::status::{SharedStatus, Status};
-use crate::{Caveat, Counters, HashHints, Limits, Report, State};
+use crate::turnover::Turnover;
+use crate::{Caveat, Counters, Entry, HashHints, Limits, Report, State, StreamId};
 
 /// What cannot be learned from a worker's events.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StreamOptions {
     /// Count a block once however often it is stored, for `kv_cache_report_mode=full`.
     pub ignore_repeated_stores: bool,
@@ -37,9 +41,19 @@ impl StreamOptions {
     }
 }
 
+/// What a router wants to know of a stream now and then.
+#[derive(Clone, Copy, Debug)]
+pub struct Vitals {
+    pub restarts: u64,
+    /// When the blocks that the engine now evicts were last used, as of the last upkeep. `None`
+    /// until it has evicted one.
+    pub evicted_last_used: Option<Instant>,
+}
+
 /// One rank of one worker: a sequence of batches, and the cache that they describe.
 #[derive(Debug)]
 pub struct Stream {
+    id: StreamId,
     worker: String,
     model: String,
     pub(crate) holder: HolderId,
@@ -58,8 +72,10 @@ pub(crate) struct Inner {
     pub(crate) ledger: Ledger,
     pub(crate) closed: bool,
     pub(crate) unreachable_since: Option<Instant>,
-    /// The socket may lead to another engine than the one that was meant.
-    misaddressed: bool,
+    /// Not to be scored, as when the socket may lead to another engine than the one that was meant.
+    pub(crate) is_withheld: bool,
+    pub(crate) turnover: Turnover,
+    noted_state: State,
     link_error: Option<String>,
     replay_error: Option<String>,
 }
@@ -70,7 +86,7 @@ impl Inner {
             Link::NeverUp => State::Connecting,
             Link::Up if self.closed => State::Down,
             Link::Down => State::Down,
-            Link::Up if self.misaddressed || self.cursor.is_recovering() => State::Recovering,
+            Link::Up if self.is_withheld || self.cursor.is_recovering() => State::Recovering,
             Link::Up if self.cursor.last.is_none() => State::Idle,
             Link::Up if self.ledger.cache.is_exact() => State::Exact,
             Link::Up => State::Partial,
@@ -109,19 +125,25 @@ impl Stream {
         options: StreamOptions,
         (shelf, holder): (Arc<Shelf>, HolderId),
         (fleet_memory_bytes, queue): (Arc<AtomicUsize>, Arc<Queue>),
+        notes: Notes,
     ) -> Self {
-        let status = Arc::new(SharedStatus::default());
-        let ledger = Ledger::new(shelf.clone(), status.clone(), holder, rank, options, Sampler::new(queue));
+        notes.note(Entry::Opened { worker, rank, model, options });
+        let (id, status) = (notes.id, Arc::new(SharedStatus::default()));
+        let ledger =
+            Ledger::new(shelf.clone(), status.clone(), holder, rank, options, Sampler::new(queue), notes);
         let inner = Inner {
             cursor: Cursor::default(),
             ledger,
             closed: false,
             unreachable_since: None,
-            misaddressed: false,
+            is_withheld: false,
+            turnover: Turnover::default(),
+            noted_state: State::Connecting,
             link_error: None,
             replay_error: None,
         };
         Self {
+            id,
             worker: worker.to_owned(),
             model: model.to_owned(),
             holder,
@@ -131,6 +153,32 @@ impl Stream {
             fleet_memory_bytes,
             inner: RwLock::new(inner),
         }
+    }
+
+    pub fn id(&self) -> StreamId {
+        self.id
+    }
+
+    /// A small number that no other open stream of the model has.
+    pub fn seat(&self) -> usize {
+        self.holder.0 as usize
+    }
+
+    pub fn rank(&self) -> u32 {
+        self.status.get().rank
+    }
+
+    pub fn vitals(&self) -> Vitals {
+        let inner = self.inner.read();
+        Vitals {
+            restarts: inner.ledger.counters.restarts,
+            evicted_last_used: inner.turnover.evicted_last_used,
+        }
+    }
+
+    /// How many batches have been applied.
+    pub fn batches(&self) -> u64 {
+        self.inner.read().ledger.counters.batches
     }
 
     pub fn worker(&self) -> &str {
@@ -156,12 +204,15 @@ impl Stream {
     }
 
     pub fn set_hash_hints(&self, hints: HashHints) {
-        self.update(|inner| inner.ledger.sampler.set_hints(hints));
+        self.update(|inner| {
+            inner.ledger.notes.note(Entry::Hints(Cow::Borrowed(&hints)));
+            inner.ledger.sampler.set_hints(hints);
+        });
     }
 
     /// While it is in doubt whose socket this is, batches are applied but the stream is not scored.
     pub fn doubt_address(&self, in_doubt: bool) {
-        self.update(|inner| inner.misaddressed = in_doubt);
+        self.update(|inner| inner.is_withheld = in_doubt);
     }
 
     /// Forgets every block. Those stored from now on count, as after a gap.
@@ -176,6 +227,7 @@ impl Stream {
     pub(crate) fn start_afresh(&self) {
         self.update(|inner| {
             if inner.cursor.link != Link::Up {
+                inner.ledger.notes.note(Entry::Expired);
                 inner.ledger.reset();
                 inner.cursor.last = None;
             }
@@ -211,9 +263,9 @@ impl Stream {
     /// Changes the stream, and then tells readers and the memory limit how it stands.
     #[inline]
     pub(crate) fn update<T>(&self, change: impl FnOnce(&mut Inner) -> T) -> T {
-        let mut inner = self.inner.write();
-        let result = change(&mut inner);
-        let Ledger { rank, cache, sampler, .. } = &inner.ledger;
+        let inner = &mut *self.inner.write();
+        let result = change(inner);
+        let Ledger { rank, cache, sampler, notes, .. } = &inner.ledger;
         let has_orphans = cache.holding.as_ref().is_some_and(|holding| holding.orphan_blocks() > 0);
         let status = Status {
             state: inner.state(),
@@ -227,6 +279,9 @@ impl Stream {
             self.shelf.rehashing.fetch_add(change, Ordering::Relaxed);
         }
         self.status.set(status);
+        if std::mem::replace(&mut inner.noted_state, status.state) != status.state {
+            notes.note(Entry::State(status.state));
+        }
         let (bytes, before) = (cache.heap_bytes(), self.memory_bytes.load(Ordering::Relaxed));
         if bytes != before {
             self.memory_bytes.store(bytes, Ordering::Relaxed);

@@ -24,6 +24,7 @@ impl Fleet {
         for stream in &streams {
             let expired = stream.update(|inner| {
                 inner.ledger.expire_tiers(&self.limits, now);
+                inner.turnover.observe(inner.ledger.cache.holding.as_ref(), now);
                 let since =
                     (inner.cursor.link != Link::Up).then(|| *inner.unreachable_since.get_or_insert(now));
                 inner.cursor.last.is_some()

@@ -3,7 +3,8 @@
 use crate::{Algorithm, cbor, pickle};
 
 /// How extra keys enter a hash. Blocks without any hash alike in both.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum KeyStyle {
     /// As events show them: vLLM up to 0.30, and SGLang's default format.
     Bare,

@@ -1,5 +1,7 @@
 //! A prompt, and the keys of its blocks.
 
+use serde::{Deserialize, Serialize};
+
 use crate::{BlockKey, Geometry, KeySeed};
 
 /// Everything about a request that decides which cached blocks it can use.
@@ -13,8 +15,9 @@ pub struct Prompt<'a> {
 }
 
 /// An image or other item, and the placeholder tokens that stand for it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MediaItem {
+    #[serde(rename = "hash")]
     pub id: String,
     pub offset: u32,
     pub length: u32,

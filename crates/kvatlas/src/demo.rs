@@ -42,7 +42,7 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<ExitCode> {
     let settings = crate::serve::Flags::parse_alone(&[format!("--listen={}", flags.listen)])?;
     let service = Service::start(settings.into_settings(Vec::new())?).await?;
     let api = Api {
-        url: format!("http://{}", service.address()),
+        url: format!("http://{}", service.address().context("the service has no API")?),
         client: reqwest::Client::builder().no_proxy().build()?,
     };
     let mut engines = Vec::new();
@@ -83,7 +83,7 @@ async fn send_traffic(api: &Api, engines: &mut [Engine], system_prompt: &[u32]) 
         let merit =
             |&at: &usize| (scores[at].saturating_sub(system_prompt.len()), std::cmp::Reverse(computed[at]));
         let chosen = (0..ENGINES).max_by_key(merit).unwrap_or_default();
-        let actual = engines[chosen].serve(&turn).await?;
+        let actual = engines[chosen].serve(&turn);
         api.catch_up(chosen, &engines[chosen]).await?;
         let (chat, length, worker, predicted) = (turn.chat, turn.prompt.len(), name(chosen), scores[chosen]);
         computed[chosen] += length - actual;

@@ -2,13 +2,21 @@
 
 mod demo;
 mod doctor;
+mod inspect;
 mod logging;
 mod playback;
+mod reading;
+mod record;
+mod replay;
 mod serve;
 mod shutdown;
+mod simulate;
+mod table;
+mod values;
+mod verified;
 mod verify;
 
-use std::io::Write;
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
@@ -27,6 +35,14 @@ enum Command {
     Serve(Box<serve::Flags>),
     /// Run the service against simulated engines, and compare its scores with their hits
     Demo(demo::Flags),
+    /// Write engines' event streams to a capture
+    Record(record::Flags),
+    /// Summarise a capture, or print its events
+    Inspect(inspect::Flags),
+    /// Run a capture through the index, or publish it again
+    Replay(replay::Flags),
+    /// Compare routing policies and cache sizes on a simulated fleet
+    Simulate(simulate::Flags),
     /// Recompute the block hashes in a capture, and point at the first that is wrong
     Verify(verify::Flags),
     /// Say why scores are low and what to change, for a service, an engine or a capture
@@ -38,8 +54,12 @@ const WRONG_CALL: u8 = 2;
 
 fn main() -> ExitCode {
     run().unwrap_or_else(|error| {
+        // A reader such as `head` has had enough.
+        if error.downcast_ref().is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe) {
+            return ExitCode::SUCCESS;
+        }
         // There is nowhere left to report a closed standard error.
-        writeln!(std::io::stderr(), "error: {error:#}").unwrap_or_default();
+        writeln!(io::stderr(), "error: {error:#}").unwrap_or_default();
         ExitCode::from(WRONG_CALL)
     })
 }
@@ -50,6 +70,10 @@ fn run() -> anyhow::Result<ExitCode> {
     let outcome = match (Cli::from_arg_matches(&matches)?.command, matches.subcommand()) {
         (Command::Serve(flags), Some((_, given))) => runtime.block_on(serve::run(*flags, given)),
         (Command::Demo(flags), _) => runtime.block_on(demo::run(flags)),
+        (Command::Record(flags), _) => runtime.block_on(record::run(flags)),
+        (Command::Inspect(flags), _) => inspect::run(flags),
+        (Command::Replay(flags), _) => replay::run(flags),
+        (Command::Simulate(flags), _) => simulate::run(flags),
         (Command::Verify(flags), _) => verify::run(flags),
         (Command::Doctor(flags), _) => runtime.block_on(doctor::run(flags)),
         (_, None) => anyhow::bail!("no command was given"),

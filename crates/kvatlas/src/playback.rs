@@ -1,153 +1,255 @@
-//! A capture, played into a fleet.
+//! A capture or trace, played into a fleet item by item.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::BufReader;
-use std::path::Path;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
+use kvatlas_capture::{Content, Meta, ReadError};
 use kvatlas_events::{Signal, peek_rank};
-use kvatlas_fleet::{Fleet, HashHints, Limits, Mismatch, Stream, StreamOptions, Verification, VerifyMode};
-use kvatlas_hash::{Algorithm, Backend};
-use kvatlas_server::{HttpUrl, WorkerSpec};
-use kvatlas_stream::Capture;
+use kvatlas_fleet::{
+    Entry, Fleet, HashHints, Limits, Report, State, Stream, StreamId, StreamOptions, UPKEEP_INTERVAL,
+    Verification, Verifier, VerifyMode,
+};
+use kvatlas_hash::Backend;
+use kvatlas_stream::Published;
 
-pub(crate) const MODEL: &str = "capture";
-/// Half of what the queue takes.
-const BATCH_BYTES: usize = 32 << 20;
-const MAX_STREAMS: usize = 16_384;
+use crate::reading::{Moment, printable};
 
-/// What may be known of a captured engine's hashes.
-#[derive(clap::Args)]
-pub(crate) struct HashFlags {
-    /// Use this hash algorithm, and try no other
-    #[arg(long, value_name = "NAME")]
-    hash_algorithm: Option<Algorithm>,
+/// Of a trace that names none.
+const UNNAMED_MODEL: &str = "capture";
+const MAX_TRACKS: usize = 1 << 18;
+/// Half of what the verifier's queue takes.
+const VERIFY_AT_BYTES: usize = 32 << 20;
 
-    /// The engine's PYTHONHASHSEED, if it is neither unset nor 0
-    #[arg(long, value_name = "SEED")]
-    hash_seed: Option<String>,
-
-    /// An adapter's path as the engine was given it. Repeatable
-    #[arg(long, value_name = "NAME=PATH", value_parser = parse_pair)]
-    lora_path: Vec<(String, String)>,
-}
-
-impl HashFlags {
-    pub(crate) fn are_given(&self) -> bool {
-        self.hash_algorithm.is_some() || self.hash_seed.is_some() || !self.lora_path.is_empty()
-    }
-
-    pub(crate) fn spec_for(self, url: &HttpUrl) -> WorkerSpec {
-        WorkerSpec {
-            url: Some(url.clone()),
-            hash_algorithm: self.hash_algorithm.map(|algorithm| algorithm.to_string()),
-            hash_seed: self.hash_seed,
-            lora_paths: Some(self.lora_path.into_iter().collect()),
-            ..WorkerSpec::default()
-        }
-    }
-}
-
-fn parse_pair(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=').map(|(name, path)| (name.into(), path.into())).ok_or("it must be NAME=PATH")
-}
-
-/// A topic and a rank.
-type StreamKey = (Vec<u8>, u32);
-
-pub(crate) struct Playback {
-    pub(crate) capture: Capture,
-    pub(crate) fleet: Fleet,
-    pub(crate) backend: Backend,
-    pub(crate) tracks: BTreeMap<StreamKey, Track>,
-}
-
+/// One stream, from its opening to its end.
 pub(crate) struct Track {
     pub(crate) stream: Arc<Stream>,
-    /// The line of each batch, by its ordinal.
-    lines: BTreeMap<u64, usize>,
+    /// As in a trace's messages. A capture has none.
+    pub(crate) topic: Option<Vec<u8>>,
+    /// As the recorder had it.
+    recorded_state: Option<State>,
+    last_report: Option<Report>,
+}
+
+impl Track {
+    pub(crate) fn report(&self) -> Report {
+        self.last_report.clone().unwrap_or_else(|| self.stream.report())
+    }
+
+    pub(crate) fn is_open(&self) -> bool {
+        self.last_report.is_none()
+    }
+
+    /// Whether nothing is missing, here or in the recorder.
+    pub(crate) fn is_exact(&self) -> bool {
+        [Some(self.stream.state()), self.recorded_state]
+            .iter()
+            .flatten()
+            .all(|it| matches!(it, State::Exact | State::Idle))
+    }
+
+    pub(crate) fn label(&self) -> String {
+        format!("{} rank {}", printable(self.stream.worker()), self.stream.rank())
+    }
+}
+
+/// What an item did.
+#[derive(Clone, Copy)]
+pub(crate) struct Played<'a> {
+    pub(crate) track: usize,
+    /// Its sequence number and payload.
+    pub(crate) batch: Option<(u64, &'a [u8])>,
+}
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+enum Key {
+    Recorded(StreamId),
+    Traced { topic: Vec<u8>, rank: u32 },
+}
+
+/// Takes a track's number and what the file says of its hashes, and gives what to go by.
+pub(crate) type Hinter = Box<dyn Fn(usize, HashHints) -> HashHints>;
+
+pub(crate) struct Playback {
+    pub(crate) fleet: Fleet,
+    pub(crate) tracks: Vec<Track>,
+    pub(crate) meta: Meta,
+    open: BTreeMap<Key, usize>,
+    /// What cannot be read in a trace is charged to the stream that spoke last.
+    last_traced: (Vec<u8>, u32),
+    hinter: Hinter,
+    verifier: Option<Verifier>,
+    start: Instant,
+    upkept: Duration,
 }
 
 impl Playback {
-    /// Plays it twice: to learn each stream's scheme, and to check every block from the first on.
-    pub(crate) fn verified(path: &Path, flags: HashFlags, backend: Backend) -> Result<Self> {
-        let read = || Ok::<_, anyhow::Error>(Capture::read(BufReader::new(File::open(path)?))?);
-        let capture = read().with_context(|| format!("cannot read the capture {path:?}"))?;
-        let paths = capture.meta.lora_paths.clone().into_iter().flatten().chain(flags.lora_path);
-        let (algorithm, seed, adapter_paths) =
-            (flags.hash_algorithm, flags.hash_seed, Arc::new(paths.collect()));
-        let given = HashHints { algorithm, seed, adapter_paths, style: None };
-        let fleet = |mode| {
-            let verification = Verification { mode, seeds: capture.meta.hash_seed.iter().cloned().collect() };
-            Fleet::verifying(Limits { memory_bytes: usize::MAX, ..Limits::default() }, verification)
-        };
-        let scouted = play(&capture, &fleet(VerifyMode::All), |_| given.clone(), || ())?;
-        let hints = |key: &StreamKey| {
-            let report = scouted[key].stream.report();
-            let recorded = capture.meta.hash_algo.as_ref().and_then(|name| name.parse().ok());
-            let (algorithm, seed) = match report.hashes.scheme {
-                // Each process may have a seed of its own.
-                _ if report.counters.restarts > 0 => (None, None),
-                Some((algorithm, seed)) => (Some(algorithm), Some(seed)),
-                None => (recorded, capture.meta.hash_seed.clone()),
-            };
-            HashHints {
-                algorithm: given.algorithm.or(algorithm),
-                seed: given.seed.clone().or(seed),
-                ..given.clone()
-            }
-        };
-        let fleet = fleet(VerifyMode::All);
-        let mut verifier = fleet.verifier(backend);
-        let tracks = play(&capture, &fleet, hints, || {
-            if verifier.queued_bytes() > BATCH_BYTES {
-                verifier.drain();
-            }
-        })?;
-        verifier.drain();
-        Ok(Self { capture, fleet, backend: verifier.backend, tracks })
+    pub(crate) fn new() -> Self {
+        Self::with(Box::new(|_, recorded| recorded), None)
     }
 
-    /// With its line.
-    pub(crate) fn first_mismatch(&self) -> Option<(usize, Mismatch)> {
-        let of_track = |track: &Track| {
-            let mismatch = track.stream.report().hashes.first_mismatch?;
-            Some((*track.lines.get(&mismatch.ordinal)?, mismatch))
-        };
-        self.tracks.values().filter_map(of_track).min_by_key(|(line, _)| *line)
-    }
-}
-
-fn play(
-    capture: &Capture,
-    fleet: &Fleet,
-    hints: impl Fn(&StreamKey) -> HashHints,
-    mut after_each: impl FnMut(),
-) -> Result<BTreeMap<StreamKey, Track>> {
-    let (mut tracks, mut key, now) = (BTreeMap::new(), StreamKey::default(), Instant::now());
-    for recorded in &capture.messages {
-        // What cannot be read is charged to the stream that spoke last.
-        let message = recorded.published();
-        if let Some(message) = message {
-            key =
-                (message.topic.to_vec(), peek_rank(message.payload).map_or(key.1, Option::unwrap_or_default));
+    /// With a back end, it checks every block's hash.
+    pub(crate) fn with(hinter: Hinter, backend: Option<Backend>) -> Self {
+        let fleet = new_fleet(backend.is_some(), Vec::new());
+        Self {
+            verifier: backend.map(|backend| fleet.verifier(backend)),
+            fleet,
+            tracks: Vec::new(),
+            meta: Meta::default(),
+            open: BTreeMap::new(),
+            last_traced: Default::default(),
+            hinter,
+            start: Instant::now(),
+            upkept: Duration::ZERO,
         }
-        let track = tracks.entry(key.clone()).or_insert_with(|| {
-            let name = if key.0.is_empty() { "engine".into() } else { String::from_utf8_lossy(&key.0) };
-            let stream = fleet.open(&name, key.1, MODEL, StreamOptions::default());
-            stream.set_hash_hints(hints(&key));
-            fleet.handle(&stream, Signal::Connected { can_replay: false }, now);
-            Track { stream, lines: BTreeMap::new() }
+    }
+
+    /// The track that a capture's id stands for just now.
+    pub(crate) fn track_of(&self, id: StreamId) -> Option<&Track> {
+        self.open.get(&Key::Recorded(id)).map(|&track| &self.tracks[track])
+    }
+
+    pub(crate) fn open_tracks(&self) -> impl Iterator<Item = &Track> {
+        self.open.values().map(|&track| &self.tracks[track])
+    }
+
+    /// The model that a prompt is for. A trace has only one, whatever it is called.
+    pub(crate) fn model_for<'a>(&'a self, named: Option<&'a str>) -> Result<&'a str> {
+        if let Some(named) = named.filter(|_| self.tracks.last().is_some_and(|track| track.topic.is_none())) {
+            return Ok(named);
+        }
+        let mut models = self.open_tracks().map(|track| track.stream.model());
+        let first = models.next().unwrap_or(UNNAMED_MODEL);
+        ensure!(
+            models.all(|model| model == first),
+            "the capture has several models, so the prompt needs `model`"
+        );
+        Ok(first)
+    }
+
+    pub(crate) fn play<'a>(&mut self, moment: &Moment, content: &'a Content) -> Result<Option<Played<'a>>> {
+        let now = self.start + moment.elapsed;
+        if moment.elapsed >= self.upkept + UPKEEP_INTERVAL {
+            self.upkept = moment.elapsed;
+            self.fleet.upkeep(now);
+        }
+        let played = match content {
+            Content::Run { hash_seeds } => {
+                self.begin_run(hash_seeds.clone());
+                None
+            }
+            Content::Meta(meta) => {
+                if self.open.is_empty() {
+                    self.begin_run(meta.hash_seed.iter().cloned().collect());
+                    self.meta = meta.clone();
+                }
+                None
+            }
+            Content::Stream(id, entry) => {
+                self.play_entry(*id, entry, now).map_err(|cause| ReadError::new(&moment.place, cause))?
+            }
+            Content::Message(frames) => Some(self.play_message(frames, now)),
+            Content::Query(_) | Content::Request(_) | Content::Cut => None,
+        };
+        if self.tracks.len() > MAX_TRACKS {
+            Err(ReadError::new(&moment.place, format!("there are more than {MAX_TRACKS} streams")))?;
+        }
+        if self.verifier.as_ref().is_some_and(|verifier| verifier.queued_bytes() > VERIFY_AT_BYTES) {
+            self.verify();
+        }
+        Ok(played)
+    }
+
+    /// Checks the blocks that are still waiting for it.
+    pub(crate) fn verify(&mut self) -> Option<&Backend> {
+        let verifier = self.verifier.as_mut()?;
+        verifier.drain();
+        Some(&verifier.backend)
+    }
+
+    fn begin_run(&mut self, seeds: Vec<String>) {
+        self.verify();
+        for (_, track) in std::mem::take(&mut self.open) {
+            self.tracks[track].last_report = Some(self.tracks[track].stream.report());
+            self.fleet.close(&self.tracks[track].stream);
+        }
+        self.fleet = new_fleet(self.verifier.is_some(), seeds);
+        self.verifier = self.verifier.take().map(|verifier| self.fleet.verifier(verifier.backend));
+    }
+
+    fn add_track(&mut self, key: Key, stream: Arc<Stream>, hints: HashHints) -> usize {
+        let track = self.tracks.len();
+        stream.set_hash_hints((self.hinter)(track, hints));
+        let topic = if let Key::Traced { topic, .. } = &key { Some(topic.clone()) } else { None };
+        self.tracks.push(Track { stream, topic, recorded_state: None, last_report: None });
+        self.open.insert(key, track);
+        track
+    }
+
+    fn play_entry<'a>(
+        &mut self,
+        id: StreamId,
+        entry: &'a Entry,
+        now: Instant,
+    ) -> Result<Option<Played<'a>>, String> {
+        let key = Key::Recorded(id);
+        let track = match (self.open.get(&key), entry) {
+            (Some(_), Entry::Opened { .. }) => return Ok(None),
+            (Some(&track), _) => track,
+            (None, Entry::Opened { worker, rank, model, options }) => {
+                let stream = self.fleet.open(worker, *rank, model, *options);
+                self.add_track(key.clone(), stream, HashHints::default())
+            }
+            // A stream's tasks may outlive it by a moment.
+            (None, _) => return Ok(None),
+        };
+        if let Entry::State(state) = *entry {
+            self.tracks[track].recorded_state = Some(state);
+        }
+        if let Entry::Closed = entry {
+            self.verify();
+            self.tracks[track].last_report = Some(self.tracks[track].stream.report());
+            self.open.remove(&key);
+        }
+        let stream = &self.tracks[track].stream;
+        match entry {
+            Entry::Hints(hints) => stream.set_hash_hints((self.hinter)(track, hints.clone().into_owned())),
+            _ => self.fleet.repeat(stream, entry, now).map_err(|error| error.to_string())?,
+        }
+        let batch = if let Entry::Batch { seq, payload, .. } = *entry { Some((seq, payload)) } else { None };
+        Ok(Some(Played { track, batch }))
+    }
+
+    fn play_message<'a>(&mut self, frames: &'a [Vec<u8>], now: Instant) -> Played<'a> {
+        let message = Published::from_frames(&frames.iter().map(Vec::as_slice).collect::<Vec<_>>());
+        if let Some(Published { topic, payload, .. }) = message {
+            let rank = peek_rank(payload).map_or(self.last_traced.1, Option::unwrap_or_default);
+            self.last_traced = (topic.to_vec(), rank);
+        }
+        let (topic, rank) = self.last_traced.clone();
+        let key = Key::Traced { topic, rank };
+        let track = self.open.get(&key).copied().unwrap_or_else(|| {
+            let topic = &self.last_traced.0;
+            let name = if topic.is_empty() { "engine".into() } else { String::from_utf8_lossy(topic) };
+            let model = self.meta.model.as_deref().unwrap_or(UNNAMED_MODEL);
+            let stream = self.fleet.open(&name, rank, model, StreamOptions::default());
+            let adapter_paths = Arc::new(self.meta.lora_paths.clone().unwrap_or_default());
+            self.fleet.handle(&stream, Signal::Connected { can_replay: false }, now);
+            self.add_track(key, stream, HashHints { adapter_paths, ..HashHints::default() })
         });
         let signal =
             message.map_or(Signal::Malformed, |it| Signal::Live { seq: it.seq, payload: it.payload });
-        fleet.handle(&track.stream, signal, now);
-        track.lines.entry(track.stream.report().counters.batches).or_insert(recorded.line);
-        ensure!(tracks.len() <= MAX_STREAMS, "the capture has more than {MAX_STREAMS} streams");
-        after_each();
+        self.fleet.handle(&self.tracks[track].stream, signal, now);
+        Played { track, batch: message.map(|it| (it.seq, it.payload)) }
     }
-    Ok(tracks)
+}
+
+/// The file says when a stream's blocks were given up.
+fn new_fleet(verifies: bool, seeds: Vec<String>) -> Fleet {
+    let limits = Limits { memory_bytes: usize::MAX, forget_after: Duration::MAX, ..Limits::default() };
+    Fleet::verifying(
+        limits,
+        Verification { mode: if verifies { VerifyMode::All } else { VerifyMode::Off }, seeds },
+    )
 }

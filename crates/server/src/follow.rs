@@ -12,7 +12,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
-use crate::discovery::{self, Plan};
+use crate::discovery::{self, DiscoveryError, ModelNames, Plan};
 use crate::registry::Registry;
 use crate::worker::{Worker, deliver};
 
@@ -41,14 +41,19 @@ impl Follower {
     }
 
     pub(crate) async fn run(mut self) {
+        let mut pause = DISCOVERY_PAUSE;
         loop {
             let spec = self.worker.view().spec;
-            let outcome = Box::pin(discovery::plan(&spec, &self.client)).await.map(|plan| self.adopt(plan));
+            let outcome =
+                Box::pin(discovery::plan(&spec, &self.client)).await.and_then(|plan| self.adopt(plan));
             self.worker.note_discovery(outcome.as_ref().err().map(|error| (error.kind(), error.to_string())));
             if spec.events.is_some() && spec.model.is_some() {
                 return std::future::pending().await;
             }
-            sleep(DISCOVERY_PAUSE).await;
+            // An engine without events may stay so for good, and SGLang's answer costs it work.
+            let is_lasting = matches!(outcome, Err(DiscoveryError::NoRoute | DiscoveryError::EventsOff));
+            pause = if is_lasting { DISCOVERY_REFRESH.min(pause * 9 / 8) } else { DISCOVERY_PAUSE };
+            sleep(pause).await;
             // A restarted engine may have other ports, ranks or even another model.
             if outcome.is_ok() {
                 timeout(DISCOVERY_REFRESH, self.link_changed.notified()).await.unwrap_or_default();
@@ -56,14 +61,14 @@ impl Follower {
         }
     }
 
-    fn adopt(&mut self, Plan { names, sources }: Plan) {
+    fn adopt(&mut self, Plan { names, sources }: Plan) -> Result<(), DiscoveryError> {
         self.worker.note_adapter_paths(names.adapters.clone());
+        let sources = sources.inspect_err(|_| self.stand_in(&names))?;
         self.subscriptions.retain(|slot, _| sources.contains_key(slot));
         self.worker.retain(|slot, _| sources.contains_key(&slot));
         for (slot, source) in sources {
-            let Some(stream) = self.worker.stream(slot, &names.model, Some(&source)) else { return };
-            names.adapters.keys().for_each(|adapter| stream.add_adapter(adapter));
-            names.aliases.iter().for_each(|alias| stream.add_alias(alias));
+            let Some(stream) = self.worker.stream(slot, &names.model, Some(&source)) else { break };
+            names.give_to(&stream);
             stream.doubt_address(false);
             let is_current = |old: &Subscription| old.source == source && Arc::ptr_eq(&old.stream, &stream);
             if !self.subscriptions.get(&slot).is_some_and(is_current) {
@@ -71,6 +76,16 @@ impl Follower {
                 self.subscriptions.insert(slot, self.subscribe(source, stream));
             }
         }
+        Ok(())
+    }
+
+    /// A stream that never connects makes the worker a target, which is then chosen by its load.
+    fn stand_in(&mut self, names: &ModelNames) {
+        if self.worker.retain(|_, stream| stream.model() == names.model) == 0 {
+            self.subscriptions.clear();
+            self.worker.stream(0, &names.model, None);
+        }
+        self.worker.streams().iter().for_each(|stream| names.give_to(stream));
     }
 
     fn subscribe(&self, source: Source, stream: Arc<Stream>) -> Subscription {

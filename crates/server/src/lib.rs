@@ -3,9 +3,11 @@
 mod api;
 mod dial_in;
 mod discovery;
+mod engine_api;
 mod follow;
 mod heap;
 mod http;
+mod probe;
 mod registry;
 mod service;
 mod spec;

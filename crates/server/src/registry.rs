@@ -2,8 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Instant;
 
-use kvatlas_fleet::Fleet;
+use kvatlas_capture::{Query, Recorder, Routed};
+use kvatlas_fleet::{Fleet, Scores};
+use kvatlas_route::{Ask, Decision, RouteError, Router};
 use parking_lot::Mutex;
 use thiserror::Error;
 use tokio::runtime::Handle;
@@ -11,6 +14,7 @@ use tokio::sync::watch;
 use tracing::info;
 
 use crate::follow::Follower;
+use crate::probe::{Pace, Probe};
 use crate::verify::HashingTotals;
 use crate::worker::{Origin, Worker};
 use crate::{SpecError, WorkerSpec};
@@ -20,6 +24,10 @@ const MAX_WORKERS: usize = 16_384;
 #[derive(Debug)]
 pub(crate) struct Registry {
     pub(crate) fleet: Arc<Fleet>,
+    pub(crate) router: Arc<Router>,
+    pub(crate) recorder: Option<Arc<Recorder>>,
+    /// `None` if nothing will be routed.
+    pace: Option<Pace>,
     pub(crate) client: reqwest::Client,
     pub(crate) hashing: Mutex<HashingTotals>,
     workers: Mutex<BTreeMap<String, Arc<Worker>>>,
@@ -40,10 +48,21 @@ pub(crate) enum Refusal {
 
 impl Registry {
     /// Streams will be read on the current runtime.
-    pub(crate) fn new(fleet: Fleet, client: reqwest::Client) -> Self {
+    pub(crate) fn new(
+        fleet: Fleet,
+        (router, pace): (Router, Option<Pace>),
+        recorder: Option<Arc<Recorder>>,
+        client: reqwest::Client,
+    ) -> Self {
         let (workers, warm) = (Mutex::default(), watch::Sender::new(false));
         Self {
-            fleet: Arc::new(fleet),
+            fleet: Arc::new(match recorder.clone() {
+                Some(recorder) => fleet.with_journal(recorder),
+                None => fleet,
+            }),
+            router: Arc::new(router),
+            recorder,
+            pace,
             client,
             hashing: Mutex::default(),
             workers,
@@ -88,7 +107,7 @@ impl Registry {
             None if workers.len() >= MAX_WORKERS => return Err(Refusal::Full),
             None => {}
         }
-        let worker = Arc::new(Worker::new(name, origin, spec.clone(), self.fleet.clone()));
+        let worker = Arc::new(Worker::new(name, origin, spec.clone(), self));
         // Opened now, so that the model is known and the ranks are listed from the first answer on.
         if let Some(model) = &spec.model {
             let sources = spec.sources()?.unwrap_or_default();
@@ -97,9 +116,13 @@ impl Registry {
             }
         }
         let (follower, warm) = (Follower::new(worker.clone(), self), self.warmed());
+        let probe = self.pace.clone().map(|pace| Probe::new(worker.clone(), self.client.clone(), pace));
         let task = self.ingest.spawn(async {
             warm.await;
-            follower.run().await
+            match probe {
+                Some(probe) => tokio::join!(follower.run(), probe.run()).0,
+                None => follower.run().await,
+            }
         });
         worker.own_task(task.abort_handle());
         workers.insert(name.to_owned(), worker.clone());
@@ -115,7 +138,7 @@ impl Registry {
             Some(_) => Err(Refusal::NameTaken),
             None if workers.len() >= MAX_WORKERS => Err(Refusal::Full),
             None => {
-                let worker = Worker::new(name, Origin::DialIn, WorkerSpec::default(), self.fleet.clone());
+                let worker = Worker::new(name, Origin::DialIn, WorkerSpec::default(), self);
                 Ok(workers.entry(name.to_owned()).or_insert(Arc::new(worker)).clone())
             }
         }
@@ -139,6 +162,22 @@ impl Registry {
     /// In the order of their names.
     pub(crate) fn workers(&self) -> Vec<Arc<Worker>> {
         self.workers.lock().values().cloned().collect()
+    }
+
+    /// Call it while the scores are held, so that no batch comes between them and their record.
+    pub(crate) fn route(&self, scores: &Scores, ask: Ask, now: Instant) -> Result<Decision, RouteError> {
+        let decision = self.router.route(scores, ask, now);
+        let routed =
+            decision.as_ref().ok().map(|it| Routed { stream: it.stream.id(), lease: it.lease.number() });
+        self.record(scores, routed);
+        decision
+    }
+
+    #[inline]
+    pub(crate) fn record(&self, scores: &Scores, routed: Option<Routed>) {
+        if let Some(recorder) = &self.recorder {
+            recorder.query(Query::answered(scores, routed));
+        }
     }
 
     pub(crate) fn is_warm(&self) -> bool {

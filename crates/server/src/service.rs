@@ -7,10 +7,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use kvatlas_capture::{Recording, Rotation, Tally};
 use kvatlas_fleet::{Fleet, Limits, UPKEEP_INTERVAL, Verification, VerifyMode};
 use kvatlas_hash::{Backend, BackendChoice};
+use kvatlas_route::{Policy, Router};
 use kvatlas_stream::{Endpoint, Listener};
 use thiserror::Error;
+use tokio::sync::watch;
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::sleep;
 use tracing::{info, warn};
@@ -19,14 +22,19 @@ use crate::api::Api;
 use crate::dial_in::Switchboard;
 use crate::heap::HeapTrimmer;
 use crate::http::HttpServer;
+use crate::probe::Pace;
 use crate::registry::Registry;
 use crate::warm::{StateDir, WarmStart};
 use crate::worker::Origin;
 use crate::{HttpUrl, WorkerSpec};
 
+/// Engines are asked for their load at full pace until so long after the last decision.
+const ROUTING_AFTERGLOW: Duration = Duration::from_secs(300);
+
 /// What `kvatlas serve` was told. `docs/configuration.md` describes each setting.
 pub struct Settings {
-    pub listen: SocketAddr,
+    /// Without an API, the service only records.
+    pub listen: Option<SocketAddr>,
     pub workers: Vec<(String, WorkerSpec)>,
     pub events_listen: Vec<Endpoint>,
     pub state_dir: Option<PathBuf>,
@@ -39,6 +47,10 @@ pub struct Settings {
     pub verification: Verification,
     pub hash_backend: BackendChoice,
     pub threads: NonZeroUsize,
+    pub policy: Policy,
+    pub lease_timeout: Duration,
+    pub load_interval: Duration,
+    pub record: Option<(PathBuf, Rotation)>,
 }
 
 #[derive(Debug, Error)]
@@ -60,7 +72,8 @@ fn unusable<E: ToString>(setting: String) -> impl FnOnce(E) -> StartError {
 pub struct Service {
     registry: Arc<Registry>,
     state_dir: Option<Arc<StateDir>>,
-    http: HttpServer,
+    http: Option<HttpServer>,
+    recording: Option<Recording>,
     tasks: JoinSet<()>,
     _verifier: Option<std::sync::mpsc::Sender<()>>,
 }
@@ -69,7 +82,8 @@ impl Service {
     /// Returns once every port is open. The warm start goes on behind it.
     pub async fn start(settings: Settings) -> Result<Self, StartError> {
         let Settings { listen, token, .. } = settings;
-        if !listen.ip().to_canonical().is_loopback() && token.is_none() && !settings.allow_unauthenticated {
+        let is_exposed = |listen: &SocketAddr| !listen.ip().to_canonical().is_loopback() && token.is_none();
+        if let Some(listen) = listen.filter(is_exposed).filter(|_| !settings.allow_unauthenticated) {
             return Err(StartError::Unprotected(listen));
         }
         let open = |path: PathBuf| StateDir::open(&path).map_err(unusable(format!("--state-dir {path:?}")));
@@ -78,8 +92,24 @@ impl Service {
         let backend =
             Backend::new(settings.hash_backend).map_err(unusable("--hash-backend gpu".to_owned()))?;
         let verifies = settings.verification.mode != VerifyMode::Off;
-        let registry =
-            Arc::new(Registry::new(Fleet::verifying(settings.limits, settings.verification), client));
+        let record = |(path, rotation): (PathBuf, Rotation)| {
+            let recording = Recording::start(&path, rotation, settings.verification.seeds.clone());
+            recording
+                .inspect(|_| {
+                    info!(?path, "recording; the file holds prompts, and only its owner can read it")
+                })
+                .map_err(unusable(format!("{path:?} for recording")))
+        };
+        let recording = settings.record.map(record).transpose()?;
+        let Settings { policy, lease_timeout, load_interval, .. } = settings;
+        let router = Router::new(kvatlas_route::Settings { policy, lease_timeout, seed: fastrand::u64(..) });
+        let is_routing = watch::Sender::new(false);
+        let registry = Arc::new(Registry::new(
+            Fleet::verifying(settings.limits, settings.verification),
+            (router, listen.map(|_| Pace { load_interval, is_routing: is_routing.subscribe() })),
+            recording.as_ref().map(|recording| recording.recorder.clone()),
+            client,
+        ));
         let verifier = verifies.then(|| crate::verify::start(registry.clone(), backend)).transpose();
         let _verifier = verifier.map_err(unusable("--verify".to_owned()))?;
         for (name, spec) in settings.workers {
@@ -102,46 +132,64 @@ impl Service {
         if state_dir.is_none() && settings.peers.is_empty() {
             registry.end_warm_start();
         }
-        let api = Api::new(registry.clone(), token.clone());
-        let served = HttpServer::start(listen, settings.threads, api);
-        let http = served.map_err(unusable(format!("--listen {listen}")))?;
-        info!(address = %http.address(), "listening");
+        let serve = |listen| {
+            HttpServer::start(listen, settings.threads, Api::new(registry.clone(), token.clone()))
+                .inspect(|http| info!(address = %http.address(), "listening"))
+                .map_err(unusable(format!("--listen {listen}")))
+        };
+        let http = listen.map(serve).transpose()?;
 
         if !registry.is_warm() {
             let (registry, state_dir) = (registry.clone(), state_dir.clone());
             let (peers, timeout) = (settings.peers, settings.warm_timeout);
             tasks.spawn(WarmStart { registry, state_dir, peers, token, timeout, takes_dial_in }.run());
         }
-        tasks.spawn(keep_up(registry.clone()));
+        tasks.spawn(keep_up(registry.clone(), is_routing));
         if let Some(folder) = &state_dir {
             tasks.spawn(save_regularly(folder.clone(), registry.clone(), settings.snapshot_interval));
         }
-        Ok(Self { registry, state_dir, http, tasks, _verifier })
+        Ok(Self { registry, state_dir, http, recording, tasks, _verifier })
     }
 
     /// Where the API is served.
-    pub fn address(&self) -> SocketAddr {
-        self.http.address()
+    pub fn address(&self) -> Option<SocketAddr> {
+        self.http.as_ref().map(HttpServer::address)
     }
 
-    /// Finishes the requests under way and saves a snapshot.
+    pub fn recorded(&self) -> Option<Tally> {
+        self.recording.as_ref().map(|recording| recording.recorder.tally())
+    }
+
+    /// Finishes the requests under way, the capture and a last snapshot.
     pub async fn stop(mut self) -> io::Result<()> {
-        self.http.stop().await;
+        if let Some(http) = self.http {
+            http.stop().await;
+        }
         self.tasks.shutdown().await;
+        let recorded = self.recording.map_or(Ok(()), Recording::finish);
+        let recorded =
+            recorded.map_err(|error| io::Error::other(format!("the capture is not whole: {error}")));
         // A snapshot taken during the warm start would replace a whole one with a part of it.
         match self.state_dir.filter(|_| self.registry.is_warm()) {
-            Some(folder) => save(folder, self.registry).await,
-            None => Ok(()),
+            Some(folder) => save(folder, self.registry).await.and(recorded),
+            None => recorded,
         }
     }
 }
 
-async fn keep_up(registry: Arc<Registry>) {
+async fn keep_up(registry: Arc<Registry>, is_routing: watch::Sender<bool>) {
     registry.warmed().await;
-    let mut trimmer = HeapTrimmer::default();
+    let (mut trimmer, mut decisions, mut last_routed) = (HeapTrimmer::default(), 0, None);
     loop {
         sleep(UPKEEP_INTERVAL).await;
-        registry.fleet.upkeep(Instant::now());
+        let now = Instant::now();
+        registry.fleet.upkeep(now);
+        registry.router.upkeep(now);
+        if std::mem::replace(&mut decisions, registry.router.totals().decisions) != decisions {
+            last_routed = Some(now);
+        }
+        let routes = last_routed.is_some_and(|then| now - then < ROUTING_AFTERGLOW);
+        is_routing.send_if_modified(|before| std::mem::replace(before, routes) != routes);
         trimmer.observe(registry.fleet.memory_bytes());
     }
 }

@@ -6,14 +6,17 @@ use std::time::Instant;
 
 use kvatlas_events::{Signal, Wants};
 use kvatlas_fleet::{Fleet, State, Stream};
+use kvatlas_route::{Contact, Profile, Router};
 use kvatlas_stream::Source;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use tokio::sync::Notify;
 use tokio::task::AbortHandle;
 use tracing::{debug, info, warn};
 use utoipa::ToSchema;
 
 use crate::WorkerSpec;
+use crate::registry::Registry;
 
 /// How a worker came to be known.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -28,6 +31,8 @@ pub(crate) enum Origin {
 pub(crate) struct Worker {
     pub(crate) name: String,
     fleet: Arc<Fleet>,
+    pub(crate) router: Arc<Router>,
+    pub(crate) url_changed: Notify,
     inner: Mutex<Inner>,
 }
 
@@ -48,6 +53,9 @@ pub(crate) struct WorkerView {
     pub(crate) slots: BTreeMap<u32, Slot>,
     /// Its kind, and its message.
     pub(crate) discovery_error: Option<(&'static str, String)>,
+    contact: Contact,
+    /// Why its last health check failed.
+    pub(crate) health_error: Option<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -64,11 +72,20 @@ impl Inner {
 }
 
 impl Worker {
-    pub(crate) fn new(name: &str, origin: Origin, spec: WorkerSpec, fleet: Arc<Fleet>) -> Self {
-        let view = WorkerView { origin, spec, slots: BTreeMap::new(), discovery_error: None };
+    pub(crate) fn new(name: &str, origin: Origin, spec: WorkerSpec, registry: &Registry) -> Self {
+        let view = WorkerView {
+            origin,
+            spec,
+            slots: BTreeMap::new(),
+            discovery_error: None,
+            contact: Contact::Never,
+            health_error: None,
+        };
         Self {
             name: name.to_owned(),
-            fleet,
+            fleet: registry.fleet.clone(),
+            router: registry.router.clone(),
+            url_changed: Notify::new(),
             inner: Mutex::new(Inner {
                 view,
                 discovered_adapter_paths: BTreeMap::new(),
@@ -86,13 +103,54 @@ impl Worker {
         self.inner.lock().view.origin
     }
 
+    pub(crate) fn streams(&self) -> Vec<Arc<Stream>> {
+        self.inner.lock().view.slots.values().map(|slot| slot.stream.clone()).collect()
+    }
+
+    pub(crate) fn contact(&self) -> Contact {
+        self.inner.lock().view.contact
+    }
+
+    pub(crate) fn note_contact(&self, contact: Contact, cause: Option<String>) {
+        let view = &mut self.inner.lock().view;
+        match (std::mem::replace(&mut view.contact, contact), contact) {
+            (Contact::Failing, Contact::Answering) => {
+                info!(worker = self.name, "the worker is healthy again")
+            }
+            (Contact::Never | Contact::Answering, Contact::Failing) => {
+                warn!(worker = self.name, cause, "the worker is unhealthy, and gets no requests")
+            }
+            _ => {}
+        }
+        view.health_error = cause;
+        view.slots.values().for_each(|slot| self.router.report_contact(&slot.stream, contact));
+    }
+
+    fn enrol<'a>(&self, view: &WorkerView, streams: impl IntoIterator<Item = &'a Arc<Stream>>) {
+        let profile = Arc::new(Profile { url: view.spec.url.as_ref().map(ToString::to_string) });
+        for stream in streams {
+            self.router.enrol(stream, profile.clone());
+            self.router.report_contact(stream, view.contact);
+        }
+    }
+
+    fn close_stream(&self, stream: &Stream) {
+        self.router.withdraw(stream);
+        self.fleet.close(stream);
+    }
+
     /// Takes the new registration if it leads to the same streams.
     pub(crate) fn amend(&self, spec: &WorkerSpec) -> bool {
         let inner = &mut *self.inner.lock();
         let view = &mut inner.view;
         let is_same = view.origin != Origin::DialIn && view.spec.follows_like(spec);
         if is_same {
+            if view.spec.url != spec.url {
+                (view.contact, view.health_error) = (Contact::Never, None);
+                self.url_changed.notify_waiters();
+            }
             view.spec = spec.clone();
+            self.enrol(view, view.slots.values().map(|slot| &slot.stream));
             inner.pass_on_hints();
         }
         is_same
@@ -117,13 +175,14 @@ impl Worker {
         let stream = match view.slots.remove(&slot) {
             Some(Slot { stream, .. }) if stream.model() == model => stream,
             other => {
-                other.inspect(|old| self.fleet.close(&old.stream));
+                other.inspect(|old| self.close_stream(&old.stream));
                 let stream = self.fleet.open(&self.name, slot, model, view.spec.options());
                 stream.set_hash_hints(view.spec.hash_hints(discovered_adapter_paths));
                 stream
             }
         };
         view.slots.insert(slot, Slot { stream: stream.clone(), source: source.cloned() });
+        self.enrol(view, [&stream]);
         Some(stream)
     }
 
@@ -131,7 +190,7 @@ impl Worker {
     pub(crate) fn retain(&self, mut keep: impl FnMut(u32, &Arc<Stream>) -> bool) -> usize {
         let slots = &mut self.inner.lock().view.slots;
         for (_, gone) in slots.extract_if(.., |&slot, Slot { stream, .. }| !keep(slot, stream)) {
-            self.fleet.close(&gone.stream);
+            self.close_stream(&gone.stream);
         }
         slots.len()
     }

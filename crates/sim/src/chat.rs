@@ -2,7 +2,8 @@
 
 use fastrand::Rng;
 
-const VOCABULARY: u32 = 128_000;
+use crate::arrival::VOCABULARY;
+
 const TURNS_PER_CHAT: usize = 8;
 
 /// One request of a chat.

@@ -20,13 +20,13 @@ impl Engine {
     }
 
     /// Runs a request, and returns its `cached_tokens`.
-    pub async fn serve(&mut self, turn: &Turn) -> io::Result<usize> {
+    pub fn serve(&mut self, turn: &Turn) -> usize {
         let (cached_tokens, mut events) = (self.pool.cached_tokens(&turn.prompt), BatchWriter::default());
         self.pool.admit(&[&turn.prompt[..], &turn.reply].concat(), &mut events);
         if !events.is_empty() {
             let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-            self.publisher.publish(events.finish(now.as_secs_f64(), 0)).await?;
+            self.publisher.publish(&events.finish(now.as_secs_f64(), 0));
         }
-        Ok(cached_tokens)
+        cached_tokens
     }
 }

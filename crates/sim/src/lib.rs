@@ -1,9 +1,15 @@
-//! Engines and traffic that need no model.
+//! Engines, traffic and whole fleets that need no model.
 
+mod arrival;
 mod chat;
 mod engine;
 mod pool;
+mod simulation;
+mod workload;
 
+pub use arrival::{Arrival, HotPrefix};
 pub use chat::{Chats, Turn};
 pub use engine::Engine;
 pub use pool::BlockPool;
+pub use simulation::{Outcome, Pooled, Rule, Setup, Simulation};
+pub use workload::Workload;

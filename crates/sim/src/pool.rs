@@ -67,14 +67,15 @@ impl BlockPool {
     }
 
     fn hashes(&self, tokens: &[u32]) -> impl Iterator<Item = EngineHash> {
-        tokens.chunks_exact(self.block_tokens()).scan(
-            xxh3_64(&self.hash_seed.to_le_bytes()),
-            |parent, block| {
-                *parent = xxh3_64_with_seed(bytemuck::cast_slice(block), *parent);
-                Some(EngineHash(*parent))
-            },
-        )
+        block_hashes(tokens, self.block_size, self.hash_seed)
     }
+}
+
+pub(crate) fn block_hashes(tokens: &[u32], size: NonZeroU32, seed: u64) -> impl Iterator<Item = EngineHash> {
+    tokens.chunks_exact(size.get() as usize).scan(xxh3_64(&seed.to_le_bytes()), |parent, block| {
+        *parent = xxh3_64_with_seed(bytemuck::cast_slice(block), *parent);
+        Some(EngineHash(*parent))
+    })
 }
 
 #[cfg(test)]

@@ -1,9 +1,7 @@
 //! The sockets between kvatlas and engines.
 //!
-//! Receiving uses a small ZMTP client of our own, for reasons that `docs/architecture.md` gives.
-//! Publishing uses the `zeromq` crate.
+//! They speak ZMTP by code of our own, for reasons that `docs/architecture.md` gives.
 
-mod capture;
 mod endpoint;
 mod error;
 mod listener;
@@ -14,7 +12,6 @@ mod socket;
 mod subscriber;
 mod zmtp;
 
-pub use capture::{Capture, CaptureError, CaptureMeta, Recorded};
 pub use endpoint::{Endpoint, EndpointError};
 pub use error::LinkError;
 pub use listener::{Caller, Listener};

@@ -48,10 +48,14 @@ impl Listener {
     }
 
     pub async fn accept(&self) -> io::Result<Caller> {
-        Ok(Caller(match &self.bound {
+        self.accept_socket().await.map(Caller)
+    }
+
+    pub(crate) async fn accept_socket(&self) -> io::Result<Socket> {
+        Ok(match &self.bound {
             Bound::Tcp(listener) => socket::tune(listener.accept().await?.0)?,
             Bound::Ipc(listener) => Box::new(listener.accept().await?.0),
-        }))
+        })
     }
 }
 

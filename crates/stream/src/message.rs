@@ -15,7 +15,7 @@ pub struct Published<'a> {
 
 impl<'a> Published<'a> {
     #[inline]
-    pub(crate) fn from_frames(frames: &[&'a [u8]]) -> Option<Self> {
+    pub fn from_frames(frames: &[&'a [u8]]) -> Option<Self> {
         let &[topic, seq, payload] = frames else { return None };
         Some(Self { topic, seq: u64::from_be_bytes(seq.try_into().ok()?), payload })
     }

@@ -223,7 +223,7 @@ async fn an_engine_that_dials_in_is_heard_until_it_leaves() {
 async fn libzmq_can_replay_from_our_publisher() {
     let mut publisher = Publisher::on_loopback().await.unwrap();
     for payload in [b"a", b"b"] {
-        publisher.publish(payload.into()).await.unwrap();
+        publisher.publish(payload);
     }
     let mut dealer = socket(zmq::DEALER);
     dealer.connect(&publisher.source().replay.as_ref().unwrap().to_string()).unwrap();

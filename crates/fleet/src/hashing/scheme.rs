@@ -14,7 +14,7 @@ const USUAL_SEEDS: [&str; 2] = ["vllm-none-hash", "0"];
 const SMALLEST_UNIT: usize = 8;
 
 /// What a user or discovery says about an engine's hashes.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct HashHints {
     /// No other is tried. With a seed, hashes that differ are mismatches from the first on.
     pub algorithm: Option<Algorithm>,

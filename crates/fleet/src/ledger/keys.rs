@@ -14,6 +14,14 @@ pub(super) fn geometry(stored: &Stored) -> Option<Geometry> {
     Some(Geometry { block_size, lookahead: lookahead as u32, paired: stored.paired })
 }
 
+/// Gives `keys` the key of each of a store's blocks, or empties it if the store does not place them.
+pub fn block_keys(stored: &Stored, keys: &mut Vec<BlockKey>) {
+    keys.clear();
+    if let Some(geometry) = geometry(stored) {
+        derive(stored, geometry, keys);
+    }
+}
+
 /// Fills `keys`, and returns whether any of them holds more than the block's tokens.
 #[inline]
 pub(super) fn derive(stored: &Stored, geometry: Geometry, keys: &mut Vec<BlockKey>) -> bool {

@@ -17,14 +17,16 @@ use kvatlas_events::{BatchError, Decoder, EngineHash, Event, Location, Removed, 
 use kvatlas_index::{BlockKey, Copies, HolderId, Holding};
 
 use self::groups::GroupBlocks;
+pub use self::keys::block_keys;
 pub(crate) use self::saved::SavedLedger;
 use self::tiers::TierBlocks;
-use crate::StreamOptions;
 use crate::cursor::{Break, Sink};
 use crate::hashing::Sampler;
+use crate::journal::Notes;
 use crate::report::{Caveat, Caveats, Counters};
 use crate::shelf::Shelf;
 use crate::status::SharedStatus;
+use crate::{Entry, StreamOptions};
 
 /// For how many further removals an evicted block keeps its place, so that a tier can still name
 /// it. A stream that has no tier yet gets less, since most never will.
@@ -57,6 +59,7 @@ pub(crate) struct Ledger {
     pub(crate) last_error: Option<String>,
     pub(crate) cache: Cache,
     pub(crate) sampler: Sampler,
+    pub(crate) notes: Notes,
 }
 
 /// Everything that ends with the engine's process.
@@ -157,6 +160,7 @@ impl Ledger {
         rank: u32,
         options: StreamOptions,
         sampler: Sampler,
+        notes: Notes,
     ) -> Self {
         Self {
             shelf,
@@ -168,6 +172,7 @@ impl Ledger {
             last_error: None,
             cache: Cache::default(),
             sampler,
+            notes,
         }
     }
 
@@ -325,6 +330,7 @@ impl Ledger {
 impl Sink for Ledger {
     #[inline]
     fn apply(&mut self, seq: u64, payload: &[u8], replayed: bool) {
+        self.notes.note(Entry::Batch { seq, payload, replayed });
         self.counters.batches += 1;
         self.counters.replayed_batches += u64::from(replayed);
         let outcome = WORKSPACE.with_borrow_mut(|workspace| {
@@ -353,6 +359,7 @@ impl Sink for Ledger {
     }
 
     fn interrupt(&mut self, cause: Break) {
+        self.notes.note(Entry::Break(cause));
         let loss = match cause {
             Break::Origin | Break::Restart => None,
             Break::LateJoin => Some("the engine's first batches were missed"),

@@ -50,6 +50,8 @@ pub struct Holding {
     /// These two counts are the only clocks.
     blocks_stored: u64,
     blocks_removed: u64,
+    /// The latest `stored_at` of a segment that has lost a block since the cache was last empty.
+    newest_evicted: Option<u64>,
     /// When to look for remembered places that have expired, if there are any.
     next_sweep: Option<u64>,
     tally: Tally,
@@ -80,6 +82,7 @@ impl Holding {
             cooling: VecDeque::new(),
             blocks_stored: 0,
             blocks_removed: 0,
+            newest_evicted: None,
             next_sweep: None,
             tally: Tally::default(),
         }
@@ -97,6 +100,17 @@ impl Holding {
     /// How many blocks have a place, held or not.
     pub fn known_blocks(&self) -> usize {
         self.tally.known
+    }
+
+    /// The clock with which chains are stamped when they gain a block.
+    pub fn blocks_stored(&self) -> u64 {
+        self.blocks_stored
+    }
+
+    /// The latest stamp of a chain that has lost a block. Hits leave no stamp, so an earlier one
+    /// says less about how far eviction has come.
+    pub fn newest_evicted_stamp(&self) -> Option<u64> {
+        self.newest_evicted
     }
 
     /// An upper estimate of the heap that this worker takes, as if it shared no key with another.

@@ -28,6 +28,7 @@ impl Holding {
             let (taken, lowest) = self.change(id, |segment| segment.remove_from(offset.into(), hashes));
             hashes = &hashes[taken..];
             self.blocks_removed += taken as u64;
+            self.newest_evicted = self.newest_evicted.max(Some(self.segment(id).stored_at));
             self.cool(id);
             let before = lowest.checked_sub(1).map(|offset| Place { segment: id, offset: offset as u16 });
             self.next_removed = before.or(self.segment(id).parent);
@@ -60,6 +61,7 @@ impl Holding {
     /// Takes away every block. Only the places of hashes that are `pinned` remain.
     pub fn clear(&mut self, pinned: impl Fn(EngineHash) -> bool) {
         self.release_all(|_| 0);
+        self.newest_evicted = None;
         self.trim_all(pinned);
     }
 

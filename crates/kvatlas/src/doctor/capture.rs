@@ -1,21 +1,27 @@
 //! Examining a capture, which unlike the index has the tokens themselves.
 
 use std::collections::{HashMap, HashSet};
+use std::ops::ControlFlow;
 use std::path::Path;
 
 use anyhow::Result;
+use kvatlas_capture::Place;
 use kvatlas_events::{Decoder, EngineHash, Event};
 use kvatlas_hash::{Backend, BackendChoice};
-use kvatlas_stream::Capture;
 
 use super::symptoms::{Hashes, Row, SAME_TOKENS};
-use super::{Diagnosis, Finding, Prompt};
-use crate::playback::{HashFlags, MODEL, Playback, Track};
+use super::{Diagnosis, Finding};
+use crate::playback::{Playback, Track};
+use crate::reading::Reader;
+use crate::values::PromptFile;
+use crate::verified::{HashFlags, Verified};
 
-pub(super) fn examine(path: &Path, hashes: HashFlags, prompt: Option<Prompt>) -> Result<Diagnosis> {
-    let playback = Playback::verified(path, hashes, Backend::new(BackendChoice::Cpu)?)?;
-    let row = |Track { stream, .. }: &Track| {
-        let (report, other) = (stream.report(), playback.fleet.sibling_with_other_hashes(stream));
+pub(super) fn examine(path: &Path, hashes: HashFlags, prompt: Option<PromptFile>) -> Result<Diagnosis> {
+    let verified = Verified::play(path, hashes, Backend::new(BackendChoice::Cpu)?)?;
+    let playback = &verified.playback;
+    let row = |track: &Track| {
+        let (stream, report) = (&track.stream, track.report());
+        let other = track.is_open().then(|| playback.fleet.sibling_with_other_hashes(stream)).flatten();
         Row {
             name: stream.worker().to_owned(),
             state: report.state.name().to_owned(),
@@ -35,36 +41,30 @@ pub(super) fn examine(path: &Path, hashes: HashFlags, prompt: Option<Prompt>) ->
             ..Row::default()
         }
     };
-    let findings = playback.tracks.values().flat_map(|track| row(track).findings());
-    let divergence = prompt.map(|prompt| explain(&playback, prompt)).transpose()?.flatten();
+    let findings = playback.tracks.iter().flat_map(|track| row(track).findings());
+    let divergence = prompt.map(|prompt| explain(&verified, prompt)).transpose()?.flatten();
     Ok((playback.tracks.len(), findings.chain(divergence).collect()))
 }
 
 /// Why a prompt would not hit in full at the capture's end, unless that is because it goes further than any stored.
-fn explain(playback: &Playback, prompt: Prompt) -> Result<Option<Finding>> {
-    anyhow::ensure!(
-        !prompt.other_fields.contains_key("mm"),
-        "a prompt with `mm` can be tried only on a service"
-    );
-    let (tokens, text) =
-        (&prompt.token_ids[..], |field| prompt.other_fields.get(field).and_then(|it| it.as_str()));
-    let asked =
-        kvatlas_fleet::Prompt { tokens, adapter: text("lora_name"), salt: text("cache_salt"), media: &[] };
-    let cached =
-        playback.fleet.score(MODEL, asked, |scores| scores.rows.first().map_or(0, |row| row.hit.total()))?;
-    let block_size =
-        playback.tracks.values().find_map(|track| track.stream.report().block_size).unwrap_or(1) as usize;
+fn explain(Verified { reader, playback }: &Verified, prompt: PromptFile) -> Result<Option<Finding>> {
+    let (tokens, model) = (&prompt.token_ids, playback.model_for(prompt.model.as_deref())?);
+    let cached = playback
+        .fleet
+        .score(model, prompt.prompt(), |scores| scores.rows.first().map_or(0, |row| row.hit.total()))?;
+    let block_size = playback.tracks.iter().find_map(|track| track.report().block_size).unwrap_or(1) as usize;
     let reusable = &tokens[..tokens.len().saturating_sub(1) / block_size * block_size];
-    let (equal, other) = longest_match(&playback.capture, reusable);
+    let (equal, other) = longest_match(&stored_blocks(reader, reusable)?, reusable);
     Ok(match (other, reusable.get(equal)) {
         _ if cached + block_size <= equal => Some(Finding::new(
             "prompt_misses",
             format!("the prompt's first {equal} tokens were stored, but only {cached} hit"),
             "check `lora_name`, `cache_salt` and media; if they are the same, the blocks were evicted",
         )),
-        (Some((line, stored)), Some(asked)) => {
+        (Some((place, stored)), Some(asked)) => {
             let cause = format!(
-                "token {equal} (from 0) of the prompt is {asked}, but line {line} stored {stored} there"
+                "token {equal} (from 0) of the prompt is {asked}, but {} stored {stored} there",
+                place.within()
             );
             Some(Finding::new("prompt_diverges", cause, SAME_TOKENS))
         }
@@ -72,36 +72,44 @@ fn explain(playback: &Playback, prompt: Prompt) -> Result<Option<Finding>> {
     })
 }
 
-/// Each block ever stored, under its parent, with its tokens and the line that first announced it.
-type Children = HashMap<Option<EngineHash>, HashMap<EngineHash, (Vec<u32>, usize)>>;
+/// Each block ever stored, under its parent, with its tokens and the place that first announced it.
+type Children = HashMap<Option<EngineHash>, HashMap<EngineHash, (Vec<u32>, Place)>>;
 
-fn stored_blocks(capture: &Capture) -> Children {
-    let (mut children, mut decoder) = (Children::new(), Decoder::default());
-    for recorded in &capture.messages {
-        let Some(mut batch) = recorded.published().and_then(|it| decoder.open(it.payload).ok()) else {
-            continue;
+/// Only those that can lie on the prompt's path or branch off it, since the rest may not fit in memory.
+fn stored_blocks(reader: &Reader, prompt: &[u32]) -> Result<Children> {
+    let (mut children, mut decoder, mut playback) = (Children::new(), Decoder::default(), Playback::new());
+    let mut ends_on_path = HashMap::from([(None, 0)]);
+    reader.read(|moment, content| {
+        let batch = playback.play(moment, &content)?.and_then(|played| played.batch);
+        let Some(mut batch) = batch.and_then(|(_, payload)| decoder.open(payload).ok()) else {
+            return Ok(ControlFlow::Continue(()));
         };
         while let Ok(Some(event)) = batch.next_event() {
             let Event::Stored(stored) = event else { continue };
             let blocks = stored.tokens.chunks(stored.block_size.max(1) as usize).zip(stored.hashes);
-            blocks.filter(|_| stored.is_dense()).fold(stored.parent, |parent, (tokens, &hash)| {
-                children.entry(parent).or_default().entry(hash).or_insert((tokens.to_vec(), recorded.line));
-                Some(hash)
+            blocks.filter(|_| stored.is_dense()).try_fold(stored.parent, |parent, (tokens, &hash)| {
+                let start = *ends_on_path.get(&parent)?;
+                let siblings = children.entry(parent).or_default();
+                siblings.entry(hash).or_insert_with(|| (tokens.to_vec(), moment.place.clone()));
+                if prompt[start..].starts_with(tokens) {
+                    ends_on_path.insert(Some(hash), start + tokens.len());
+                }
+                Some(Some(hash))
             });
         }
-    }
-    children
+        Ok(ControlFlow::Continue(()))
+    })?;
+    Ok(children)
 }
 
-/// How many of the prompt's tokens some stored chain has, and a line that stored another token next.
-fn longest_match(capture: &Capture, prompt: &[u32]) -> (usize, Option<(usize, u32)>) {
-    let (children, mut seen) = (stored_blocks(capture), HashSet::new());
-    let (mut open, mut ends) = (vec![(None, 0)], Vec::new());
+/// How many of the prompt's tokens some stored chain has, and a place that stored another token next.
+fn longest_match(children: &Children, prompt: &[u32]) -> (usize, Option<(Place, u32)>) {
+    let (mut open, mut ends, mut seen) = (vec![(None, 0)], Vec::new(), HashSet::new());
     while let Some((parent, start)) = open.pop() {
-        for (&hash, (tokens, line)) in children.get(&parent).into_iter().flatten() {
+        for (&hash, (tokens, place)) in children.get(&parent).into_iter().flatten() {
             let equal =
                 tokens.iter().zip(&prompt[start..]).take_while(|(stored, asked)| stored == asked).count();
-            ends.push((start + equal, tokens.get(equal).map(|&stored| (*line, stored))));
+            ends.push((start + equal, tokens.get(equal).map(|&stored| (place.clone(), stored))));
             if equal == tokens.len() && seen.insert(hash) {
                 open.push((Some(hash), start + equal));
             }

@@ -11,8 +11,9 @@ use serde_json::Value;
 use tokio::task::JoinSet;
 
 use super::symptoms::{Row, SAME_TOKENS};
-use super::{Diagnosis, Finding, Prompt};
-use crate::playback::HashFlags;
+use super::{Diagnosis, Finding};
+use crate::values::PromptFile;
+use crate::verified::HashFlags;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_ANSWER_BYTES: usize = 64 << 20;
@@ -33,7 +34,7 @@ pub(super) async fn examine(
     token: Option<String>,
     wait: Duration,
     hashes: HashFlags,
-    prompt: Option<Prompt>,
+    prompt: Option<PromptFile>,
 ) -> Result<Diagnosis> {
     let client = Client::builder().no_proxy().redirect(redirect::Policy::none()).timeout(TIMEOUT).build()?;
     // Without the token, which an engine must not be sent.
@@ -50,7 +51,13 @@ pub(super) async fn examine(
     let service =
         Service::start(settings.into_settings(vec![(url.to_string(), hashes.spec_for(url))])?).await?;
     tokio::time::sleep(wait).await;
-    Api { client, url: format!("http://{}", service.address()), token: None }.examine(prompt).await
+    Api {
+        client,
+        url: format!("http://{}", service.address().context("the service has no API")?),
+        token: None,
+    }
+    .examine(prompt)
+    .await
 }
 
 async fn fetch(request: RequestBuilder) -> Result<(StatusCode, Vec<u8>)> {
@@ -78,7 +85,7 @@ impl Api {
         }
     }
 
-    async fn examine(&self, prompt: Option<Prompt>) -> Result<Diagnosis> {
+    async fn examine(&self, prompt: Option<PromptFile>) -> Result<Diagnosis> {
         let list = self.call(self.client.get(format!("{}/v1/workers", self.url))).await?;
         let WorkerList { workers: rows } = serde_json::from_value(list)?;
         let mut findings: Vec<_> = rows.iter().flat_map(Row::findings).collect();
@@ -101,14 +108,14 @@ impl Api {
     }
 
     /// The index holds no tokens, so it can name only the block.
-    async fn try_prompt(&self, mut prompt: Prompt, rows: &[Row]) -> Result<Option<Finding>> {
+    async fn try_prompt(&self, mut prompt: PromptFile, rows: &[Row]) -> Result<Option<Finding>> {
         let Some(any) = rows.iter().find(|row| row.model.is_some()) else { return Ok(None) };
         let is_only_model = rows.iter().all(|row| row.model.is_none() || row.model == any.model);
         ensure!(
-            is_only_model || prompt.other_fields.contains_key("model"),
+            is_only_model || prompt.model.is_some(),
             "there are several models; give `model` in --prompt"
         );
-        prompt.other_fields.entry("model").or_insert(any.model.clone().into());
+        prompt.model = prompt.model.or_else(|| any.model.clone());
         let answer = self.call(self.client.post(format!("{}/v1/score", self.url)).json(&prompt)).await?;
         let (best, length) = (&answer["scores"][0], prompt.token_ids.len());
         let cached = best["cached_tokens"].as_u64().unwrap_or(0) as usize;

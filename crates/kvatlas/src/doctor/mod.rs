@@ -9,11 +9,12 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use anyhow::Result;
+use serde::Serialize;
+use serde_json::json;
 
-use crate::playback::HashFlags;
+use crate::values::PromptFile;
+use crate::verified::HashFlags;
 
 #[derive(clap::Args)]
 pub(crate) struct Flags {
@@ -58,26 +59,12 @@ impl Finding {
 /// How many streams were looked at, and what was found.
 type Diagnosis = (usize, Vec<Finding>);
 
-/// A body for `/v1/score`, which may lack its model.
-#[derive(Deserialize, Serialize)]
-struct Prompt {
-    token_ids: Vec<u32>,
-    #[serde(flatten)]
-    other_fields: serde_json::Map<String, Value>,
-}
-
-fn read_prompt(path: &Path) -> Result<Prompt> {
-    let json: Value = serde_json::from_str(std::fs::read_to_string(path)?.trim_start_matches('\u{feff}'))?;
-    Ok(serde_path_to_error::deserialize(if json.is_array() { json!({"token_ids": json}) } else { json })?)
-}
-
 pub(crate) async fn run(flags: Flags) -> Result<ExitCode> {
-    let read = |path: &Path| read_prompt(path).with_context(|| format!("cannot read --prompt {path:?}"));
-    let prompt = flags.prompt.as_deref().map(read).transpose()?;
+    let prompt = flags.prompt.as_deref().map(PromptFile::read).transpose()?;
     let (streams, findings) = if flags.target.contains("://") {
         live::examine(&flags.target.parse()?, flags.token, flags.wait, flags.hashes, prompt).await?
     } else {
-        let (target, is_there) = (&flags.target, Path::new(&flags.target).exists());
+        let (target, is_there) = (&flags.target, flags.target == "-" || Path::new(&flags.target).exists());
         anyhow::ensure!(is_there, "there is no capture {target:?}; an address must start with http://");
         capture::examine(Path::new(&flags.target), flags.hashes, prompt)?
     };

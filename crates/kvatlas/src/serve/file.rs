@@ -10,19 +10,28 @@ use kvatlas_server::WorkerSpec;
 use toml::{Table, Value};
 
 use super::Flags;
+use super::workers::{WorkerFlags, Workers};
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
-type Workers = Vec<(String, WorkerSpec)>;
-
 /// The settings of the command line, the environment and the file, and the file's `[[workers]]`.
 pub(super) fn merge(path: &Path, given: &ArgMatches) -> anyhow::Result<(Flags, Workers)> {
-    let (from_file, workers) = read(path, given).with_context(|| format!("cannot use --config {path:?}"))?;
+    let is_unset =
+        |key: &str| given.value_source(key).is_none_or(|source| source == ValueSource::DefaultValue);
+    let (from_file, workers) =
+        read(path, is_unset).with_context(|| format!("cannot use --config {path:?}"))?;
     let arguments = std::env::args_os().skip(1).chain(from_file.into_iter().map(Into::into));
     Ok((Flags::try_parse_from(arguments).map_err(first_line)?, workers))
 }
 
-fn read(path: &Path, given: &ArgMatches) -> anyhow::Result<(Vec<String>, Workers)> {
+/// The workers that the file names, whatever the environment says.
+pub(crate) fn read_workers(path: &Path) -> anyhow::Result<(WorkerFlags, Workers)> {
+    let (arguments, tables) =
+        read(path, |_| true).with_context(|| format!("cannot use --config {path:?}"))?;
+    Ok((Flags::parse_alone(&arguments).map_err(first_line)?.workers, tables))
+}
+
+fn read(path: &Path, is_wanted: impl Fn(&str) -> bool) -> anyhow::Result<(Vec<String>, Workers)> {
     let mut text = String::new();
     std::fs::File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_string(&mut text)?;
     ensure!(text.len() as u64 <= MAX_FILE_BYTES, "it is longer than {MAX_FILE_BYTES} bytes");
@@ -40,7 +49,7 @@ fn read(path: &Path, given: &ArgMatches) -> anyhow::Result<(Vec<String>, Workers
             bail!("there is no setting {key:?}; the keys are {}, workers", known.join(", "));
         };
         let flags = as_flags(arg, value).with_context(|| format!("`{key}`"))?;
-        if given.value_source(&key).is_none_or(|source| source == ValueSource::DefaultValue) {
+        if is_wanted(&key) {
             arguments.extend(flags);
         }
     }

@@ -1,26 +1,24 @@
 //! Each setting, defined once. Its variable and its key in the file follow from its name.
 
-use std::collections::HashSet;
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
-use bytesize::ByteSize;
+use anyhow::{Context, ensure};
 use clap::builder::BoolishValueParser;
 use clap::{Arg, ArgAction, CommandFactory, Parser};
 use kvatlas_fleet::{Limits, Verification, VerifyMode};
 use kvatlas_hash::BackendChoice;
-use kvatlas_server::{HttpUrl, Settings, WorkerSpec};
-use kvatlas_stream::Endpoint;
+use kvatlas_route::Policy;
+use kvatlas_server::Settings;
 use tracing::Level;
 
+use super::workers::{WorkerFlags, Workers};
 use crate::logging::Format;
+use crate::values::{self, RotationFlags};
 
 const MAX_THREADS: u64 = 256;
-const MIN_MEMORY: ByteSize = ByteSize::kib(64);
-const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
 
 #[derive(Debug, Parser)]
 #[command(mut_args = with_variable)]
@@ -33,24 +31,34 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8080")]
     listen: SocketAddr,
 
-    /// An engine's HTTP address, or its ZMQ event endpoint with --model. Repeatable
-    #[arg(long, value_name = "URL", value_delimiter = ',', hide_env_values = true)]
-    worker: Vec<String>,
+    #[command(flatten)]
+    pub(crate) workers: WorkerFlags,
 
-    /// The model of every --worker
-    #[arg(long, value_name = "NAME")]
-    model: Option<String>,
+    /// How a worker is chosen: default, round-robin or least-load
+    #[arg(long, value_name = "NAME", default_value = "default")]
+    policy: Policy,
 
-    /// Bind for engines that dial in with the topic kv@NAME@MODEL. Repeatable
-    #[arg(long, value_name = "ENDPOINT", value_delimiter = ',')]
-    events_listen: Vec<Endpoint>,
+    /// How long a lease that is never released counts as load
+    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = values::duration)]
+    lease_timeout: Duration,
+
+    /// How often engines are asked for their health and load while requests are routed
+    #[arg(long, value_name = "TIME", default_value = "500ms", value_parser = values::duration)]
+    load_interval: Duration,
+
+    /// Write events, queries and decisions to this capture, which then holds prompts
+    #[arg(long, value_name = "FILE")]
+    record: Option<PathBuf>,
+
+    #[command(flatten)]
+    rotation: RotationFlags,
 
     /// Keep a snapshot here, and start from it
     #[arg(long, value_name = "DIR")]
     state_dir: Option<PathBuf>,
 
     /// The time between two snapshots
-    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = values::duration)]
     snapshot_interval: Duration,
 
     /// Another replica's API, to start from. Repeatable; the first that answers is used
@@ -58,7 +66,7 @@ pub(crate) struct Flags {
     peer: Vec<String>,
 
     /// How long all peers together may take
-    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = values::duration)]
     warm_timeout: Duration,
 
     /// The bearer token that callers must send, and that is sent to peers
@@ -75,7 +83,7 @@ pub(crate) struct Flags {
     allow_unauthenticated: bool,
 
     /// The most that all blocks may take. Past it the coldest are dropped
-    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = parse_memory)]
+    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = values::size)]
     memory_limit: usize,
 
     /// The most blocks that one stream's tier may have if it announces no evictions
@@ -83,11 +91,11 @@ pub(crate) struct Flags {
     silent_tier_blocks: NonZeroUsize,
 
     /// How long such a tier's blocks count at most
-    #[arg(long, value_name = "TIME", default_value = "30m", value_parser = parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "30m", value_parser = values::duration)]
     silent_tier_age: Duration,
 
     /// How long an unreachable stream keeps its blocks
-    #[arg(long, value_name = "TIME", default_value = "5m", value_parser = parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "5m", value_parser = values::duration)]
     forget_after: Duration,
 
     /// Check the engines' block hashes: off, sampled or all
@@ -122,23 +130,8 @@ impl Flags {
         clap::FromArgMatches::from_arg_matches(&command.try_get_matches_from(arguments)?)
     }
 
-    pub(crate) fn into_settings(self, tables: Vec<(String, WorkerSpec)>) -> anyhow::Result<Settings> {
-        ensure!(self.model.is_none() || !self.worker.is_empty(), "--model has no --worker to apply to");
-        let mut workers = Vec::new();
-        // Addresses are parsed here, since clap's errors would quote any password in them.
-        for (text, number) in self.worker.iter().zip(1..) {
-            let (name, spec) =
-                parse_worker(text).with_context(|| format!("cannot use --worker number {number}"))?;
-            if spec.url.is_none() && self.model.is_none() {
-                bail!("--worker {name} is a ZMQ endpoint, which does not tell its model; give --model");
-            }
-            workers.push((name, WorkerSpec { model: self.model.clone(), ..spec }));
-        }
-        workers.extend(tables);
-        let mut names = HashSet::new();
-        if let Some((name, _)) = workers.iter().find(|(name, _)| !names.insert(name)) {
-            bail!("the worker {name:?} is given twice");
-        }
+    pub(crate) fn into_settings(self, tables: Workers) -> anyhow::Result<Settings> {
+        let workers = self.workers.named(tables)?;
         ensure!(self.token.is_none() || self.token_file.is_none(), "give --token or --token-file, not both");
         let read = |path: PathBuf| {
             std::fs::read_to_string(&path).with_context(|| format!("cannot read --token-file {path:?}"))
@@ -155,9 +148,13 @@ impl Flags {
         let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
         let threads = self.threads.map_or((cores / 2).min(4), |threads| threads as usize);
         Ok(Settings {
-            listen: self.listen,
+            listen: Some(self.listen),
             workers,
-            events_listen: self.events_listen,
+            events_listen: self.workers.events_listen,
+            policy: self.policy,
+            lease_timeout: self.lease_timeout,
+            load_interval: self.load_interval,
+            record: self.record.map(|path| (path, self.rotation.into())),
             state_dir: self.state_dir,
             snapshot_interval: self.snapshot_interval,
             peers: self
@@ -201,32 +198,6 @@ pub(super) fn unknown_variables() -> Vec<String> {
     names
         .filter(|name| name.starts_with("KVATLAS_") && !is_known(name) && !is_from_kubernetes(name))
         .collect()
-}
-
-/// A worker is named after its address.
-fn parse_worker(text: &str) -> anyhow::Result<(String, WorkerSpec)> {
-    Ok(match text.split_once("://") {
-        Some(("tcp" | "ipc", name)) => {
-            (name.into(), WorkerSpec { events: Some(text.parse()?), ..Default::default() })
-        }
-        Some(("http", _)) => {
-            let url: HttpUrl = text.parse()?;
-            (url.to_string().replacen("http://", "", 1), WorkerSpec { url: Some(url), ..Default::default() })
-        }
-        _ => bail!("it must start with http://, tcp:// or ipc://"),
-    })
-}
-
-fn parse_duration(text: &str) -> anyhow::Result<Duration> {
-    let duration = humantime::parse_duration(text)?;
-    ensure!(!duration.is_zero() && duration <= MAX_DURATION, "it must be above zero and at most 365 days");
-    Ok(duration)
-}
-
-fn parse_memory(text: &str) -> anyhow::Result<usize> {
-    let size: ByteSize = text.parse().map_err(anyhow::Error::msg)?;
-    ensure!(size >= MIN_MEMORY, "it must be at least {MIN_MEMORY}; give a unit, as in 512MiB");
-    Ok(size.as_u64().try_into().unwrap_or(usize::MAX))
 }
 
 #[cfg(test)]

@@ -2,6 +2,7 @@
 
 mod file;
 mod flags;
+mod workers;
 
 use std::cmp::Ordering;
 use std::process::ExitCode;
@@ -10,7 +11,9 @@ use clap::ArgMatches;
 use kvatlas_server::Service;
 use tracing::{error, info, warn};
 
+pub(crate) use self::file::read_workers;
 pub(crate) use self::flags::Flags;
+pub(crate) use self::workers::WorkerFlags;
 
 pub(crate) async fn run(flags: Flags, given: &ArgMatches) -> anyhow::Result<ExitCode> {
     let (mut flags, tables) = match &flags.config {
@@ -27,10 +30,7 @@ pub(crate) async fn run(flags: Flags, given: &ArgMatches) -> anyhow::Result<Exit
     for variable in flags::unknown_variables() {
         warn!(variable, "this variable is not a setting");
     }
-    // Each stream takes up to two descriptors, and the usual soft limit is 1,024.
-    if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
-        warn!(%error, "cannot raise the limit on open files");
-    }
+    raise_file_limit();
     let shutdown = crate::shutdown::requested()?;
     let service = Service::start(flags.into_settings(tables)?).await?;
     shutdown.await;
@@ -38,8 +38,15 @@ pub(crate) async fn run(flags: Flags, given: &ArgMatches) -> anyhow::Result<Exit
     Ok(match service.stop().await {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            error!(%error, "stopped without saving");
+            error!(%error, "stopped without saving all");
             ExitCode::FAILURE
         }
     })
+}
+
+/// Each stream takes up to two descriptors, and the usual soft limit is 1,024.
+pub(crate) fn raise_file_limit() {
+    if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
+        warn!(%error, "cannot raise the limit on open files");
+    }
 }

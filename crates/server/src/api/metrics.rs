@@ -2,15 +2,16 @@
 
 use std::fmt::{self, Debug};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use axum::extract::State;
 use axum::http::header;
 use axum::response::IntoResponse;
 use kvatlas_events::SkipReason;
 use kvatlas_fleet::Report;
+use kvatlas_route::{Health, Load};
 use prometheus_client::collector::Collector;
-use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, text};
+use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, MetricEncoder, text};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
@@ -20,10 +21,12 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use super::Shared;
 use super::error::{ApiError, Code};
 use crate::registry::Registry;
+use crate::worker::Slot;
 
 pub(super) struct Metrics {
     all: prometheus_client::registry::Registry,
     score_seconds: Histogram,
+    route_seconds: Histogram,
     prompt_tokens: Counter,
     cached_tokens: Counter,
     errors: Family<[(&'static str, &'static str); 1], Counter>,
@@ -32,15 +35,17 @@ pub(super) struct Metrics {
 impl Metrics {
     pub(super) fn new(registry: Arc<Registry>) -> Self {
         let mut all = prometheus_client::registry::Registry::with_prefix("kvatlas");
-        let score_seconds = Histogram::new(exponential_buckets(4e-6, 4.0, 9));
+        let [score_seconds, route_seconds] =
+            [(); 2].map(|()| Histogram::new(exponential_buckets(4e-6, 4.0, 9)));
         let (prompt_tokens, cached_tokens, errors) =
             (Counter::default(), Counter::default(), Family::default());
         all.register("score_seconds", "Time to parse, score and answer a prompt", score_seconds.clone());
+        all.register("route_seconds", "Time to parse, route and answer a prompt", route_seconds.clone());
         all.register("score_prompt_tokens", "Tokens of the prompts scored", prompt_tokens.clone());
         all.register("score_cached_tokens", "Those that the best worker had cached", cached_tokens.clone());
         all.register("api_errors", "Requests refused", errors.clone());
         all.register_collector(Box::new(FleetMetrics(registry)));
-        Self { all, score_seconds, prompt_tokens, cached_tokens, errors }
+        Self { all, score_seconds, route_seconds, prompt_tokens, cached_tokens, errors }
     }
 
     #[inline]
@@ -48,6 +53,11 @@ impl Metrics {
         self.score_seconds.observe(took.as_secs_f64());
         self.prompt_tokens.inc_by(prompt_tokens as u64);
         self.cached_tokens.inc_by(cached_tokens as u64);
+    }
+
+    #[inline]
+    pub(super) fn count_route(&self, took: Duration) {
+        self.route_seconds.observe(took.as_secs_f64());
     }
 
     pub(super) fn count_error(&self, code: Code) {
@@ -129,6 +139,17 @@ const COUNTERS: &[StreamMetric] = &[
     }),
 ];
 
+type TargetMetric = (&'static str, &'static str, fn(Health, Load) -> Sample);
+
+const TARGET_GAUGES: &[TargetMetric] = &[
+    ("stream_health", "1 for the worker's health", |health, _| (Some(("health", health.name())), 1)),
+    ("stream_leases", "This replica's requests under way", |_, load| (None, load.leases.into())),
+    ("stream_other_requests", "Those that the engine reports besides", |_, load| {
+        (None, load.other_requests.into())
+    }),
+    ("stream_queued_tokens", "An estimate of the prefill that is left", |_, load| (None, load.queued_tokens)),
+];
+
 #[derive(Debug)]
 struct FleetMetrics(Arc<Registry>);
 
@@ -136,6 +157,7 @@ impl Collector for FleetMetrics {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
         let (workers, fleet) = (self.0.workers(), &self.0.fleet);
         let views: Vec<_> = workers.iter().map(|worker| worker.view()).collect();
+        let (routed, recorded) = (self.0.router.totals(), self.0.recorder.as_ref().map(|it| it.tally()));
         let slots = || views.iter().flat_map(|view| &view.slots);
         for (name, help, value) in [
             ("workers", "Workers known", workers.len()),
@@ -149,6 +171,7 @@ impl Collector for FleetMetrics {
                 "Streams that give equal blocks other hashes than a sibling",
                 slots().filter_map(|(_, slot)| fleet.sibling_with_other_hashes(&slot.stream)).count(),
             ),
+            ("leases", "Requests booked and not yet released", routed.leases as usize),
             ("index_bytes", "Heap that all blocks take, at most", fleet.memory_bytes()),
             ("index_limit_bytes", "The memory limit", fleet.limits().memory_bytes),
         ] {
@@ -164,6 +187,11 @@ impl Collector for FleetMetrics {
             ("cpu_hashed_blocks", "Blocks that verification hashed on the CPU", hashing.cpu_blocks),
             ("gpu_hashed_blocks", "Blocks that verification hashed on the GPU", hashing.gpu_blocks),
             ("gpu_errors", "Device errors, after which the CPU took over", hashing.device_errors),
+            ("route_prompt_tokens", "Tokens of the prompts routed", routed.prompt_tokens),
+            ("route_available_tokens", "Those that the best candidate had cached", routed.available_tokens),
+            ("route_chosen_tokens", "Those that the chosen one had cached", routed.chosen_tokens),
+            ("expired_leases", "Leases that nobody released", routed.expired_leases),
+            ("record_losses", "Times that the capture lost records", recorded.map_or(0, |it| it.losses)),
         ] {
             ConstCounter::new(value).encode(encoder.encode_descriptor(
                 name,
@@ -172,28 +200,47 @@ impl Collector for FleetMetrics {
                 MetricType::Counter,
             )?)?;
         }
-        let reports: Vec<_> =
-            slots().map(|(number, slot)| (number.to_string(), slot, slot.stream.report())).collect();
+        let reports: Vec<_> = slots().map(|(&number, slot)| (number, slot, slot.stream.report())).collect();
         for (kind, table) in [(MetricType::Gauge, GAUGES), (MetricType::Counter, COUNTERS)] {
             for (name, help, samples) in table {
                 let mut family = encoder.encode_descriptor(name, help, None, kind)?;
-                for (rank, slot, report) in &reports {
-                    for (label, value) in samples(report) {
-                        let mut labels = vec![
-                            ("worker", slot.stream.worker()),
-                            ("rank", rank),
-                            ("model", slot.stream.model()),
-                        ];
-                        labels.extend(label);
-                        let series = family.encode_family(&labels)?;
-                        match kind {
-                            MetricType::Gauge => ConstGauge::new(value).encode(series)?,
-                            _ => ConstCounter::new(value).encode(series)?,
-                        }
-                    }
+                for (number, slot, report) in &reports {
+                    let mut samples = samples(report).into_iter();
+                    samples
+                        .try_for_each(|sample| encode_sample(&mut family, kind, (*number, slot), sample))?;
                 }
             }
         }
+        let standing = |(&number, slot): (&u32, _)| Some((number, slot, self.standing(slot)?));
+        let standings: Vec<_> = slots().filter_map(standing).collect();
+        for (name, help, sample) in TARGET_GAUGES {
+            let mut family = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
+            for &(number, slot, (health, load)) in &standings {
+                encode_sample(&mut family, MetricType::Gauge, (number, slot), sample(health, load))?;
+            }
+        }
         Ok(())
+    }
+}
+
+impl FleetMetrics {
+    fn standing(&self, slot: &Slot) -> Option<(Health, Load)> {
+        self.0.router.standing(&slot.stream, Instant::now())
+    }
+}
+
+fn encode_sample(
+    family: &mut MetricEncoder,
+    kind: MetricType,
+    (rank, Slot { stream, .. }): (u32, &Slot),
+    (label, value): Sample,
+) -> fmt::Result {
+    let rank = rank.to_string();
+    let mut labels = vec![("worker", stream.worker()), ("rank", &rank), ("model", stream.model())];
+    labels.extend(label);
+    let series = family.encode_family(&labels)?;
+    match kind {
+        MetricType::Gauge => ConstGauge::new(value).encode(series),
+        _ => ConstCounter::new(value).encode(series),
     }
 }

@@ -4,6 +4,7 @@ mod body;
 mod error;
 mod metrics;
 mod openapi;
+mod route;
 mod score;
 mod snapshot;
 mod workers;
@@ -47,6 +48,9 @@ impl Api {
             Arc::new(Shared { registry, metrics, bodies: BodyBudget::new(), snapshots: snapshots.into() });
         let router = Router::new()
             .route("/v1/score", post(score::score))
+            .route("/v1/route", post(route::route))
+            .route("/v1/leases/{id}/first-token", post(route::first_token))
+            .route("/v1/leases/{id}", delete(route::release))
             .route("/v1/workers", get(workers::list))
             .route("/v1/workers/{name}", put(workers::register).delete(workers::remove))
             .route("/v1/workers/{name}/blocks", delete(workers::reset))

@@ -5,13 +5,16 @@ use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 
 use super::error::{ApiError, ErrorBody};
-use super::{metrics, score, snapshot, workers};
+use super::{metrics, route, score, snapshot, workers};
 
 #[derive(OpenApi)]
 #[openapi(
     info(title = "kvatlas", description = "How many tokens of a prompt each LLM worker has cached."),
     paths(
         score::score,
+        route::route,
+        route::first_token,
+        route::release,
         workers::list,
         workers::register,
         workers::remove,

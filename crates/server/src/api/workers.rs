@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Instant;
 
 use axum::Json;
 use axum::body::Body;
@@ -9,6 +10,7 @@ use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use kvatlas_fleet::{Fleet, Report};
+use kvatlas_route::{Health, Load};
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -52,6 +54,13 @@ struct WorkerRow {
     error: Option<String>,
     /// `request_failed`, `no_route`, `events_off`, `no_model` or `unusable_answer`.
     discovery_fault: Option<&'static str>,
+    /// `healthy`, `unconfirmed`, `unheard` or `unhealthy`.
+    health: &'static str,
+    /// Why its last health check failed.
+    health_error: Option<String>,
+    /// `leases`, `other_requests` and `queued_tokens`.
+    #[schema(value_type = Object)]
+    load: Load,
     /// Losses that made it forget its blocks.
     gaps: u64,
     unreadable_batches: u64,
@@ -94,6 +103,9 @@ fn rows(worker: &Worker, fleet: &Fleet) -> Vec<WorkerRow> {
         caveats: BTreeMap::new(),
         error: discovery_error.clone(),
         discovery_fault,
+        health: Health::Unheard.name(),
+        health_error: view.health_error,
+        load: Load::default(),
         gaps: 0,
         unreadable_batches: 0,
         hashes: Hashes::default(),
@@ -118,7 +130,10 @@ fn rows(worker: &Worker, fleet: &Fleet) -> Vec<WorkerRow> {
             ..
         } = stream.report();
         let (algorithm, seed) = hashes.scheme.unzip();
+        let (health, load) = worker.router.standing(stream, Instant::now()).unzip();
         WorkerRow {
+            health: health.unwrap_or(Health::Unheard).name(),
+            load: load.unwrap_or_default(),
             rank,
             model: Some(stream.model().to_owned()),
             state: state.name(),
@@ -198,7 +213,7 @@ pub(super) async fn reset(State(shared): State<Arc<Shared>>, name: Name) -> Resu
     let name = text_of(name)?;
     shared.registry.warmed().await;
     let worker = shared.registry.get(&name).ok_or_else(|| unknown(&name))?;
-    worker.view().slots.values().for_each(|slot| slot.stream.reset());
+    worker.streams().iter().for_each(|stream| stream.reset());
     Ok(StatusCode::NO_CONTENT)
 }
 

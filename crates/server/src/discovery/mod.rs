@@ -4,26 +4,23 @@ mod sglang;
 mod vllm;
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
+use kvatlas_fleet::Stream;
 use kvatlas_stream::{Endpoint, EndpointError, Source};
-use reqwest::{Client, StatusCode};
+use reqwest::Client;
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use thiserror::Error;
 
+use crate::engine_api::{EngineApi, RequestError};
 use crate::spec::{Engine, check_model};
-use crate::url::root_cause;
-use crate::{HttpUrl, SpecError, WorkerSpec};
-
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
-const MAX_ANSWER_BYTES: usize = 4 << 20;
+use crate::{SpecError, WorkerSpec};
 
 /// All that it takes to follow a worker.
 #[derive(Debug)]
 pub(crate) struct Plan {
     pub(crate) names: ModelNames,
-    pub(crate) sources: Sources,
+    /// Without them the worker can still be routed to.
+    pub(crate) sources: Result<Sources, DiscoveryError>,
 }
 
 #[derive(Debug, Default)]
@@ -34,12 +31,19 @@ pub(crate) struct ModelNames {
     pub(crate) adapters: BTreeMap<String, String>,
 }
 
+impl ModelNames {
+    pub(crate) fn give_to(&self, stream: &Stream) {
+        self.adapters.keys().for_each(|adapter| stream.add_adapter(adapter));
+        self.aliases.iter().for_each(|alias| stream.add_alias(alias));
+    }
+}
+
 type Sources = BTreeMap<u32, Source>;
 
 #[derive(Debug, Error)]
 pub(crate) enum DiscoveryError {
-    #[error("GET {address} failed: {cause}")]
-    Request { address: String, cause: String },
+    #[error(transparent)]
+    Request(#[from] RequestError),
     #[error(
         "the engine does not tell its event sockets (vLLM does from 0.31, SGLang from 0.5.13); give `events`"
     )]
@@ -57,7 +61,7 @@ pub(crate) enum DiscoveryError {
 impl DiscoveryError {
     pub(crate) fn kind(&self) -> &'static str {
         match self {
-            Self::Request { .. } => "request_failed",
+            Self::Request(_) => "request_failed",
             Self::NoRoute => "no_route",
             Self::EventsOff => "events_off",
             Self::NoModel => "no_model",
@@ -72,27 +76,25 @@ pub(crate) async fn plan(spec: &WorkerSpec, client: &Client) -> Result<Plan, Dis
     if let (Some(model), Some(sources)) = (&spec.model, &given) {
         return Ok(Plan {
             names: ModelNames { model: model.clone(), ..ModelNames::default() },
-            sources: sources.clone(),
+            sources: Ok(sources.clone()),
         });
     }
     let engine = EngineApi { url: spec.url.as_ref().ok_or(SpecError::NoAddress)?, client };
     let sources = match given {
-        Some(sources) => sources,
-        None => engine.sources(spec.engine).await?,
+        Some(sources) => Ok(sources),
+        None => match engine.sources(spec.engine).await {
+            Err(error @ DiscoveryError::Request(RequestError { status: None, .. })) => return Err(error),
+            outcome => outcome,
+        },
     };
     let names = match (engine.models().await, spec.model.clone()) {
         (Ok(names), None) => names,
         (Ok(names), Some(model)) => ModelNames { model, aliases: Vec::new(), ..names },
         // An engine with an API key hides its models, but not its event sockets.
         (Err(_), Some(model)) => ModelNames { model, ..ModelNames::default() },
-        (Err(error), None) => return Err(error),
+        (Err(error), None) => return Err(sources.err().unwrap_or(error)),
     };
     Ok(Plan { names, sources })
-}
-
-struct EngineApi<'a> {
-    url: &'a HttpUrl,
-    client: &'a Client,
 }
 
 #[derive(Deserialize)]
@@ -110,12 +112,12 @@ struct ModelCard {
 impl EngineApi<'_> {
     async fn sources(&self, engine: Option<Engine>) -> Result<Sources, DiscoveryError> {
         if engine != Some(Engine::Sglang)
-            && let Some(ranks) = self.get(vllm::ROUTE).await?
+            && let Some(ranks) = self.get_json(vllm::ROUTE).await?
         {
             return vllm::sources(ranks, self.url.host());
         }
         if engine != Some(Engine::Vllm)
-            && let Some(info) = self.get(sglang::ROUTE).await?
+            && let Some(info) = self.get_json(sglang::ROUTE).await?
         {
             return sglang::sources(info, self.url.host());
         }
@@ -123,7 +125,7 @@ impl EngineApi<'_> {
     }
 
     async fn models(&self) -> Result<ModelNames, DiscoveryError> {
-        let cards = self.get::<ModelList>("/v1/models").await?.map(|list| list.data).unwrap_or_default();
+        let cards = self.get_json::<ModelList>("/v1/models").await?.map(|list| list.data).unwrap_or_default();
         let (bases, adapters): (Vec<_>, Vec<_>) = cards.into_iter().partition(|card| card.parent.is_none());
         let mut bases = bases.into_iter().map(|card| card.id);
         let model = bases.next().ok_or(DiscoveryError::NoModel)?;
@@ -133,29 +135,6 @@ impl EngineApi<'_> {
             aliases: bases.collect(),
             adapters: adapters.into_iter().map(|card| (card.id, card.root.unwrap_or_default())).collect(),
         })
-    }
-
-    /// `None` if there is no such route.
-    async fn get<T: DeserializeOwned>(&self, route: &str) -> Result<Option<T>, DiscoveryError> {
-        let address = self.url.join(route);
-        let failure = |cause: String| DiscoveryError::Request { address: address.clone(), cause };
-        let broken = |error: reqwest::Error| failure(root_cause(&error));
-        let mut response = self.client.get(&address).timeout(ANSWER_TIMEOUT).send().await.map_err(broken)?;
-        match response.status() {
-            StatusCode::OK => {}
-            StatusCode::NOT_FOUND => return Ok(None),
-            status => return Err(failure(format!("the answer is {status}"))),
-        }
-        let mut body = Vec::new();
-        while let Some(chunk) = response.chunk().await.map_err(broken)? {
-            body.extend_from_slice(&chunk);
-            if body.len() > MAX_ANSWER_BYTES {
-                return Err(failure(format!("the answer is longer than {MAX_ANSWER_BYTES} bytes")));
-            }
-        }
-        // The parser's message may quote the answer at any length.
-        let unreadable = |error: serde_json::Error| failure(format!("{:.200}", error.to_string()));
-        serde_json::from_slice(&body).map(Some).map_err(unreadable)
     }
 }
 

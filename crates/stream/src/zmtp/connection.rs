@@ -9,18 +9,15 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Instant, timeout};
 
 use super::frames::{self, Item};
-use super::handshake::{self, Role};
+use super::handshake::{self, HANDSHAKE_TIMEOUT, Role};
 use crate::socket::{self, Socket};
 use crate::{Endpoint, LinkError};
 
-/// For resolving a name, connecting and greeting.
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 const PING_AFTER: Duration = Duration::from_secs(3);
 /// How long a PING may go without any byte coming back.
 const PING_PATIENCE: Duration = Duration::from_secs(7);
 /// A peer that does not read gets no further PONGs past this.
 const MAX_UNSENT_BYTES: usize = 1024;
-const MAX_PING_CONTEXT_BYTES: usize = 16;
 const READ_BYTES: usize = 256 << 10;
 
 thread_local! {
@@ -47,13 +44,12 @@ impl Connection {
 
     /// A subscriber asks for every topic.
     pub(crate) async fn greet(mut socket: Socket, role: Role) -> Result<Self, LinkError> {
-        let greeted = timeout(HANDSHAKE_TIMEOUT, handshake::perform(&mut socket, role)).await;
-        let speaks_3_1 = greeted.map_err(|_| LinkError::HandshakeTimeout)??;
+        let speaks_3_1 = handshake::perform(&mut socket, role).await?;
         let mut unsent = Vec::new();
         match role {
             Role::Subscriber if speaks_3_1 => frames::write_command(&mut unsent, "SUBSCRIBE", &[]),
             Role::Subscriber => frames::write_message(&mut unsent, &[&[1]]),
-            Role::Dealer => {}
+            _ => {}
         }
         let (unfinished, last_heard) = (Vec::new(), Instant::now());
         Ok(Self { socket, unfinished, unsent, takes_pings: speaks_3_1, last_heard, pinged_at: None })
@@ -95,11 +91,7 @@ impl Connection {
                 Item::Command { name: b"PING", data: [_, _, echo @ ..] }
                     if self.unsent.len() < MAX_UNSENT_BYTES =>
                 {
-                    frames::write_command(
-                        &mut self.unsent,
-                        "PONG",
-                        &echo[..echo.len().min(MAX_PING_CONTEXT_BYTES)],
-                    );
+                    frames::write_pong(&mut self.unsent, echo);
                 }
                 Item::Command { .. } => {}
             })?;

@@ -6,6 +6,8 @@ use crate::LinkError;
 pub(crate) const MAX_MESSAGE_BYTES: u64 = 64 << 20;
 pub(crate) const MAX_FRAMES: usize = 16;
 
+const MAX_PING_CONTEXT_BYTES: usize = 16;
+
 const MORE: u8 = 1;
 const LONG: u8 = 2;
 const COMMAND: u8 = 4;
@@ -74,6 +76,10 @@ pub(super) fn write_message(output: &mut Vec<u8>, frames: &[&[u8]]) {
 
 pub(super) fn write_command(output: &mut Vec<u8>, name: &str, data: &[u8]) {
     write_frame(output, COMMAND, &[&[name.len() as u8], name.as_bytes(), data].concat());
+}
+
+pub(super) fn write_pong(output: &mut Vec<u8>, echo: &[u8]) {
+    write_command(output, "PONG", &echo[..echo.len().min(MAX_PING_CONTEXT_BYTES)]);
 }
 
 fn write_frame(output: &mut Vec<u8>, flags: u8, body: &[u8]) {

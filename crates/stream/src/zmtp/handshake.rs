@@ -1,11 +1,16 @@
 //! The greeting and the READY command.
 
+use std::time::Duration;
+
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::time::timeout;
 
 use super::frames::{self, Item};
 use crate::LinkError;
 use crate::socket::Socket;
 
+/// For resolving a name and connecting, and again for greeting.
+pub(super) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 const GREETING_BYTES: usize = 64;
 const SIGNATURE_BYTES: usize = 10;
 const MECHANISM: std::ops::Range<usize> = 12..32;
@@ -17,6 +22,8 @@ const SOCKET_TYPE: &[u8] = b"Socket-Type";
 pub(crate) enum Role {
     Subscriber,
     Dealer,
+    Publisher,
+    Router,
 }
 
 impl Role {
@@ -24,14 +31,21 @@ impl Role {
         match self {
             Self::Subscriber => "SUB",
             Self::Dealer => "DEALER",
+            Self::Publisher => "PUB",
+            Self::Router => "ROUTER",
         }
     }
 
     fn check_peer(self, found: &[u8]) -> Result<(), LinkError> {
         let wanted = match (self, found) {
-            (Self::Subscriber, b"PUB" | b"XPUB") | (Self::Dealer, b"ROUTER") => return Ok(()),
+            (Self::Subscriber, b"PUB" | b"XPUB")
+            | (Self::Dealer, b"ROUTER")
+            | (Self::Publisher, b"SUB" | b"XSUB")
+            | (Self::Router, b"DEALER" | b"REQ") => return Ok(()),
             (Self::Subscriber, _) => "PUB",
             (Self::Dealer, _) => "ROUTER",
+            (Self::Publisher, _) => "SUB",
+            (Self::Router, _) => "DEALER",
         };
         Err(LinkError::SocketType {
             found: String::from_utf8_lossy(found).chars().take(16).collect(),
@@ -42,6 +56,10 @@ impl Role {
 
 /// Returns whether the peer speaks 3.1 or later. Nothing past its READY is read.
 pub(super) async fn perform(socket: &mut Socket, role: Role) -> Result<bool, LinkError> {
+    timeout(HANDSHAKE_TIMEOUT, exchange(socket, role)).await.map_err(|_| LinkError::HandshakeTimeout)?
+}
+
+async fn exchange(socket: &mut Socket, role: Role) -> Result<bool, LinkError> {
     let ours = greeting();
     socket.write_all(&ours).await?;
     let mut theirs = [0; GREETING_BYTES];

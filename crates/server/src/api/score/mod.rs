@@ -11,10 +11,11 @@ use std::time::Instant;
 use axum::extract::{Request, State};
 use axum::http::{HeaderValue, Uri, header};
 use axum::response::Response;
-use kvatlas_fleet::{ModelError, Prompt};
+use kvatlas_fleet::{ModelError, Prompt, Scores};
 
 use self::answer::ScoreAnswer;
-use self::request::{MAX_JSON_BYTES, MAX_TOKENS, RawOptions, ScoreRequest};
+use self::request::{MAX_JSON_BYTES, MAX_TOKENS};
+pub(super) use self::request::{RawOptions, ScoreRequest};
 use super::Shared;
 use super::error::{ApiError, Code};
 
@@ -33,6 +34,27 @@ thread_local! {
     request_body(content((ScoreRequest = "application/json"), ("application/octet-stream"))),
     responses((status = 200, description = "Best first, without the zeros", body = ScoreAnswer), ApiError))]
 pub(super) async fn score(State(shared): State<Arc<Shared>>, request: Request) -> Result<Response, ApiError> {
+    with_scores(&shared, request, |request, mut scores, began| {
+        shared.registry.record(&scores, None);
+        if let Some(wanted) = request.wanted_workers() {
+            scores.rows.retain(|row| wanted.contains(row.stream.worker()));
+        }
+        scores.rows.truncate(request.limit());
+        let (length, best) =
+            (scores.prompt.tokens.len(), scores.rows.first().map_or(0, |row| row.hit.total()));
+        let json = answer::write(length, &scores.rows, &request.unknown_workers(&scores));
+        shared.metrics.count_score(began.elapsed(), length, best);
+        Ok(json)
+    })
+    .await
+}
+
+/// Reads a request and scores its prompt. `write` is told when the work began, and gives the answer's JSON.
+pub(super) async fn with_scores(
+    shared: &Shared,
+    request: Request,
+    write: impl FnOnce(&ScoreRequest, Scores, Instant) -> Result<Vec<u8>, ApiError>,
+) -> Result<Response, ApiError> {
     let (head, body) = request.into_parts();
     let is_raw = head.headers.get(header::CONTENT_TYPE).is_some_and(|kind| {
         let essence = kind.as_bytes().split(|&byte| byte == b';').next().unwrap_or_default();
@@ -43,7 +65,7 @@ pub(super) async fn score(State(shared): State<Arc<Shared>>, request: Request) -
     }
     let body = shared.bodies.read(body, if is_raw { MAX_TOKENS * 4 } else { MAX_JSON_BYTES }).await?;
     let json = TOKENS.with_borrow_mut(|tokens| {
-        let outcome = answer(&shared, is_raw.then_some(&head.uri), &body, tokens);
+        let outcome = answer(shared, is_raw.then_some(&head.uri), &body, tokens, write);
         if tokens.capacity() > KEPT_TOKENS {
             *tokens = Vec::new();
         }
@@ -59,6 +81,7 @@ fn answer(
     raw: Option<&Uri>,
     body: &[u8],
     tokens: &mut Vec<u32>,
+    write: impl FnOnce(&ScoreRequest, Scores, Instant) -> Result<Vec<u8>, ApiError>,
 ) -> Result<Vec<u8>, ApiError> {
     let began = Instant::now();
     let request = match raw {
@@ -69,17 +92,11 @@ fn answer(
     let (adapter, salt) = (request.lora_name.as_deref(), request.cache_salt.as_deref());
     // Engines treat an empty salt as none.
     let prompt = Prompt { tokens, adapter, salt: salt.filter(|salt| !salt.is_empty()), media: &media };
-    let scored = shared.registry.fleet.score(&request.model, prompt, |mut scores| {
-        let unknown = request.select(&mut scores);
-        let best = scores.rows.first().map_or(0, |row| row.hit.total());
-        (answer::write(tokens.len(), &scores.rows, &unknown), best)
-    });
-    let (json, best) = scored.map_err(|error| match error {
+    let scored = shared.registry.fleet.score(&request.model, prompt, |scores| write(&request, scores, began));
+    scored.map_err(|error| match error {
         ModelError::Unknown(_) => {
             shared.require_warm().err().unwrap_or_else(|| Code::UnknownModel.with(error))
         }
         _ => Code::InvalidRequest.with(error),
-    })?;
-    shared.metrics.count_score(began.elapsed(), tokens.len(), best);
-    Ok(json)
+    })?
 }

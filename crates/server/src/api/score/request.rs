@@ -19,7 +19,7 @@ const MAX_MEDIA_HASH_BYTES: usize = 512;
 
 #[derive(Debug, Default, PartialEq, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-pub(super) struct ScoreRequest {
+pub(in crate::api) struct ScoreRequest {
     /// A base model, or one of its adapters.
     pub(super) model: String,
     token_ids: Vec<u32>,
@@ -28,11 +28,13 @@ pub(super) struct ScoreRequest {
     /// The prompt's images and other media.
     #[serde(default, deserialize_with = "bounded")]
     mm: Option<Vec<Media>>,
-    /// Score only these workers.
+    /// Only these workers are candidates.
     #[serde(default, deserialize_with = "bounded")]
     workers: Option<Vec<String>>,
-    /// Answer with at most this many scores.
+    /// Answer with at most this many scores or candidates.
     limit: Option<usize>,
+    /// Have `/v1/route` show how each candidate stood.
+    explain: Option<bool>,
 }
 
 #[derive(Debug, PartialEq, Deserialize, ToSchema)]
@@ -48,7 +50,7 @@ struct Media {
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
-pub(super) struct RawOptions {
+pub(in crate::api) struct RawOptions {
     /// Needed with a binary body, as the others are allowed only then.
     model: Option<String>,
     lora_name: Option<String>,
@@ -56,6 +58,7 @@ pub(super) struct RawOptions {
     /// Separated by commas.
     workers: Option<String>,
     limit: Option<usize>,
+    explain: Option<bool>,
 }
 
 impl ScoreRequest {
@@ -80,7 +83,7 @@ impl ScoreRequest {
 
     pub(super) fn from_raw(uri: &Uri, body: &[u8], tokens: &mut Vec<u32>) -> Result<Self, ApiError> {
         let Query(options) = Query::try_from_uri(uri).map_err(|error| Code::InvalidRequest.with(error))?;
-        let RawOptions { model, lora_name, cache_salt, workers, limit } = options;
+        let RawOptions { model, lora_name, cache_salt, workers, limit, explain } = options;
         let model =
             model.ok_or_else(|| Code::InvalidRequest.with("a binary body needs `model` in the query"))?;
         let (ids, []) = body.as_chunks() else {
@@ -90,7 +93,7 @@ impl ScoreRequest {
         tokens.clear();
         tokens.extend(ids.iter().map(|&id| u32::from_le_bytes(id)));
         let workers = workers.map(|names| names.split_terminator(',').map(str::to_owned).collect());
-        Ok(Self { model, lora_name, cache_salt, workers, limit, ..Self::default() })
+        Ok(Self { model, lora_name, cache_salt, workers, limit, explain, ..Self::default() })
     }
 
     /// In the order of their offsets.
@@ -118,19 +121,25 @@ impl ScoreRequest {
         Ok(items)
     }
 
-    /// Keeps the scores that were asked for, and returns the candidates that do not serve the model.
-    pub(super) fn select(&self, scores: &mut Scores) -> Vec<&str> {
-        let mut unknown = Vec::new();
-        if let Some(candidates) = &self.workers {
-            let mut wanted: HashSet<&str> = candidates.iter().map(String::as_str).collect();
-            scores.rows.retain(|row| wanted.contains(row.stream.worker()));
-            for worker in scores.workers() {
-                wanted.remove(worker);
-            }
-            unknown.extend(candidates.iter().map(String::as_str).filter(|name| wanted.remove(name)));
+    pub(in crate::api) fn wanted_workers(&self) -> Option<HashSet<&str>> {
+        Some(self.workers.as_ref()?.iter().map(String::as_str).collect())
+    }
+
+    /// Those of `workers` that do not serve the model.
+    pub(in crate::api) fn unknown_workers(&self, scores: &Scores) -> Vec<&str> {
+        let Some(mut unknown) = self.wanted_workers() else { return Vec::new() };
+        for worker in scores.workers() {
+            unknown.remove(worker);
         }
-        scores.rows.truncate(self.limit.unwrap_or(usize::MAX));
-        unknown
+        self.workers.iter().flatten().map(String::as_str).filter(|name| unknown.remove(name)).collect()
+    }
+
+    pub(in crate::api) fn limit(&self) -> usize {
+        self.limit.unwrap_or(usize::MAX)
+    }
+
+    pub(in crate::api) fn explains(&self) -> bool {
+        self.explain == Some(true)
     }
 }
 

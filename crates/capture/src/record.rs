@@ -1,0 +1,77 @@
+//! What a capture holds. The serde names are the format.
+
+use kvatlas_fleet::{Entry, MediaItem, Prompt, Scores, StreamId};
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Record<'a> {
+    /// Comes first in each section. A section goes on from the one before if that has the same
+    /// `run` and the preceding `number`.
+    Begin {
+        run: u64,
+        number: u64,
+        hash_seeds: Vec<String>,
+    },
+    Stream(StreamId, #[serde(borrow)] Entry<'a>),
+    Query(Query),
+}
+
+/// A prompt that was scored or routed.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Query {
+    /// The base model. A trace has only one, and does not name it here.
+    pub model: Option<String>,
+    #[serde(with = "little_endian")]
+    pub token_ids: Vec<u32>,
+    pub lora_name: Option<String>,
+    pub cache_salt: Option<String>,
+    pub mm: Vec<MediaItem>,
+    /// The service's own, without the zeros.
+    pub scores: Option<Vec<(StreamId, usize)>>,
+    pub routed: Option<Routed>,
+    /// The engine's answer.
+    pub cached_tokens: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Routed {
+    pub stream: StreamId,
+    /// Counts a run's decisions from 0.
+    pub lease: u64,
+}
+
+impl Query {
+    pub fn answered(Scores { rows, model, prompt, .. }: &Scores, routed: Option<Routed>) -> Self {
+        Self {
+            model: Some((*model).to_owned()),
+            token_ids: prompt.tokens.to_vec(),
+            lora_name: prompt.adapter.map(str::to_owned),
+            cache_salt: prompt.salt.map(str::to_owned),
+            mm: prompt.media.to_vec(),
+            scores: Some(rows.iter().map(|row| (row.stream.id(), row.hit.total())).collect()),
+            routed,
+            cached_tokens: None,
+        }
+    }
+
+    pub fn prompt(&self) -> Prompt<'_> {
+        let salt = self.cache_salt.as_deref().filter(|salt| !salt.is_empty());
+        Prompt { tokens: &self.token_ids, adapter: self.lora_name.as_deref(), salt, media: &self.mm }
+    }
+}
+
+mod little_endian {
+    use serde::{Deserialize, Deserializer, Serializer, de};
+
+    pub(super) fn serialize<S: Serializer>(ids: &[u32], to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_bytes(bytemuck::cast_slice(ids))
+    }
+
+    pub(super) fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<u32>, D::Error> {
+        match <&serde_bytes::Bytes>::deserialize(from)?.as_chunks() {
+            (ids, []) => Ok(ids.iter().map(|&id| u32::from_le_bytes(id)).collect()),
+            _ => Err(de::Error::custom("token ids take four bytes each")),
+        }
+    }
+}

@@ -1,0 +1,257 @@
+//! What a capture holds, without any of its tokens.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::time::Duration;
+
+use kvatlas_capture::Content;
+use kvatlas_events::{Attention, Decoder, Event, Stored};
+use kvatlas_fleet::Entry;
+use serde::Serialize;
+
+use super::blocks::{Blocks, Duplication, Lifetimes, Prefix};
+use crate::playback::{Playback, Played, Track};
+use crate::reading::Moment;
+use crate::table;
+
+const MAX_LAYOUTS: usize = 256;
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+struct Layout {
+    form: &'static str,
+    block_size: u32,
+    medium: String,
+    group: u32,
+    attention: String,
+}
+
+impl Layout {
+    fn of(stored: &Stored, is_map: bool) -> Self {
+        let attention = match stored.attention {
+            Attention::Unstated => "unstated".into(),
+            Attention::Full => "full".into(),
+            Attention::Window(tokens) => format!("window of {tokens}"),
+            Attention::Mamba => "mamba".into(),
+            Attention::Other => "other".into(),
+        };
+        Self {
+            form: if is_map { "map" } else { "array" },
+            block_size: stored.block_size,
+            medium: stored.location.medium.unwrap_or("GPU").into(),
+            group: stored.location.group,
+            attention,
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Survey {
+    elapsed: Duration,
+    queries: u64,
+    decisions: u64,
+    requests: u64,
+    layouts: BTreeMap<Layout, u64>,
+    restarts_seen: BTreeMap<usize, u64>,
+    blocks: Blocks,
+}
+
+impl Survey {
+    pub(super) fn consider(
+        &mut self,
+        playback: &Playback,
+        moment: &Moment,
+        content: &Content,
+        played: Option<Played>,
+        decoder: &mut Decoder,
+    ) {
+        self.elapsed = moment.elapsed;
+        match (content, played) {
+            (Content::Query(query), _) => {
+                self.queries += 1;
+                self.decisions += u64::from(query.routed.is_some());
+            }
+            (Content::Request(_), _) => self.requests += 1,
+            (Content::Run { .. }, _) => self.blocks.clear_all(),
+            (Content::Stream(_, Entry::Closed | Entry::Expired), Some(played)) => {
+                self.blocks.clear(played.track)
+            }
+            (_, Some(Played { track, batch: Some((_, payload)) })) => {
+                self.consider_batch(track, &playback.tracks[track], payload, decoder);
+            }
+            _ => {}
+        }
+    }
+
+    fn consider_batch(&mut self, number: usize, track: &Track, payload: &[u8], decoder: &mut Decoder) {
+        let restarts = track.report().counters.restarts;
+        if self.restarts_seen.insert(number, restarts).is_some_and(|seen| seen != restarts) {
+            self.blocks.clear(number);
+        }
+        let Ok(mut batch) = decoder.open(payload) else { return };
+        while let (is_map, Ok(Some(event))) = (batch.next_is_map(), batch.next_event()) {
+            self.blocks.apply(number, track.stream.model(), &event, self.elapsed);
+            if let Event::Stored(stored) = event {
+                let layout = Layout::of(&stored, is_map);
+                if self.layouts.len() < MAX_LAYOUTS || self.layouts.contains_key(&layout) {
+                    *self.layouts.entry(layout).or_default() += 1;
+                }
+            }
+        }
+    }
+
+    pub(super) fn conclude(self, playback: &Playback) -> Summary {
+        Summary {
+            seconds: self.elapsed.as_secs_f64(),
+            queries: self.queries,
+            decisions: self.decisions,
+            requests: self.requests,
+            streams: playback.tracks.iter().map(StreamSummary::of).collect(),
+            layouts: self.layouts.into_iter().map(|(layout, stores)| LayoutUse { layout, stores }).collect(),
+            lifetimes: self.blocks.lifetimes(),
+            hottest_prefixes: self.blocks.hottest(),
+            duplication: self.blocks.duplication,
+        }
+    }
+}
+
+#[derive(Serialize)]
+struct StreamSummary {
+    worker: String,
+    rank: u32,
+    model: String,
+    state: &'static str,
+    batches: u64,
+    replayed_batches: u64,
+    unreadable_batches: u64,
+    gaps: u64,
+    restarts: u64,
+    stored_blocks: u64,
+    removed_blocks: u64,
+}
+
+impl StreamSummary {
+    fn of(track: &Track) -> Self {
+        let report = track.report();
+        Self {
+            worker: track.stream.worker().into(),
+            rank: report.rank,
+            model: track.stream.model().into(),
+            state: report.state.name(),
+            batches: report.counters.batches,
+            replayed_batches: report.counters.replayed_batches,
+            unreadable_batches: report.counters.unreadable_batches,
+            gaps: report.counters.gaps,
+            restarts: report.counters.restarts,
+            stored_blocks: report.counters.stored_blocks,
+            removed_blocks: report.counters.removed_blocks,
+        }
+    }
+
+    const HEAD: [&str; 11] = [
+        "worker",
+        "rank",
+        "model",
+        "state",
+        "batches",
+        "replayed",
+        "unreadable",
+        "gaps",
+        "restarts",
+        "stored",
+        "removed",
+    ];
+
+    fn cells(&self) -> Vec<String> {
+        let names = [self.worker.clone(), self.rank.to_string(), self.model.clone(), self.state.into()];
+        let counts = [
+            self.batches,
+            self.replayed_batches,
+            self.unreadable_batches,
+            self.gaps,
+            self.restarts,
+            self.stored_blocks,
+            self.removed_blocks,
+        ];
+        names.into_iter().chain(counts.map(|count| count.to_string())).collect()
+    }
+}
+
+#[derive(Serialize)]
+struct LayoutUse {
+    #[serde(flatten)]
+    layout: Layout,
+    stores: u64,
+}
+
+#[derive(Serialize)]
+pub(super) struct Summary {
+    seconds: f64,
+    queries: u64,
+    decisions: u64,
+    requests: u64,
+    streams: Vec<StreamSummary>,
+    layouts: Vec<LayoutUse>,
+    lifetimes: Lifetimes,
+    hottest_prefixes: Vec<Prefix>,
+    duplication: Duplication,
+}
+
+impl Summary {
+    pub(super) fn write(&self, out: &mut impl Write) -> io::Result<()> {
+        let Self { seconds, queries, decisions, requests, .. } = self;
+        if *requests > 0 {
+            writeln!(out, "{requests} requests in {seconds:.1} s, for kvatlas simulate.")?;
+            if self.streams.is_empty() {
+                return Ok(());
+            }
+        }
+        writeln!(out, "{seconds:.1} s, with {queries} queries, of which {decisions} were routed.\n")?;
+        table::write(out, &StreamSummary::HEAD, self.streams.iter().map(StreamSummary::cells))?;
+
+        writeln!(out, "\nLayouts")?;
+        let layout = |LayoutUse { layout: it, stores }: &LayoutUse| {
+            vec![
+                it.medium.clone(),
+                it.form.into(),
+                it.block_size.to_string(),
+                it.group.to_string(),
+                it.attention.clone(),
+                stores.to_string(),
+            ]
+        };
+        table::write(
+            out,
+            &["medium", "form", "block size", "group", "attention", "stores"],
+            self.layouts.iter().map(layout),
+        )?;
+
+        match self.lifetimes {
+            Lifetimes { evicted_blocks, p10: Some(p10), p50: Some(p50), p90: Some(p90) } => writeln!(
+                out,
+                "\n{evicted_blocks} blocks were evicted: a tenth within {p10} s, half within {p50} s, nine tenths within {p90} s."
+            )?,
+            _ => writeln!(out, "\nNo block was seen both stored and evicted.")?,
+        }
+        let Duplication { blocks, distinct_blocks } = self.duplication;
+        let copies = table::percent((blocks - distinct_blocks) as f64 / blocks.max(1) as f64);
+        writeln!(
+            out,
+            "At their fullest the streams held {blocks} blocks, of which {copies} were copies of another's."
+        )?;
+
+        writeln!(out, "\nHottest prefixes")?;
+        let prefix = |it: &Prefix| {
+            vec![
+                format!("{:016x}", it.id),
+                it.tokens.to_string(),
+                it.continuations.to_string(),
+                it.most_streams.to_string(),
+            ]
+        };
+        table::write(
+            out,
+            &["prefix", "tokens", "continuations", "most streams"],
+            self.hottest_prefixes.iter().map(prefix),
+        )
+    }
+}

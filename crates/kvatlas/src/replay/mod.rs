@@ -1,0 +1,108 @@
+//! `kvatlas replay`.
+
+mod check;
+mod publish;
+mod stop;
+
+use std::io::{Write, stdout};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use kvatlas_fleet::Score;
+use serde_json::json;
+
+use self::check::Check;
+use self::stop::StopFlags;
+use crate::playback::{Playback, Track};
+use crate::reading::Reader;
+use crate::table;
+use crate::values::PromptFile;
+
+#[derive(clap::Args)]
+pub(crate) struct Flags {
+    /// A capture or a trace, or - for standard input
+    capture: PathBuf,
+
+    /// Compare the index's answer to each recorded query with the recorded one
+    #[arg(long, conflicts_with_all = ["prompt", "publish"])]
+    check: bool,
+
+    /// Score this at the end: a JSON array of token ids, or a body for /v1/score
+    #[arg(long, value_name = "FILE", conflicts_with = "publish")]
+    prompt: Option<PathBuf>,
+
+    #[command(flatten)]
+    stop: StopFlags,
+
+    #[command(flatten)]
+    publishing: publish::Flags,
+
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) fn run(flags: Flags) -> Result<ExitCode> {
+    if let Some(endpoint) = &flags.publishing.publish {
+        let reader = Reader::repeatable(&flags.capture)?;
+        return publish::run(&reader, endpoint, &flags.publishing, &flags.stop, flags.json);
+    }
+    let prompt = flags.prompt.as_deref().map(PromptFile::read).transpose()?;
+    let (reader, mut check) = (Reader::once(&flags.capture)?, flags.check.then(Check::default));
+    let playback = flags.stop.play(&reader, |playback, moment, content, _| {
+        check.as_mut().map_or(Ok(()), |check| check.consider(playback, moment, content))
+    })?;
+    match (check, prompt) {
+        (Some(check), _) => return check.conclude(reader.name(), flags.json),
+        (_, Some(prompt)) => print_scores(&playback, &prompt, flags.json)?,
+        _ => print_streams(&playback, flags.json)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn print_scores(playback: &Playback, prompt: &PromptFile, as_json: bool) -> Result<()> {
+    let row = |it: &Score| (it.stream.worker().to_owned(), it.rank, it.state.name(), it.hit.total());
+    let model = playback.model_for(prompt.model.as_deref())?;
+    let rows: Vec<_> =
+        playback.fleet.score(model, prompt.prompt(), |it| it.rows.iter().map(row).collect())?;
+    let (mut out, rows) = (stdout().lock(), rows.into_iter());
+    if as_json {
+        let row = |(worker, rank, state, tokens)| json!({"worker": worker, "rank": rank, "state": state, "cached_tokens": tokens});
+        writeln!(out, "{}", json!({"scores": rows.map(row).collect::<Vec<_>>()}))?;
+    } else if rows.len() == 0 {
+        writeln!(out, "No worker has any of the prompt cached.")?;
+    } else {
+        let rows = rows.map(|(worker, rank, state, tokens)| {
+            vec![worker, rank.to_string(), state.into(), tokens.to_string()]
+        });
+        table::write(&mut out, &["worker", "rank", "state", "cached tokens"], rows)?;
+    }
+    Ok(())
+}
+
+fn print_streams(playback: &Playback, as_json: bool) -> Result<()> {
+    let (mut out, open) = (stdout().lock(), playback.open_tracks());
+    if as_json {
+        let row = |track: &Track| {
+            let report = track.report();
+            json!({
+                "worker": track.stream.worker(), "rank": report.rank, "state": report.state.name(),
+                "last_seq": report.last_seq, "blocks": report.blocks, "offloaded_blocks": report.offloaded_blocks,
+            })
+        };
+        return Ok(writeln!(out, "{}", json!({"streams": open.map(row).collect::<Vec<_>>()}))?);
+    }
+    let row = |track: &Track| {
+        let report = track.report();
+        let last_seq = report.last_seq.map(|seq| seq.to_string()).unwrap_or_default();
+        vec![
+            track.label(),
+            report.state.name().into(),
+            last_seq,
+            report.blocks.to_string(),
+            report.offloaded_blocks.to_string(),
+        ]
+    };
+    Ok(table::write(&mut out, &["stream", "state", "last batch", "blocks", "offloaded"], open.map(row))?)
+}

@@ -1,0 +1,61 @@
+//! The flags that name workers.
+
+use std::collections::HashSet;
+
+use anyhow::{Context, bail, ensure};
+use kvatlas_server::{HttpUrl, WorkerSpec};
+use kvatlas_stream::Endpoint;
+
+pub(crate) type Workers = Vec<(String, WorkerSpec)>;
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct WorkerFlags {
+    /// An engine's HTTP address, or its ZMQ event endpoint with --model. Repeatable
+    #[arg(long, value_name = "URL", value_delimiter = ',', hide_env_values = true)]
+    worker: Vec<String>,
+
+    /// The model of every --worker
+    #[arg(long, value_name = "NAME")]
+    model: Option<String>,
+
+    /// Bind for engines that dial in with the topic kv@NAME@MODEL. Repeatable
+    #[arg(long, value_name = "ENDPOINT", value_delimiter = ',')]
+    pub(super) events_listen: Vec<Endpoint>,
+}
+
+impl WorkerFlags {
+    /// With the `[[workers]]` of a configuration file.
+    pub(super) fn named(&self, tables: Workers) -> anyhow::Result<Workers> {
+        ensure!(self.model.is_none() || !self.worker.is_empty(), "--model has no --worker to apply to");
+        let mut workers = Vec::new();
+        // Addresses are parsed here, since clap's errors would quote any password in them.
+        for (text, number) in self.worker.iter().zip(1..) {
+            let (name, spec) =
+                parse_worker(text).with_context(|| format!("cannot use --worker number {number}"))?;
+            if spec.url.is_none() && self.model.is_none() {
+                bail!("--worker {name} is a ZMQ endpoint, which does not tell its model; give --model");
+            }
+            workers.push((name, WorkerSpec { model: self.model.clone(), ..spec }));
+        }
+        workers.extend(tables);
+        let mut names = HashSet::new();
+        if let Some((name, _)) = workers.iter().find(|(name, _)| !names.insert(name)) {
+            bail!("the worker {name:?} is given twice");
+        }
+        Ok(workers)
+    }
+}
+
+/// A worker is named after its address.
+fn parse_worker(text: &str) -> anyhow::Result<(String, WorkerSpec)> {
+    Ok(match text.split_once("://") {
+        Some(("tcp" | "ipc", name)) => {
+            (name.into(), WorkerSpec { events: Some(text.parse()?), ..Default::default() })
+        }
+        Some(("http", _)) => {
+            let url: HttpUrl = text.parse()?;
+            (url.to_string().replacen("http://", "", 1), WorkerSpec { url: Some(url), ..Default::default() })
+        }
+        _ => bail!("it must start with http://, tcp:// or ipc://"),
+    })
+}

@@ -1,0 +1,140 @@
+//! A simulation's results as one HTML page, which loads nothing and runs nothing.
+
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use kvatlas_sim::{Outcome, Setup};
+use tempfile::NamedTempFile;
+
+use super::Comparison;
+use super::chart::{self, Series};
+use crate::table::percent;
+
+const HEAD: &str = "<!doctype html>
+<html lang='en'><meta charset='utf-8'><meta name='viewport' content='width=device-width'>
+<title>kvatlas simulation</title>
+<style>
+:root { color-scheme: light dark; font: 15px/1.5 system-ui, sans-serif }
+body { max-width: 72rem; margin: 2rem auto; padding: 0 1rem }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; display: block; overflow-x: auto }
+th, td { padding: .2rem .8rem; text-align: right; border-bottom: 1px solid #8884; white-space: nowrap }
+tr > :first-child { text-align: left }
+figure { display: inline-block; vertical-align: top; width: min(100%, 34rem); margin: 1.5rem 1rem 0 0 }
+figcaption { font-weight: 600 }
+svg { font-size: 13px; fill: currentColor }
+.grid { stroke: #8884 }
+</style>
+<h1>kvatlas simulation</h1>
+";
+
+pub(super) struct Destination(PathBuf);
+
+impl Destination {
+    /// Fails before the simulation if the report could not be written after it.
+    pub(super) fn check(path: &Path, trace: Option<&Path>) -> Result<Self> {
+        let real = path.canonicalize().ok();
+        ensure!(
+            real.is_none() || real != trace.and_then(|it| it.canonicalize().ok()),
+            "{path:?} is the trace"
+        );
+        ensure!(real.as_ref().is_none_or(|real| real.is_file()), "{path:?} is not a file");
+        let destination = Self(real.unwrap_or_else(|| path.into()));
+        destination.draft().map(|_| destination)
+    }
+
+    fn draft(&self) -> Result<NamedTempFile> {
+        let folder = self.0.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let draft =
+            tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o666)).tempfile_in(folder);
+        draft.map_err(|error| std::io::Error::from(error.kind())).with_context(|| format!("{:?}", self.0))
+    }
+
+    pub(super) fn write(&self, page: &str) -> Result<()> {
+        let mut draft = self.draft()?;
+        draft.write_all(page.as_bytes())?;
+        Ok(draft.persist(&self.0).map(drop)?)
+    }
+}
+
+pub(super) fn page(traffic: &str, comparisons: &[Comparison]) -> String {
+    let traffic = traffic.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
+    let model = comparisons.first().map(|first| describe_model(&first.setup)).unwrap_or_default();
+    let sizes = if comparisons.len() > 1 { by_cache_size(comparisons) } else { String::new() };
+    format!(
+        "{HEAD}<p>{traffic}</p>\n<p>{model}</p>\n{sizes}{}</html>\n",
+        comparisons.iter().map(section).collect::<String>()
+    )
+}
+
+fn describe_model(setup: &Setup) -> String {
+    let Setup {
+        block_size,
+        prefill_tokens_per_second,
+        output_token_time,
+        batch_slowdown,
+        event_delay,
+        replicas,
+        ..
+    } = setup;
+    format!(
+        "These figures come from a model, not from engines. Each worker has an LRU cache in blocks of {block_size} \
+         tokens, and prefills one request at a time at {prefill_tokens_per_second} tokens a second. An output token \
+         takes {output_token_time:?}, and {} more for each other request. Events reach the index after \
+         {event_delay:?}. Replicas of kvatlas: {replicas}. TTFT is the time to the first token.",
+        percent(*batch_slowdown)
+    )
+}
+
+fn section(comparison: &Comparison) -> String {
+    let head: String = Comparison::HEAD.iter().map(|name| format!("<th>{name}")).collect();
+    let rows: String = comparison.rows().map(|row| format!("<tr><td>{}\n", row.join("<td>"))).collect();
+    let of_each = |value: fn(&Outcome) -> f64| {
+        comparison.outcomes.iter().map(|(rule, outcome)| (rule.name(), value(outcome))).collect::<Vec<_>>()
+    };
+    let mut hit_rates = of_each(|it| it.hit_rate);
+    hit_rates.push(("pooled", comparison.pooled_hit_rate));
+    let seconds = |time| format!("{time:.2} s");
+    [
+        format!("<h2>{}</h2>\n<table><tr>{head}\n{rows}</table>\n", comparison.caption()),
+        chart::bars("Hit rate", &hit_rates, percent),
+        chart::bars("Mean TTFT", &of_each(|it| it.ttft_mean), seconds),
+        chart::bars("99th percentile of TTFT", &of_each(|it| it.ttft_p99), seconds),
+        distribution(comparison),
+    ]
+    .concat()
+}
+
+fn distribution(Comparison { outcomes, .. }: &Comparison) -> String {
+    let points = |it: &Outcome| {
+        it.ttft_percentiles.iter().zip(0..).map(|(&time, at)| (time, f64::from(at) / 100.0)).collect()
+    };
+    let series: Vec<_> =
+        outcomes.iter().map(|(rule, it)| Series { name: rule.name(), points: points(it) }).collect();
+    let longest = series.iter().flat_map(|it| &it.points).map(|point| point.0).fold(0.1, f64::max);
+    let last = longest.log10().ceil() as i32;
+    let ticks: Vec<_> = ((last - 5).max(-2)..=last)
+        .map(|power| 10_f64.powi(power))
+        .map(|it| (it, format!("{it} s")))
+        .collect();
+    chart::shares("Requests with their first token by then", &series, &ticks)
+}
+
+fn by_cache_size(comparisons: &[Comparison]) -> String {
+    let mut sorted: Vec<_> = comparisons.iter().collect();
+    sorted.sort_by_key(|it| it.setup.cache_tokens);
+    let size = |it: &Comparison| it.setup.cache_tokens as f64;
+    let line = |name, rate: &dyn Fn(&Comparison) -> f64| Series {
+        name,
+        points: sorted.iter().map(|it| (size(it), rate(it))).collect(),
+    };
+    let rules = sorted[0].outcomes.iter().enumerate();
+    let mut series: Vec<_> =
+        rules.map(|(at, (rule, _))| line(rule.name(), &|it| it.outcomes[at].1.hit_rate)).collect();
+    series.push(line("pooled", &|it| it.pooled_hit_rate));
+    let label =
+        |tokens: f64| if tokens < 1e6 { format!("{}k", tokens / 1e3) } else { format!("{}M", tokens / 1e6) };
+    let ticks: Vec<_> = sorted.iter().map(|it| (size(it), label(size(it)))).collect();
+    chart::shares("Hit rate by the tokens in each cache", &series, &ticks)
+}

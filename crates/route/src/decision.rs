@@ -1,0 +1,173 @@
+//! Choosing among a pool's targets.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use fastrand::Rng;
+use kvatlas_fleet::{Score, Stream};
+use serde::Serialize;
+use thiserror::Error;
+
+use crate::policy::{Prospect, worth};
+use crate::prediction::{Marks, Predictions};
+use crate::target::{Pool, Target};
+use crate::{Health, LeaseId, Load, Policy, Profile};
+
+pub type Filter<'a> = &'a dyn Fn(&Stream, &Profile) -> bool;
+
+/// What a request wants besides its prompt.
+#[derive(Clone, Copy, Default)]
+pub struct Ask<'a> {
+    /// An estimate of the tokens that follow those that were scored.
+    pub unscored_tokens: usize,
+    /// Which streams are candidates. By default all are.
+    pub admits: Option<Filter<'a>>,
+    pub explain: bool,
+}
+
+#[derive(Debug)]
+pub struct Decision {
+    pub stream: Arc<Stream>,
+    pub profile: Arc<Profile>,
+    pub lease: LeaseId,
+    /// Its score, which counts confirmed blocks only.
+    pub cached_tokens: usize,
+    /// The best score of any candidate.
+    pub available_tokens: usize,
+    /// If an explanation was asked for: the chosen one, and then the others by their health and cost.
+    pub candidates: Vec<Candidate>,
+}
+
+/// How one target stood.
+#[derive(Clone, Debug, Serialize)]
+pub struct Candidate {
+    pub worker: String,
+    pub rank: u32,
+    pub health: Health,
+    pub cached_tokens: usize,
+    /// The prefix that an earlier request is bringing there, if that is longer.
+    pub predicted_tokens: usize,
+    #[serde(flatten)]
+    pub load: Load,
+    pub eviction_pressure: f32,
+    pub cost: f32,
+}
+
+#[derive(Clone, Copy, Debug, Error, PartialEq, Eq)]
+pub enum RouteError {
+    #[error("none of the model's workers is a candidate")]
+    NoCandidate,
+    #[error("every candidate is unhealthy")]
+    NoneHealthy,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Reuse {
+    cached: u32,
+    predicted: u32,
+    worth: f32,
+}
+
+/// What is the same for each candidate.
+pub(crate) struct Question<'a> {
+    pub(crate) policy: Policy,
+    pub(crate) scores: &'a [Score<'a>],
+    pub(crate) marks: Option<&'a Marks>,
+    pub(crate) prompt_tokens: usize,
+    pub(crate) ask: Ask<'a>,
+    pub(crate) now: Instant,
+}
+
+pub(crate) struct Choice {
+    pub(crate) seat: usize,
+    pub(crate) tokens_to_compute: f32,
+    pub(crate) cached_tokens: usize,
+    pub(crate) available_tokens: usize,
+    pub(crate) candidates: Vec<Candidate>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Chooser {
+    pub(crate) rng: Rng,
+    /// By seat.
+    reuse: Vec<Reuse>,
+}
+
+impl Chooser {
+    pub(crate) fn new(rng: Rng) -> Self {
+        Self { rng, reuse: Vec::new() }
+    }
+
+    pub(crate) fn choose(
+        &mut self,
+        pool: &Pool,
+        predictions: &Predictions,
+        question: &Question,
+    ) -> Result<Choice, RouteError> {
+        self.gather_reuse(pool, predictions, question);
+        let Question { policy, prompt_tokens, ask, now, .. } = *question;
+        let (seats, turn) = (pool.targets.len(), pool.turn % pool.targets.len().max(1));
+        let (mut best, mut available, mut candidates) = (None::<((Health, f32), usize, f32)>, 0, Vec::new());
+        for (seat, (target, reuse)) in pool.targets.iter().zip(&self.reuse).enumerate() {
+            let is_admitted = |it: &&Target| ask.admits.is_none_or(|ok| ok(&it.stream, &it.profile));
+            let Some(target) = target.as_ref().filter(is_admitted) else { continue };
+            let prospect = Prospect {
+                tokens: (prompt_tokens as f32 - reuse.worth).max(0.0),
+                load: target.books.load(now),
+                pressure: target.pressure,
+                turns_away: if seat < turn { seat + seats - turn } else { seat - turn },
+                luck: self.rng.f32(),
+            };
+            let (health, cost) = (target.health(), policy.cost(prospect));
+            if best.is_none_or(|(rating, ..)| (health, cost) < rating) {
+                best = Some(((health, cost), seat, prospect.tokens));
+            }
+            if health != Health::Unhealthy {
+                available = available.max(reuse.cached);
+            }
+            if ask.explain {
+                candidates.push(Candidate {
+                    worker: target.stream.worker().to_owned(),
+                    rank: target.stream.rank(),
+                    health,
+                    cached_tokens: reuse.cached as usize,
+                    predicted_tokens: reuse.predicted as usize,
+                    load: prospect.load,
+                    eviction_pressure: target.pressure,
+                    cost,
+                });
+            }
+        }
+        candidates.sort_by(|a, b| a.health.cmp(&b.health).then(a.cost.total_cmp(&b.cost)));
+        match best {
+            None => Err(RouteError::NoCandidate),
+            Some(((Health::Unhealthy, _), ..)) => Err(RouteError::NoneHealthy),
+            Some((_, seat, tokens_to_compute)) => Ok(Choice {
+                seat,
+                tokens_to_compute,
+                cached_tokens: self.reuse[seat].cached as usize,
+                available_tokens: available as usize,
+                candidates,
+            }),
+        }
+    }
+
+    fn gather_reuse(&mut self, pool: &Pool, predictions: &Predictions, question: &Question) {
+        self.reuse.clear();
+        self.reuse.resize(pool.targets.len(), Reuse::default());
+        for Score { stream, hit, .. } in question.scores {
+            if let Some(reuse) = self.reuse.get_mut(stream.seat()) {
+                *reuse = Reuse { cached: hit.total() as u32, predicted: 0, worth: worth(*hit) };
+            }
+        }
+        let Some(marks) = question.marks else { return };
+        predictions.find(marks, question.now, |seat, incarnation, length| {
+            if let Some(Some(target)) = pool.targets.get(seat)
+                && target.incarnation == incarnation
+                && length as f32 > self.reuse[seat].worth
+            {
+                (self.reuse[seat].predicted, self.reuse[seat].worth) = (length as u32, length as f32);
+            }
+        });
+    }
+}

@@ -1,0 +1,19 @@
+//! Choosing a worker for a prompt, and counting the load that this puts on it.
+//!
+//! A [`Router`] has a target for each stream of a fleet. It takes the fleet's scores and returns a
+//! [`Decision`] with a lease. Nothing here does I/O or reads a clock.
+
+mod decision;
+mod lease;
+mod load;
+mod policy;
+mod prediction;
+mod router;
+mod target;
+
+pub use decision::{Ask, Candidate, Decision, Filter, RouteError};
+pub use lease::{Ending, LeaseId};
+pub use load::{EngineLoad, Load};
+pub use policy::Policy;
+pub use router::{Router, Settings, Totals};
+pub use target::{Contact, Health, Profile};

@@ -1,0 +1,119 @@
+//! The ranks that one model's requests can go to.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use kvatlas_fleet::{State, Stream};
+use serde::Serialize;
+
+use crate::load::Books;
+
+/// Until a request has shown what is usual.
+const FIRST_USUAL_TOKENS: f32 = 1024.0;
+const MAX_PRESSURE: f32 = 2.0;
+
+/// What is known of a worker apart from its events.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Profile {
+    pub url: Option<String>,
+}
+
+/// What has come of asking a worker over HTTP.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Contact {
+    /// It has never answered, so it may be starting, or out of our reach alone.
+    #[default]
+    Never,
+    Answering,
+    /// It has stopped answering, or says that it cannot serve.
+    Failing,
+}
+
+/// Requests go only to the best of these that any candidate has, and never to the last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Health {
+    /// It answers over HTTP, or has no URL and its stream is connected.
+    Healthy,
+    /// Its stream is connected, but its URL has never answered.
+    Unconfirmed,
+    /// Nothing has ever been heard from it.
+    Unheard,
+    Unhealthy,
+}
+
+impl Health {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Healthy => "healthy",
+            Self::Unconfirmed => "unconfirmed",
+            Self::Unheard => "unheard",
+            Self::Unhealthy => "unhealthy",
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Target {
+    pub(crate) stream: Arc<Stream>,
+    pub(crate) profile: Arc<Profile>,
+    pub(crate) contact: Contact,
+    /// No other target, nor this one after a restart, has the same.
+    pub(crate) incarnation: u64,
+    pub(crate) restarts: u64,
+    pub(crate) books: Books,
+    /// How young the blocks are that it evicts: 1 for the pool's mean, and 0 while it has room.
+    pub(crate) pressure: f32,
+}
+
+impl Target {
+    #[inline]
+    pub(crate) fn health(&self) -> Health {
+        match self.contact {
+            Contact::Answering => Health::Healthy,
+            Contact::Failing => Health::Unhealthy,
+            Contact::Never => match self.stream.state() {
+                State::Down => Health::Unhealthy,
+                State::Connecting => Health::Unheard,
+                _ if self.profile.url.is_some() => Health::Unconfirmed,
+                _ => Health::Healthy,
+            },
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Pool {
+    /// By their streams' seats.
+    pub(crate) targets: Vec<Option<Target>>,
+    /// The seat from which round robin goes on.
+    pub(crate) turn: usize,
+    /// A fading mean of the tokens that a request has to compute.
+    pub(crate) usual_tokens: f32,
+}
+
+impl Pool {
+    pub(crate) fn new(turn: usize) -> Self {
+        Self { targets: Vec::new(), turn, usual_tokens: FIRST_USUAL_TOKENS }
+    }
+
+    pub(crate) fn target(&mut self, seat: usize) -> Option<&mut Target> {
+        self.targets.get_mut(seat)?.as_mut()
+    }
+
+    /// `evicted_last_used` has an item for each target.
+    pub(crate) fn weigh_evictions(&mut self, evicted_last_used: &[Option<Instant>], now: Instant) {
+        let age = |time: Instant| now.saturating_duration_since(time).as_secs_f32().max(1.0);
+        let ages = || evicted_last_used.iter().flatten().copied().map(age);
+        // The harmonic mean, so that one cache which has long been idle does not set the scale.
+        let mean = ages().count() as f32 / ages().map(f32::recip).sum::<f32>().max(f32::MIN_POSITIVE);
+        for (target, &last_used) in self.targets.iter_mut().flatten().zip(evicted_last_used) {
+            target.pressure = match (last_used, target.stream.state()) {
+                (Some(time), _) => (mean / age(time)).min(MAX_PRESSURE),
+                (None, State::Idle | State::Exact) => 0.0,
+                // Its cache may be as full as the others'.
+                (None, _) => mean.min(1.0),
+            };
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! `POST /v1/route`, and the routes of its leases.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use axum::extract::rejection::PathRejection;
+use axum::extract::{Path, Request, State};
+use axum::http::StatusCode;
+use axum::response::Response;
+use kvatlas_fleet::{Scores, Stream};
+use kvatlas_route::{Ask, Candidate, Ending, LeaseId, Profile, RouteError};
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use super::Shared;
+use super::error::{ApiError, Code};
+use super::score::{RawOptions, ScoreRequest, with_scores};
+
+#[derive(Serialize, ToSchema)]
+struct RouteAnswer<'a> {
+    worker: &'a str,
+    rank: u32,
+    /// Null if the worker was registered without one.
+    url: Option<&'a str>,
+    prompt_tokens: usize,
+    /// The worker's score.
+    cached_tokens: usize,
+    lease: String,
+    /// With `explain`: how each candidate stood, the chosen one first.
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    #[schema(value_type = Option<Vec<Object>>)]
+    candidates: &'a [Candidate],
+    /// Those of `workers` that do not serve the model. Absent if there are none.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schema(required = false)]
+    unknown_workers: Vec<&'a str>,
+}
+
+/// Choose a worker for a prompt, and book the load.
+///
+/// The body is that of `/v1/score`.
+#[utoipa::path(post, path = "/v1/route", params(RawOptions),
+    request_body(content((ScoreRequest = "application/json"), ("application/octet-stream"))),
+    responses((status = 200, description = "The choice", body = RouteAnswer), ApiError))]
+pub(super) async fn route(State(shared): State<Arc<Shared>>, request: Request) -> Result<Response, ApiError> {
+    with_scores(&shared, request, |request, scores, began| decide(&shared, request, &scores, began)).await
+}
+
+fn decide(
+    shared: &Shared,
+    request: &ScoreRequest,
+    scores: &Scores,
+    began: Instant,
+) -> Result<Vec<u8>, ApiError> {
+    let wanted = request.wanted_workers();
+    let is_wanted =
+        |stream: &Stream, _: &Profile| wanted.as_ref().is_some_and(|it| it.contains(stream.worker()));
+    let ask =
+        Ask { admits: wanted.is_some().then_some(&is_wanted), explain: request.explains(), ..Ask::default() };
+    let decision = shared.registry.route(scores, ask, began).map_err(|error| match error {
+        RouteError::NoCandidate if wanted.is_some() => {
+            Code::UnknownWorker.with(format!("none of `workers` serves the model {:?}", scores.model))
+        }
+        _ => Code::NoHealthyWorker
+            .with(format!("{error}, for the model {:?}; GET /v1/workers says why", scores.model)),
+    })?;
+    let answer = RouteAnswer {
+        worker: decision.stream.worker(),
+        rank: decision.stream.rank(),
+        url: decision.profile.url.as_deref(),
+        prompt_tokens: scores.prompt.tokens.len(),
+        cached_tokens: decision.cached_tokens,
+        lease: decision.lease.to_string(),
+        candidates: &decision.candidates[..decision.candidates.len().min(request.limit())],
+        unknown_workers: request.unknown_workers(scores),
+    };
+    let mut json = Vec::with_capacity(256);
+    serde_json::to_writer(&mut json, &answer).map_err(|error| Code::Internal.with(error))?;
+    shared.metrics.count_route(began.elapsed());
+    Ok(json)
+}
+
+/// Say that a request's prefill is over.
+#[utoipa::path(post, path = "/v1/leases/{id}/first-token", params(("id" = String, Path)),
+    responses((status = 204, description = "Also if the lease has ended"), ApiError))]
+pub(super) async fn first_token(
+    State(shared): State<Arc<Shared>>,
+    id: Result<Path<String>, PathRejection>,
+) -> Result<StatusCode, ApiError> {
+    shared.registry.router.first_token(issued(&shared, id)?, Instant::now());
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Say that a request is over.
+#[utoipa::path(delete, path = "/v1/leases/{id}", params(("id" = String, Path)),
+    responses((status = 204, description = "Also if the lease had ended before"), ApiError))]
+pub(super) async fn release(
+    State(shared): State<Arc<Shared>>,
+    id: Result<Path<String>, PathRejection>,
+) -> Result<StatusCode, ApiError> {
+    shared.registry.router.release(issued(&shared, id)?, Ending::Served, Instant::now());
+    Ok(StatusCode::NO_CONTENT)
+}
+
+fn issued(shared: &Shared, id: Result<Path<String>, PathRejection>) -> Result<LeaseId, ApiError> {
+    let text = id.map(|Path(text)| text).unwrap_or_default();
+    text.parse().ok().filter(|&id| shared.registry.router.has_issued(id)).ok_or_else(|| {
+        Code::UnknownLease
+            .with(format!("this process gave no lease {text:?}; each replica knows only its own"))
+    })
+}

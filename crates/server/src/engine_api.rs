@@ -1,0 +1,63 @@
+//! Asking an engine over HTTP, within limits.
+
+use std::time::Duration;
+
+use reqwest::{Client, StatusCode};
+use serde::de::DeserializeOwned;
+use thiserror::Error;
+
+use crate::HttpUrl;
+use crate::url::root_cause;
+
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_ANSWER_BYTES: usize = 16 << 20;
+
+#[derive(Debug, Error)]
+#[error("GET {address} failed: {cause}")]
+pub(crate) struct RequestError {
+    address: String,
+    cause: String,
+    /// `None` if no answer came.
+    pub(crate) status: Option<StatusCode>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct EngineApi<'a> {
+    pub(crate) url: &'a HttpUrl,
+    pub(crate) client: &'a Client,
+}
+
+impl EngineApi<'_> {
+    /// `None` if there is no such route.
+    pub(crate) async fn get(&self, route: &str) -> Result<Option<Vec<u8>>, RequestError> {
+        let broken = |error: reqwest::Error| self.failure(route, None, root_cause(&error));
+        let request = self.client.get(self.url.join(route)).timeout(ANSWER_TIMEOUT);
+        let mut response = request.send().await.map_err(broken)?;
+        match response.status() {
+            StatusCode::OK => {}
+            StatusCode::NOT_FOUND => return Ok(None),
+            status => return Err(self.failure(route, Some(status), format!("the answer is {status}"))),
+        }
+        let mut body = Vec::new();
+        while let Some(chunk) = response.chunk().await.map_err(broken)? {
+            body.extend_from_slice(&chunk);
+            if body.len() > MAX_ANSWER_BYTES {
+                let cause = format!("the answer is longer than {MAX_ANSWER_BYTES} bytes");
+                return Err(self.failure(route, Some(StatusCode::OK), cause));
+            }
+        }
+        Ok(Some(body))
+    }
+
+    pub(crate) async fn get_json<T: DeserializeOwned>(&self, route: &str) -> Result<Option<T>, RequestError> {
+        // The parser's message may quote the answer at any length.
+        let unreadable = |error: serde_json::Error| {
+            self.failure(route, Some(StatusCode::OK), format!("{:.200}", error.to_string()))
+        };
+        self.get(route).await?.map(|body| serde_json::from_slice(&body).map_err(unreadable)).transpose()
+    }
+
+    fn failure(&self, route: &str, status: Option<StatusCode>, cause: String) -> RequestError {
+        RequestError { address: self.url.join(route), cause, status }
+    }
+}

@@ -1,0 +1,158 @@
+//! Asking a worker that has a URL whether it is well, and how busy.
+
+mod reading;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use kvatlas_route::Contact;
+use reqwest::Client;
+use tokio::sync::{Notify, watch};
+use tokio::time::{sleep, timeout};
+
+use self::reading::Reading;
+use crate::engine_api::{EngineApi, RequestError};
+use crate::spec::Engine;
+use crate::worker::Worker;
+
+/// While nothing is routed, load and health are asked for no more often than this.
+const IDLE_INTERVAL: Duration = Duration::from_secs(5);
+/// SGLang may answer a health check by generating a token.
+const HEALTH_INTERVAL: Duration = Duration::from_secs(2);
+/// For an engine that does not tell its load.
+const SEARCH_INTERVAL: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug)]
+pub(crate) struct Pace {
+    pub(crate) load_interval: Duration,
+    /// Whether anything was routed of late.
+    pub(crate) is_routing: watch::Receiver<bool>,
+}
+
+pub(crate) struct Probe {
+    worker: Arc<Worker>,
+    client: Client,
+    pace: Pace,
+    is_asleep: AtomicBool,
+    check_now: Notify,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum LoadRoute {
+    Loads,
+    Metrics,
+}
+
+impl Probe {
+    pub(crate) fn new(worker: Arc<Worker>, client: Client, pace: Pace) -> Self {
+        Self { worker, client, pace, is_asleep: AtomicBool::new(false), check_now: Notify::new() }
+    }
+
+    pub(crate) async fn run(self) {
+        loop {
+            let amended = self.worker.url_changed.notified();
+            let spec = self.worker.view().spec;
+            let Some(url) = &spec.url else {
+                amended.await;
+                continue;
+            };
+            let engine = EngineApi { url, client: &self.client };
+            tokio::select! {
+                () = amended => {}
+                () = Box::pin(self.follow_health(engine)) => {}
+                () = Box::pin(self.follow_load(engine, spec.engine)) => {}
+            }
+        }
+    }
+
+    async fn follow_health(&self, engine: EngineApi<'_>) {
+        loop {
+            let (contact, cause) = match engine.get("/health").await {
+                Err(error @ RequestError { status: None, .. }) if self.worker.contact() == Contact::Never => {
+                    (Contact::Never, Some(error.to_string()))
+                }
+                Err(error) if error.status.is_none_or(|status| status.is_server_error()) => {
+                    (Contact::Failing, Some(error.to_string()))
+                }
+                _ if self.is_asleep.load(Ordering::Relaxed) => {
+                    (Contact::Failing, Some("it is asleep".to_owned()))
+                }
+                _ => (Contact::Answering, None),
+            };
+            self.worker.note_contact(contact, cause);
+            sleep(self.pace.load_interval.min(HEALTH_INTERVAL)).await;
+            if contact == Contact::Answering {
+                tokio::select! {
+                    () = self.pause(HEALTH_INTERVAL) => {}
+                    () = self.check_now.notified() => {}
+                }
+            } else {
+                self.pause(Duration::ZERO).await;
+            }
+        }
+    }
+
+    async fn follow_load(&self, engine: EngineApi<'_>, kind: Option<Engine>) {
+        let (mut known_route, mut started) = (None, None);
+        loop {
+            let routes = [LoadRoute::Loads, LoadRoute::Metrics].into_iter().filter(move |&route| {
+                known_route.is_none_or(|known| known == route)
+                    && (route, kind) != (LoadRoute::Loads, Some(Engine::Vllm))
+            });
+            known_route = None;
+            for route in routes {
+                match read(engine, route).await {
+                    Ok(Some(reading)) if !reading.ranks.is_empty() => {
+                        known_route = Some(route);
+                        let has_restarted = reading
+                            .started
+                            .is_some_and(|now| started.replace(now).is_some_and(|then| then != now));
+                        self.pass_on(&reading, has_restarted);
+                        break;
+                    }
+                    Err(RequestError { status: None, .. }) => {
+                        self.check_now.notify_one();
+                        break;
+                    }
+                    _ => self.is_asleep.store(false, Ordering::Relaxed),
+                }
+            }
+            let is_mute =
+                known_route.is_none() && self.worker.contact() == Contact::Answering && started.is_none();
+            self.pause(self.pace.load_interval.max(if is_mute { SEARCH_INTERVAL } else { Duration::ZERO }))
+                .await;
+        }
+    }
+
+    fn pass_on(&self, reading: &Reading, has_restarted: bool) {
+        if self.is_asleep.swap(reading.is_asleep, Ordering::Relaxed) != reading.is_asleep {
+            self.check_now.notify_one();
+        }
+        let (streams, router) = (self.worker.streams(), &self.worker.router);
+        for stream in &streams {
+            if has_restarted {
+                router.report_restart(stream);
+            }
+            let load =
+                if streams.len() == 1 { reading.total() } else { reading.ranks.get(&stream.rank()).copied() };
+            load.into_iter().for_each(|load| router.report_load(stream, load, Instant::now()));
+        }
+    }
+
+    /// Longer while nothing is routed, but no longer than until something is.
+    async fn pause(&self, interval: Duration) {
+        sleep(interval).await;
+        let mut is_routing = self.pace.is_routing.clone();
+        timeout(IDLE_INTERVAL.saturating_sub(interval), is_routing.wait_for(|&is| is)).await.map(drop).ok();
+    }
+}
+
+async fn read(engine: EngineApi<'_>, route: LoadRoute) -> Result<Option<Reading>, RequestError> {
+    Ok(match route {
+        LoadRoute::Loads => engine.get_json("/v1/loads?include=core").await?.map(Reading::of_loads),
+        LoadRoute::Metrics => {
+            engine.get("/metrics").await?.map(|page| Reading::of_metrics(&String::from_utf8_lossy(&page)))
+        }
+    })
+}

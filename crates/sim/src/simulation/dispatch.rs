@@ -1,0 +1,116 @@
+//! One interface to the real router and to the baselines.
+
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kvatlas_fleet::{Scores, Stream};
+use kvatlas_route::{Ask, Ending, EngineLoad, LeaseId, Policy, Router, Settings};
+
+use super::Setup;
+use super::baseline::{self, Baseline, Rival};
+
+/// Every simulated request reports its end, so no lease needs to expire.
+const LEASE_TIMEOUT: Duration = Duration::MAX;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rule(Kind);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Kind {
+    Ours(Policy),
+    Baseline(Baseline),
+}
+
+impl Rule {
+    pub fn all() -> impl Iterator<Item = Self> {
+        Policy::ALL.map(Kind::Ours).into_iter().chain(Baseline::ALL.map(Kind::Baseline)).map(Self)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self.0 {
+            Kind::Ours(policy) => policy.name(),
+            Kind::Baseline(baseline) => baseline.name(),
+        }
+    }
+}
+
+impl FromStr for Rule {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        let names = || Self::all().map(Self::name).collect::<Vec<_>>().join(", ");
+        Self::all().find(|rule| rule.name() == name).ok_or_else(|| format!("it must be one of {}", names()))
+    }
+}
+
+pub(super) enum Dispatcher {
+    Ours { replicas: Vec<Router>, turn: usize },
+    Rival(Rival),
+}
+
+pub(super) enum Booking {
+    Lease(usize, LeaseId),
+    Rival(baseline::Booking),
+}
+
+impl Dispatcher {
+    pub(super) fn new<'a>(rule: Rule, setup: &Setup, streams: impl Iterator<Item = &'a Arc<Stream>>) -> Self {
+        let policy = match rule.0 {
+            Kind::Ours(policy) => policy,
+            Kind::Baseline(baseline) => return Self::Rival(Rival::new(baseline, setup)),
+        };
+        let mut seeds = fastrand::Rng::with_seed(setup.seed);
+        let start = |_| Router::new(Settings { policy, lease_timeout: LEASE_TIMEOUT, seed: seeds.u64(..) });
+        let replicas: Vec<_> = (0..setup.replicas.get()).map(start).collect();
+        for stream in streams {
+            replicas.iter().for_each(|router| router.enrol(stream, Arc::default()));
+        }
+        Self::Ours { replicas, turn: 0 }
+    }
+
+    fn replicas(&self) -> &[Router] {
+        match self {
+            Self::Ours { replicas, .. } => replicas,
+            Self::Rival(_) => &[],
+        }
+    }
+
+    /// With the worker's seat.
+    pub(super) fn book(&mut self, scores: &Scores, now: Instant) -> Option<(usize, Booking)> {
+        match self {
+            Self::Ours { replicas, turn } => {
+                *turn = (*turn + 1) % replicas.len();
+                let decision = replicas[*turn].route(scores, Ask::default(), now).ok()?;
+                Some((decision.stream.seat(), Booking::Lease(*turn, decision.lease)))
+            }
+            Self::Rival(rival) => rival.book(scores).map(|booking| (booking.worker, Booking::Rival(booking))),
+        }
+    }
+
+    pub(super) fn first_token(&mut self, booking: &Booking, now: Instant) {
+        match (self, booking) {
+            (Self::Rival(rival), Booking::Rival(booking)) => rival.first_token(booking),
+            (ours, &Booking::Lease(replica, lease)) => ours.replicas()[replica].first_token(lease, now),
+            _ => {}
+        }
+    }
+
+    pub(super) fn release(&mut self, booking: Booking, now: Instant) {
+        match (self, booking) {
+            (Self::Rival(rival), Booking::Rival(booking)) => rival.release(booking),
+            (ours, Booking::Lease(replica, lease)) => {
+                ours.replicas()[replica].release(lease, Ending::Served, now)
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn report_load(&self, stream: &Stream, load: EngineLoad, now: Instant) {
+        self.replicas().iter().for_each(|router| router.report_load(stream, load, now));
+    }
+
+    pub(super) fn upkeep(&self, now: Instant) {
+        self.replicas().iter().for_each(|router| router.upkeep(now));
+    }
+}

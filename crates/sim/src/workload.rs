@@ -1,0 +1,140 @@
+//! Generated traffic in the form of Mooncake's traces. The default policy's constants are chosen on it.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::num::NonZeroU32;
+use std::str::FromStr;
+use std::time::Duration;
+
+use fastrand::Rng;
+use kvatlas_capture::Request;
+use slab::Slab;
+
+const LENGTH: Duration = Duration::from_secs(1800);
+const MAX_PROMPT_TOKENS: u32 = 128_000;
+/// The ids of shared prefixes lie above all others.
+const SHARED_IDS: u64 = 1 << 40;
+
+/// Half an hour of traffic that keeps 8 workers of the default timing model about half busy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Workload {
+    /// People who come back after minutes, some with a long paste.
+    Chats,
+    /// A few long tool prompts, and many quick turns that each add a little.
+    Agents,
+    /// Single questions about long documents, some of which are popular.
+    Documents,
+}
+
+/// Lengths are means, in tokens.
+struct Shape {
+    sessions_per_second: f64,
+    shared_prefixes: u32,
+    shared_tokens: f64,
+    first_message: f64,
+    next_message: f64,
+    reply: f64,
+    goes_on: f64,
+    pause_seconds: f64,
+}
+
+impl FromStr for Workload {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        match name {
+            "chats" => Ok(Self::Chats),
+            "agents" => Ok(Self::Agents),
+            "documents" => Ok(Self::Documents),
+            _ => Err("it must be chats, agents or documents"),
+        }
+    }
+}
+
+impl Workload {
+    pub const TOKENS_PER_ID: NonZeroU32 = NonZeroU32::new(512).expect("not zero");
+
+    fn shape(self) -> Shape {
+        match self {
+            Self::Chats => Shape {
+                sessions_per_second: 2.5,
+                shared_prefixes: 4,
+                shared_tokens: 800.0,
+                first_message: 6000.0,
+                next_message: 1200.0,
+                reply: 400.0,
+                goes_on: 0.6,
+                pause_seconds: 120.0,
+            },
+            Self::Agents => Shape {
+                sessions_per_second: 0.8,
+                shared_prefixes: 12,
+                shared_tokens: 8000.0,
+                first_message: 4000.0,
+                next_message: 2000.0,
+                reply: 150.0,
+                goes_on: 0.9,
+                pause_seconds: 15.0,
+            },
+            Self::Documents => Shape {
+                sessions_per_second: 3.0,
+                shared_prefixes: 6000,
+                shared_tokens: 20_000.0,
+                first_message: 300.0,
+                next_message: 300.0,
+                reply: 200.0,
+                goes_on: 0.0,
+                pause_seconds: 0.0,
+            },
+        }
+    }
+
+    /// In the order of their times.
+    pub fn requests(self, seed: u64) -> impl Iterator<Item = (Duration, Request)> {
+        let (shape, mut rng, size) = (self.shape(), Rng::with_seed(seed), Self::TOKENS_PER_ID);
+        let (mut sessions, mut fresh_ids) = (Slab::<Request>::new(), 0..);
+        // `None` is the next new session.
+        let mut due = BinaryHeap::from([Reverse((Duration::ZERO, None))]);
+        std::iter::from_fn(move || {
+            let Reverse((time, session)) = due.pop().filter(|Reverse((time, _))| *time < LENGTH)?;
+            let mut after = |seconds: f64| time + Duration::from_secs_f64(-seconds * (1.0 - rng.f64()).ln());
+            let (next_session, next_turn) =
+                (after(shape.sessions_per_second.recip()), after(shape.pause_seconds));
+            let (mut request, message) = match session {
+                Some(key) => (sessions.remove(key), shape.next_message),
+                None => {
+                    due.push(Reverse((next_session, None)));
+                    (shape.shared_prefix(&mut rng), shape.first_message)
+                }
+            };
+            request.hash_ids.truncate((request.input_length / size) as usize);
+            request.input_length += request.output_length + long_tailed(&mut rng, message);
+            request.input_length = request.input_length.min(MAX_PROMPT_TOKENS);
+            request.output_length = long_tailed(&mut rng, shape.reply).min(4000);
+            let missing = request.input_length.div_ceil(size.get()) as usize - request.hash_ids.len();
+            request.hash_ids.extend(fresh_ids.by_ref().take(missing));
+            if rng.f64() < shape.goes_on && request.input_length < MAX_PROMPT_TOKENS {
+                let reply = Duration::from_millis(25) * request.output_length;
+                due.push(Reverse((next_turn + reply, Some(sessions.insert(request.clone())))));
+            }
+            Some((time, request))
+        })
+    }
+}
+
+impl Shape {
+    /// The nth is chosen about 1/n as often as the first.
+    fn shared_prefix(&self, rng: &mut Rng) -> Request {
+        let number = f64::from(self.shared_prefixes + 1).powf(rng.f64()) as u64;
+        let input_length =
+            long_tailed(&mut Rng::with_seed(number), self.shared_tokens).min(MAX_PROMPT_TOKENS / 2);
+        let ids = (number * SHARED_IDS..).take((input_length / Workload::TOKENS_PER_ID) as usize);
+        Request { input_length, output_length: 0, hash_ids: ids.collect() }
+    }
+}
+
+/// Log-normal, with a σ of 1.
+fn long_tailed(rng: &mut Rng, mean: f64) -> u32 {
+    let normal = (0..12).map(|_| rng.f64()).sum::<f64>() - 6.0;
+    (mean * (normal - 0.5).exp()) as u32 + 1
+}
