@@ -44,6 +44,7 @@ struct Flags {
 enum Part {
     Index,
     Service,
+    Routing,
     Latency,
     Scale,
     Churn,
@@ -66,6 +67,7 @@ fn main() -> Result<()> {
                 workers.iter().try_for_each(|count| index::run(&requests, count.get(), &mut results))
             }
             Part::Service => service::cost::run(&programs, &requests, &mut results),
+            Part::Routing => service::routing::run(&programs, &results),
             Part::Latency => service::latency::run(&programs, &requests, &mut results),
             Part::Scale => service::growth::scale(&programs, &requests, &mut results),
             Part::Hash => hash::cpu(&programs, &results),

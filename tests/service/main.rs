@@ -2,11 +2,14 @@
 #![allow(clippy::unwrap_used)]
 
 mod api;
+mod captures;
 mod configuration;
 mod discovery;
 mod doctor;
 mod engine;
 mod process;
+mod routing;
+mod simulation;
 mod streams;
 mod verification;
 mod warm;

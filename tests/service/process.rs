@@ -19,7 +19,7 @@ pub(crate) fn command(arguments: &[&str]) -> Command {
 pub(crate) struct Kvatlas {
     pub(crate) url: String,
     pub(crate) token: Option<&'static str>,
-    child: Child,
+    child: Background,
     log: NamedTempFile,
     client: Client,
 }
@@ -33,7 +33,8 @@ impl Kvatlas {
         let log = NamedTempFile::new().unwrap();
         command.args(["--log-format=json", "--log-level=debug"]).stderr(File::create(&log).unwrap());
         let client = Client::builder().no_proxy().timeout(PATIENCE).build().unwrap();
-        let mut this = Self { url: String::new(), token: None, child: command.spawn().unwrap(), log, client };
+        let mut this =
+            Self { url: String::new(), token: None, child: Background::spawn(command), log, client };
         this.url = format!("http://{}", this.logged("listening")["address"].as_str().unwrap());
         this
     }
@@ -99,18 +100,31 @@ impl Kvatlas {
         self.request("GET", "/metrics").send().unwrap().text().unwrap()
     }
 
-    /// Sends SIGTERM, and returns the exit code.
     pub(crate) fn terminate(&mut self) -> Option<i32> {
-        let kill = format!("kill -TERM {}", self.child.id());
-        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
-        eventually(|| self.child.try_wait().unwrap().is_some(), true);
-        self.child.wait().unwrap().code()
+        self.child.terminate()
     }
 }
 
-impl Drop for Kvatlas {
+/// A process that ends with its test.
+pub(crate) struct Background(pub(crate) Child);
+
+impl Background {
+    pub(crate) fn spawn(command: &mut Command) -> Self {
+        Self(command.spawn().unwrap())
+    }
+
+    /// Sends SIGTERM, and returns the exit code.
+    pub(crate) fn terminate(&mut self) -> Option<i32> {
+        let kill = format!("kill -TERM {}", self.0.id());
+        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+        eventually(|| self.0.try_wait().unwrap().is_some(), true);
+        self.0.wait().unwrap().code()
+    }
+}
+
+impl Drop for Background {
     fn drop(&mut self) {
-        self.child.kill().unwrap();
-        self.child.wait().unwrap();
+        self.0.kill().unwrap();
+        self.0.wait().unwrap();
     }
 }

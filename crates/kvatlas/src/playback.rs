@@ -161,6 +161,12 @@ impl Playback {
         Ok(played)
     }
 
+    /// The recorder withheld a stream's scores while more replayed batches were to come.
+    pub(crate) fn end_recovery(&self, track: usize) -> Result<()> {
+        let connected = Entry::State(State::Exact);
+        Ok(self.fleet.repeat(&self.tracks[track].stream, &connected, self.start + self.upkept)?)
+    }
+
     /// Checks the blocks that are still waiting for it.
     pub(crate) fn verify(&mut self) -> Option<&Backend> {
         let verifier = self.verifier.as_mut()?;

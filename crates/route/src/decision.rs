@@ -108,11 +108,14 @@ impl Chooser {
         let Question { policy, prompt_tokens, ask, now, .. } = *question;
         let (seats, turn) = (pool.targets.len(), pool.turn % pool.targets.len().max(1));
         let (mut best, mut available, mut candidates) = (None::<((Health, f32), usize, f32)>, 0, Vec::new());
+        // Scores come best first, so two workers hold the second.
+        let common = question.scores.get(1).map_or(0.0, |row| worth(row.hit));
         for (seat, (target, reuse)) in pool.targets.iter().zip(&self.reuse).enumerate() {
             let is_admitted = |it: &&Target| ask.admits.is_none_or(|ok| ok(&it.stream, &it.profile));
             let Some(target) = target.as_ref().filter(is_admitted) else { continue };
             let prospect = Prospect {
                 tokens: (prompt_tokens as f32 - reuse.worth).max(0.0),
+                common_tokens: (common - reuse.worth).max(0.0),
                 load: target.books.load(now),
                 pressure: target.pressure,
                 turns_away: if seat < turn { seat + seats - turn } else { seat - turn },

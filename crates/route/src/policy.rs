@@ -7,18 +7,16 @@ use kvatlas_fleet::Hit;
 
 use crate::Load;
 
-fn knob(name: &str, default: f32) -> f32 {
-    std::env::var(name).map_or(default, |it| it.parse().unwrap())
-}
-use std::sync::LazyLock as L;
 /// Computing a token also delays every later request, so it counts for more than waiting for one.
-static COMPUTE_WEIGHT: L<f32> = L::new(|| knob("KW", 2.0));
+const COMPUTE_WEIGHT: f32 = 2.0;
 /// And it pushes another out of the cache.
-static EVICTION_WEIGHT: L<f32> = L::new(|| knob("KV", 1.0));
+const EVICTION_WEIGHT: f32 = 2.0;
+/// A prefix that several workers hold is in demand, so later requests repay one more copy.
+const COMMON_WEIGHT: f32 = 0.5;
 /// What a request under way counts for, in tokens.
-static REQUEST_TOKENS: L<f32> = L::new(|| knob("KR", 128.0));
+const REQUEST_TOKENS: f32 = 128.0;
 /// Replicas see nearly the same, and would otherwise all send their next request to one worker.
-static JITTER: L<f32> = L::new(|| knob("KJ", 0.02));
+const JITTER: f32 = 0.02;
 /// The share of a prefill that loading its blocks saves.
 const CPU_HIT_WORTH: f32 = 0.75;
 const STORAGE_HIT_WORTH: f32 = 0.25;
@@ -46,12 +44,19 @@ impl Policy {
 
     /// The lowest wins.
     #[inline]
-    pub(crate) fn cost(self, Prospect { tokens, load, pressure, turns_away, luck }: Prospect) -> f32 {
+    pub(crate) fn cost(
+        self,
+        Prospect { tokens, common_tokens, load, pressure, turns_away, luck }: Prospect,
+    ) -> f32 {
         let requests = load.leases as f32 + load.other_requests as f32;
         match self {
             Self::Default => {
-                let weight = *COMPUTE_WEIGHT + *EVICTION_WEIGHT * pressure + *JITTER * luck;
-                load.queued_tokens as f32 + *REQUEST_TOKENS * requests + weight * tokens + luck
+                let weight = COMPUTE_WEIGHT + EVICTION_WEIGHT * pressure + JITTER * luck;
+                load.queued_tokens as f32
+                    + REQUEST_TOKENS * requests
+                    + weight * (tokens - common_tokens)
+                    + COMMON_WEIGHT * common_tokens
+                    + luck
             }
             Self::RoundRobin => turns_away as f32,
             Self::LeastLoad => requests + luck / 2.0,
@@ -79,6 +84,8 @@ impl FromStr for Policy {
 pub(crate) struct Prospect {
     /// What it would compute.
     pub(crate) tokens: f32,
+    /// Those of them that several other workers hold.
+    pub(crate) common_tokens: f32,
     pub(crate) load: Load,
     pub(crate) pressure: f32,
     /// How many seats after round robin's next it sits.

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use base64::prelude::*;
 use kvatlas_events::{ReplayRequest, Signal, Wants};
-use kvatlas_stream::{Listener, Publisher, Source, subscribe};
+use kvatlas_stream::{Listener, Published, Publisher, Source, subscribe};
 use serde_json::Value;
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::time::{Instant, sleep, timeout};
@@ -230,6 +230,28 @@ async fn libzmq_can_replay_from_our_publisher() {
     dealer.send_multipart([&[][..], &1_u64.to_be_bytes()], 0).unwrap();
     assert_eq!(receive(&mut dealer).await, [&b""[..], b"", &1_u64.to_be_bytes(), b"b"]);
     assert_eq!(receive(&mut dealer).await, [&b""[..], b"", &[0xff; 8], b""]);
+}
+
+#[tokio::test]
+async fn our_publisher_filters_by_topic_answers_heartbeats_and_outlives_a_bad_peer() {
+    let mut publisher = Publisher::on_loopback().await.unwrap();
+    let endpoint = publisher.source().events.to_string();
+    let mut rogue = TcpStream::connect(endpoint.trim_start_matches("tcp://")).await.unwrap();
+    let greeting = [&handshake()[..handshake().len() - 3], b"SUB\x02", &(1_u64 << 40).to_be_bytes()].concat();
+    rogue.write_all(&greeting).await.unwrap();
+    timeout(PATIENCE, rogue.read_to_end(&mut Vec::new())).await.unwrap().unwrap();
+
+    let mut subscriber = socket(zmq::SUB);
+    subscriber.set_heartbeat_ivl(20).unwrap();
+    subscriber.set_heartbeat_timeout(500).unwrap();
+    subscriber.set_reconnect_ivl(-1).unwrap();
+    subscriber.set_subscribe(b"kv").unwrap();
+    subscriber.connect(&endpoint).unwrap();
+    sleep(Duration::from_secs(1)).await;
+    for (seq, topic) in [(0, &b"other"[..]), (1, b"kv@w")] {
+        publisher.republish(Published { topic, seq, payload: b"x" });
+    }
+    assert_eq!(receive(&mut subscriber).await, [&b"kv@w"[..], &1_u64.to_be_bytes(), b"x"]);
 }
 
 /// A peer that sends these bytes and then neither reads nor closes.

@@ -56,7 +56,10 @@ impl StopFlags {
             if !has_stopped {
                 let played = playback.play(moment, &content)?;
                 after_each(&playback, moment, &content, played)?;
-                has_stopped = played.is_some_and(|it| self.is_last(&playback.tracks[it.track], it));
+                if let Some(last) = played.filter(|&it| self.is_last(&playback.tracks[it.track], it)) {
+                    playback.end_recovery(last.track)?;
+                    has_stopped = true;
+                }
             }
             Ok(if has_stopped { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
         })?;
