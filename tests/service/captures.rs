@@ -18,6 +18,14 @@ fn events(capture: &str) -> Vec<Value> {
     output.lines().map(|line| serde_json::from_str(&line.unwrap()).unwrap()).collect()
 }
 
+/// With the first stream's sockets.
+fn publish(path: &str, delay: &str) -> (Background, Value) {
+    let flags = ["--publish=tcp://127.0.0.1:0", "--speed=max", delay, "--linger=1m", "--json"];
+    let mut replay = Background::spawn(command(&["replay", path]).args(flags).stdout(Stdio::piped()));
+    let first = BufReader::new(replay.0.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    (replay, serde_json::from_str::<Value>(&first).unwrap()["streams"][0].take())
+}
+
 /// Two workers, with a repaired gap, a lost one, a restart and a removal. Returns the queries made.
 fn record_a_fleet(capture: &str) -> usize {
     let mut service = Kvatlas::start(&["--record", capture]);
@@ -153,6 +161,16 @@ fn inspect_measures_lifetimes_and_copies_and_replay_stops_at_a_time() {
     let file = file_of(&lines);
     let summary = report(&["inspect", file.path().to_str().unwrap()]).1;
     assert!((19.6..20.4).contains(&summary["lifetimes"]["p50"].as_f64().unwrap()), "{summary}");
+    let (_replay, stream) = publish(file.path().to_str().unwrap(), "--delay=0s");
+    let folder = tempfile::tempdir().unwrap();
+    let capture = format!("{}/late", folder.path().display());
+    for _ in 0..2 {
+        let mut service = Kvatlas::start(&["--record", &capture]);
+        service.register("a", json!({"model": "m", "events": stream["events"], "replay": stream["replay"]}));
+        eventually(|| service.column("last_seq"), json!([2]));
+        service.terminate();
+    }
+    assert_eq!(report(&["inspect", &capture]).1["lifetimes"], summary["lifetimes"]);
     for stop in ["15s", "1970-01-01T00:01:55Z"] {
         let result = report(&["replay", file.path().to_str().unwrap(), "--until-time", stop]).1;
         assert_eq!(result["streams"][0]["last_seq"], 1);
@@ -183,11 +201,7 @@ fn record_follows_many_streams_until_it_is_stopped() {
 #[test]
 fn a_republished_trace_reaches_libzmq_byte_for_byte_and_a_late_service_by_replay() {
     let (lines, path) = (trace(BASIC), format!("{FIXTURES}/traces/{BASIC}.jsonl"));
-    let flags = ["--publish=tcp://127.0.0.1:0", "--speed=max", "--delay=2s", "--linger=1m", "--json"];
-    let mut replay = Background::spawn(command(&["replay", &path]).args(flags).stdout(Stdio::piped()));
-    let first = BufReader::new(replay.0.stdout.take().unwrap()).lines().next().unwrap().unwrap();
-    let stream = serde_json::from_str::<Value>(&first).unwrap()["streams"][0].take();
-
+    let (_replay, stream) = publish(&path, "--delay=2s");
     let subscriber = zmq::Context::new().socket(zmq::SUB).unwrap();
     subscriber.set_rcvtimeo(PATIENCE.as_millis() as i32).unwrap();
     subscriber.set_subscribe(b"").unwrap();

@@ -65,6 +65,9 @@ fn a_captures_queries_compare_cache_sizes_in_a_report_that_stands_alone() {
     assert!(html.matches("<svg").count() == 9 && html.contains("&lt;script&gt;.jsonl"));
     assert!(["<script", "http", "NaN", "inf"].iter().all(|word| !html.contains(word)));
     assert!(report(&["simulate", trace, "--report", trace]).2.contains("is the trace"));
+    let link = folder.path().join("link");
+    std::os::unix::fs::symlink("/proc/self/fd/1", &link).unwrap();
+    assert!(report(&["simulate", trace, "--report", link.to_str().unwrap()]).2.contains("is not a file"));
 }
 
 #[test]

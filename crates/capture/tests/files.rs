@@ -121,11 +121,22 @@ fn parts_read_as_one_and_each_stands_alone() {
     let all = outline(&path).unwrap();
     assert_eq!(seqs(&all), (0..60).collect::<Vec<_>>());
     assert_eq!(all.iter().filter(|word| *word == "run7").count(), 1);
-    let second = outline(&folder.path().join("c.000002")).unwrap();
+    let second = outline(&folder.path().join("c.part000002")).unwrap();
     assert!(second[..2] == ["run7", "opened"] && seqs(&second)[0] > 0, "{second:?}");
 
+    let first = folder.path().join("c.part000001");
+    fs::write(
+        first.with_added_extension("zst"),
+        zstd::encode_all(&fs::read(&first).unwrap()[..], 1).unwrap(),
+    )
+    .unwrap();
+    fs::remove_file(first).unwrap();
+    let backup = folder.path().join("c.261224");
+    fs::copy(&path, &backup).unwrap();
+    assert_eq!(outline(&path).unwrap(), all);
+
     record(&path, Rotation { keep: NonZeroUsize::new(2), ..rotation }, 60..120);
-    assert_eq!(fs::read_dir(&folder).unwrap().count(), 3);
+    assert!(fs::read_dir(&folder).unwrap().count() == 4 && backup.exists());
     assert_eq!(seqs(&outline(&path).unwrap()).last(), Some(&119));
 }
 

@@ -69,6 +69,8 @@ pub(crate) struct PromptFile {
     lora_name: Option<String>,
     cache_salt: Option<String>,
     mm: Option<Vec<MediaItem>>,
+    pub(crate) workers: Option<Vec<String>>,
+    pub(crate) limit: Option<usize>,
 }
 
 impl PromptFile {

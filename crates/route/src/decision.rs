@@ -113,20 +113,27 @@ impl Chooser {
         for (seat, (target, reuse)) in pool.targets.iter().zip(&self.reuse).enumerate() {
             let is_admitted = |it: &&Target| ask.admits.is_none_or(|ok| ok(&it.stream, &it.profile));
             let Some(target) = target.as_ref().filter(is_admitted) else { continue };
-            let prospect = Prospect {
+            if reuse.cached > available && target.health() != Health::Unhealthy {
+                available = reuse.cached;
+            }
+            let mut prospect = Prospect {
                 tokens: (prompt_tokens as f32 - reuse.worth).max(0.0),
                 common_tokens: (common - reuse.worth).max(0.0),
-                load: target.books.load(now),
+                load: target.books.least_load(),
                 pressure: target.pressure,
                 turns_away: if seat < turn { seat + seats - turn } else { seat - turn },
                 luck: self.rng.f32(),
             };
+            // Most lose whatever their health and queue, which lie elsewhere in memory.
+            if !ask.explain
+                && best.is_some_and(|(rating, ..)| rating <= (Health::Healthy, policy.cost(prospect)))
+            {
+                continue;
+            }
+            prospect.load = target.books.load(now);
             let (health, cost) = (target.health(), policy.cost(prospect));
             if best.is_none_or(|(rating, ..)| (health, cost) < rating) {
                 best = Some(((health, cost), seat, prospect.tokens));
-            }
-            if health != Health::Unhealthy {
-                available = available.max(reuse.cached);
             }
             if ask.explain {
                 candidates.push(Candidate {

@@ -59,6 +59,12 @@ pub(crate) struct Books {
 }
 
 impl Books {
+    /// Without our own prefills.
+    #[inline]
+    pub(crate) fn least_load(&self) -> Load {
+        Load { leases: self.leases, other_requests: self.other_requests, queued_tokens: self.other_tokens }
+    }
+
     #[inline]
     pub(crate) fn load(&self, now: Instant) -> Load {
         let done = self.prefills.front().zip(self.busy_since).map_or(0.0, |(oldest, since)| {

@@ -13,7 +13,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 const LEAST_STEP_TOKENS: usize = 128;
 const PREDICTIONS: usize = 1 << 13;
 const SETS: usize = 1 << 13;
-/// For so many workers at most is one prefix predicted.
+/// One prefix has at most so many marks, and up to two for each worker.
 const WAYS: usize = 8;
 /// For a request whose first token nobody reports.
 const LIFETIME: Duration = Duration::from_secs(30);
@@ -108,10 +108,14 @@ impl Predictions {
             let (at, tag) = place(hash);
             let Set { tags, ids } = &self.sets[at];
             let is_ours = |&way: &usize| {
-                tags[way] == tag && self.get(ids[way]).is_some_and(|it| it.incarnation == incarnation)
+                let is_live_here = |it: &Prediction| it.incarnation == incarnation && it.until > now;
+                tags[way] == tag && self.get(ids[way]).is_some_and(is_live_here)
             };
-            let oldest = || (0..WAYS).max_by_key(|&way| id.0.wrapping_sub(ids[way].0));
-            let way = (0..WAYS).find(is_ours).or_else(oldest).unwrap_or_default();
+            let age = |&way: &usize| id.0.wrapping_sub(ids[way].0);
+            // A worker keeps its first sibling's mark and its latest, so that either may end alone.
+            let ours = (0..WAYS).filter(is_ours);
+            let way = if ours.clone().count() > 1 { ours.min_by_key(age) } else { (0..WAYS).max_by_key(age) };
+            let way = way.unwrap_or_default();
             (self.sets[at].tags[way], self.sets[at].ids[way]) = (tag, id);
         }
         Some(id)

@@ -144,6 +144,17 @@ fn siblings_stay_together_before_any_event_and_the_prediction_is_no_score() {
 }
 
 #[test]
+fn one_siblings_end_leaves_the_others_prediction() {
+    for ended in 0..2 {
+        let mut rig = Rig::new(4);
+        let siblings = [1, 2].map(|n| rig.route(&prompt(&[(0, 512), (n << 16, 1)])));
+        rig.release(&siblings[ended]);
+        rig.pass(Duration::from_secs(3));
+        assert_eq!(rig.route(&prompt(&[(0, 512)])).candidates[0].predicted_tokens, 8192);
+    }
+}
+
+#[test]
 fn a_failed_request_predicts_nothing_and_a_salt_shares_nothing() {
     let (rig, tokens) = (Rig::new(2), prompt(&[(0, 64)]));
     rig.router.release(rig.route(&tokens).lease, Ending::Failed, rig.now);

@@ -6,7 +6,6 @@
 use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
-use std::time::Duration;
 
 use kvatlas_events::{EngineHash, Event, Location, Stored};
 use kvatlas_fleet::{BlockKey, block_keys};
@@ -19,10 +18,18 @@ const BUCKETS_PER_E: f64 = 50.0;
 /// A block's content with all before it, the same on every worker of a model.
 type PrefixId = u64;
 
+/// The engine's own, since replayed batches all arrive at once.
+#[derive(Clone, Copy)]
+pub(super) struct Clock {
+    pub(super) seconds: f64,
+    /// An earlier recording had this batch too, and it was counted then.
+    pub(super) is_repeated: bool,
+}
+
 struct Block {
     prefix: Option<PrefixId>,
     copies: u32,
-    since: Duration,
+    since: f64,
 }
 
 #[derive(Default)]
@@ -80,7 +87,7 @@ fn hash_of(value: impl Hash) -> u64 {
 }
 
 impl Blocks {
-    pub(super) fn apply(&mut self, track: usize, model: &str, event: &Event, now: Duration) {
+    pub(super) fn apply(&mut self, track: usize, model: &str, event: &Event, now: Clock) {
         match event {
             Event::Stored(stored) if self.counts(track, stored.location) => {
                 self.store(track, model, stored, now)
@@ -107,13 +114,13 @@ impl Blocks {
             && *self.caches.entry(track).or_default().group.get_or_insert(at.group) == at.group
     }
 
-    fn store(&mut self, track: usize, model: &str, stored: &Stored, now: Duration) {
+    fn store(&mut self, track: usize, model: &str, stored: &Stored, now: Clock) {
         block_keys(stored, &mut self.keys);
         let blocks = &mut self.caches.entry(track).or_default().blocks;
         let parent = match stored.parent {
             None => Some((hash_of(model), 0)),
             Some(hash) => blocks.get(&hash).and_then(|it| self.prefixes.get_mut(&it.prefix?)).map(|prefix| {
-                prefix.continuations += 1;
+                prefix.continuations += u64::from(!now.is_repeated);
                 (prefix.id, prefix.tokens)
             }),
         };
@@ -122,8 +129,11 @@ impl Blocks {
             chain = chain
                 .zip(self.keys.get(at))
                 .map(|((id, tokens), key)| (hash_of((id, key.0)), tokens + u64::from(stored.block_size)));
-            let block =
-                blocks.entry(hash).or_insert(Block { prefix: chain.unzip().0, copies: 0, since: now });
+            let block = blocks.entry(hash).or_insert(Block {
+                prefix: chain.unzip().0,
+                copies: 0,
+                since: now.seconds,
+            });
             block.copies = block.copies.saturating_add(1);
             if let (1, Some((id, tokens))) = (block.copies, chain) {
                 let prefix = self.prefixes.entry(id).or_insert(Prefix { id, tokens, ..Prefix::default() });
@@ -137,15 +147,16 @@ impl Blocks {
         }
     }
 
-    fn remove(&mut self, track: usize, hash: &EngineHash, now: Duration) {
+    fn remove(&mut self, track: usize, hash: &EngineHash, now: Clock) {
         let blocks = &mut self.caches.entry(track).or_default().blocks;
         let Some(block) = blocks.get_mut(hash) else { return };
         block.copies -= 1;
         if let (0, prefix, since) = (block.copies, block.prefix, block.since) {
             blocks.remove(hash);
-            let bucket = (((now - since).as_secs_f64() * 1e3).ln_1p() * BUCKETS_PER_E).round() as usize;
+            let bucket =
+                (((now.seconds - since).clamp(0.0, 1e9) * 1e3).ln_1p() * BUCKETS_PER_E).round() as usize;
             self.lifetime_buckets.resize(self.lifetime_buckets.len().max(bucket + 1), 0);
-            self.lifetime_buckets[bucket] += 1;
+            self.lifetime_buckets[bucket] += u64::from(!now.is_repeated);
             self.release(prefix);
         }
     }

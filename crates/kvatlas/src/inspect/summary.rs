@@ -9,7 +9,7 @@ use kvatlas_events::{Attention, Decoder, Event, Stored};
 use kvatlas_fleet::Entry;
 use serde::Serialize;
 
-use super::blocks::{Blocks, Duplication, Lifetimes, Prefix};
+use super::blocks::{Blocks, Clock, Duplication, Lifetimes, Prefix};
 use crate::playback::{Playback, Played, Track};
 use crate::reading::Moment;
 use crate::table;
@@ -52,6 +52,8 @@ pub(super) struct Survey {
     requests: u64,
     layouts: BTreeMap<Layout, u64>,
     restarts_seen: BTreeMap<usize, u64>,
+    /// By worker and rank: the time of the latest batch, and its track.
+    latest: BTreeMap<(String, u32), (f64, usize)>,
     blocks: Blocks,
 }
 
@@ -88,8 +90,14 @@ impl Survey {
             self.blocks.clear(number);
         }
         let Ok(mut batch) = decoder.open(payload) else { return };
+        let seat = (track.stream.worker().to_owned(), track.stream.rank());
+        let (seconds, latest) = (batch.timestamp(), self.latest.entry(seat).or_insert((f64::MIN, number)));
+        let clock = Clock { seconds, is_repeated: latest.1 != number && seconds <= latest.0 };
+        if !clock.is_repeated {
+            *latest = (seconds, number);
+        }
         while let (is_map, Ok(Some(event))) = (batch.next_is_map(), batch.next_event()) {
-            self.blocks.apply(number, track.stream.model(), &event, self.elapsed);
+            self.blocks.apply(number, track.stream.model(), &event, clock);
             if let Event::Stored(stored) = event {
                 let layout = Layout::of(&stored, is_map);
                 if self.layouts.len() < MAX_LAYOUTS || self.layouts.contains_key(&layout) {

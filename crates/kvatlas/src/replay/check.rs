@@ -33,7 +33,7 @@ struct Difference {
 
 impl Check {
     pub(super) fn consider(&mut self, playback: &Playback, moment: &Moment, content: &Content) -> Result<()> {
-        let Content::Query(query @ Query { scores, cached_tokens, routed, .. }) = content else {
+        let Content::Query(query @ Query { scores, cached_tokens, .. }) = content else {
             return Ok(());
         };
         if scores.is_none() && cached_tokens.is_none() {
@@ -55,8 +55,7 @@ impl Check {
             }
         }
         if let &Some(delivered) = cached_tokens {
-            let chosen = routed.and_then(|routed| playback.track_of(routed.stream));
-            let track = chosen.or_else(|| playback.open_tracks().max_by_key(|track| of(track)));
+            let track = playback.open_tracks().max_by_key(|track| of(track));
             let predicted = track.map_or(0, of);
             if predicted != delivered {
                 let is_wrong = predicted > delivered || track.is_none_or(Track::is_exact);

@@ -63,9 +63,13 @@ pub(crate) fn run(flags: Flags) -> Result<ExitCode> {
 
 fn print_scores(playback: &Playback, prompt: &PromptFile, as_json: bool) -> Result<()> {
     let row = |it: &Score| (it.stream.worker().to_owned(), it.rank, it.state.name(), it.hit.total());
+    let is_wanted = |it: &&Score| {
+        prompt.workers.as_ref().is_none_or(|names| names.iter().any(|name| name == it.stream.worker()))
+    };
     let model = playback.model_for(prompt.model.as_deref())?;
-    let rows: Vec<_> =
-        playback.fleet.score(model, prompt.prompt(), |it| it.rows.iter().map(row).collect())?;
+    let rows: Vec<_> = playback.fleet.score(model, prompt.prompt(), |it| {
+        it.rows.iter().filter(is_wanted).take(prompt.limit.unwrap_or(usize::MAX)).map(row).collect()
+    })?;
     let (mut out, rows) = (stdout().lock(), rows.into_iter());
     if as_json {
         let row = |(worker, rank, state, tokens)| json!({"worker": worker, "rank": rank, "state": state, "cached_tokens": tokens});

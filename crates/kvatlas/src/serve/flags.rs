@@ -42,7 +42,7 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "TIME", default_value = "10m", value_parser = values::duration)]
     lease_timeout: Duration,
 
-    /// How often engines are asked for their health and load while requests are routed
+    /// How often engines are asked for their load while requests are routed
     #[arg(long, value_name = "TIME", default_value = "500ms", value_parser = values::duration)]
     load_interval: Duration,
 

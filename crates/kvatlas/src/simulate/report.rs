@@ -39,7 +39,9 @@ impl Destination {
             real.is_none() || real != trace.and_then(|it| it.canonicalize().ok()),
             "{path:?} is the trace"
         );
-        ensure!(real.as_ref().is_none_or(|real| real.is_file()), "{path:?} is not a file");
+        // The report is renamed into place, which would replace a device, or a link that leads to no file.
+        let is_new = path.symlink_metadata().is_err();
+        ensure!(is_new || real.as_ref().is_some_and(|real| real.is_file()), "{path:?} is not a file");
         let destination = Self(real.unwrap_or_else(|| path.into()));
         destination.draft().map(|_| destination)
     }

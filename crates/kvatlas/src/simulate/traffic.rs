@@ -46,8 +46,7 @@ pub(super) fn read(
                 let arrival = Arrival::of_request(&request, flags.tokens_per_id, moment.elapsed);
                 visit(arrival.map_err(fault)?, flags.tokens_per_id)?;
             }
-            // An answer that came back repeats a query that is already there.
-            Content::Query(query) if query.routed.is_none() || query.cached_tokens.is_none() => {
+            Content::Query(query) => {
                 visit(Arrival::of_query(query, flags.output_tokens, moment.elapsed), CAPTURE_BLOCK_SIZE)?;
             }
             _ => {}
