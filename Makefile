@@ -1,8 +1,10 @@
 CARGO ?= cargo
 BENCHES = --manifest-path benches/Cargo.toml
 DYNAMO = benches/target/dynamo
+TOKENIZER = benches/target/tokenizer
+PYTHON = target/python
 
-.PHONY: demo test lint simulate bench test-gpu
+.PHONY: demo test lint simulate bench test-gpu python
 
 demo:
 	$(CARGO) run --release --locked -- demo
@@ -10,7 +12,9 @@ demo:
 test: lint
 	$(CARGO) test --workspace --locked
 
-lint:
+lint: python
+	cd tests/python && for check in "ruff format --check --no-cache" "ruff check --no-cache" \
+		"mypy --cache-dir ../../target/mypy"; do ../../$(PYTHON)/bin/$$check . || exit; done
 	$(CARGO) fmt --all --check
 	$(CARGO) fmt $(BENCHES) --check
 	$(CARGO) check --workspace --locked
@@ -28,7 +32,7 @@ test-gpu:
 		$(CARGO) bench $(BENCHES) --locked -- gpu
 
 # Dynamo's service listens on every interface, so the run gets a network with nothing but loopback.
-bench: $(DYNAMO)/installed
+bench: $(DYNAMO)/installed $(TOKENIZER)/tokenizer.json
 	$(CARGO) build --release --locked --target-dir target
 	$(CARGO) bench $(BENCHES) --locked --features peers --no-run
 	ulimit -n $$(ulimit -Hn) && unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' - \
@@ -38,4 +42,17 @@ bench: $(DYNAMO)/installed
 $(DYNAMO)/installed:
 	python3 -m venv $(DYNAMO)
 	$(DYNAMO)/bin/pip install --quiet ai-dynamo-runtime==1.6.1
+	touch $@
+
+$(TOKENIZER)/tokenizer.json: | python
+	$(PYTHON)/bin/hf download --quiet --local-dir $(TOKENIZER) HuggingFaceTB/SmolLM2-135M-Instruct \
+		tokenizer.json tokenizer_config.json
+
+python: $(PYTHON)/installed
+
+# Of trl only the chat templates are used.
+$(PYTHON)/installed: tests/python/requirements.txt
+	python3 -m venv $(PYTHON)
+	$(PYTHON)/bin/pip install --quiet -r $<
+	$(PYTHON)/bin/pip install --quiet --no-deps trl==1.20.0
 	touch $@

@@ -6,6 +6,7 @@ mod index;
 mod requests;
 mod results;
 mod service;
+mod text;
 mod workload;
 
 use std::path::PathBuf;
@@ -30,6 +31,9 @@ struct Flags {
     /// The fleet sizes for `index`
     #[arg(long, value_delimiter = ',', default_value = "8,64,512")]
     workers: Vec<std::num::NonZeroUsize>,
+    /// A folder with a tokenizer and a chat template
+    #[arg(long, default_value = "target/tokenizer")]
+    tokenizer: PathBuf,
     /// Draw the ratios into this SVG file
     #[arg(long)]
     chart: Option<PathBuf>,
@@ -45,6 +49,8 @@ enum Part {
     Index,
     Service,
     Routing,
+    Text,
+    Proxy,
     Latency,
     Scale,
     Churn,
@@ -55,7 +61,7 @@ enum Part {
 }
 
 fn main() -> Result<()> {
-    let Flags { parts, trace, runs, workers, chart, programs, .. } = Flags::parse();
+    let Flags { parts, trace, runs, workers, chart, programs, tokenizer, .. } = Flags::parse();
     let requests = trace.as_deref().map_or(Ok(Requests::generated()), Requests::read)?;
     let mut results = Results::new(runs.into());
     for part in Part::value_variants()
@@ -68,6 +74,8 @@ fn main() -> Result<()> {
             }
             Part::Service => service::cost::run(&programs, &requests, &mut results),
             Part::Routing => service::routing::run(&programs, &results),
+            Part::Text => text::run(&tokenizer, &results),
+            Part::Proxy => service::proxy::run(&programs, &results),
             Part::Latency => service::latency::run(&programs, &requests, &mut results),
             Part::Scale => service::growth::scale(&programs, &requests, &mut results),
             Part::Hash => hash::cpu(&programs, &results),

@@ -157,7 +157,7 @@ fn the_manual_and_the_openapi_document_match_what_is_served() {
             routes += 1;
         }
     }
-    assert_eq!(routes, 13);
+    assert_eq!(routes, 14);
     for reference in document.to_string().split("#/components/schemas/").skip(1) {
         assert!(
             document["components"]["schemas"][reference.split('"').next().unwrap()].is_object(),

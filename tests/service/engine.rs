@@ -39,6 +39,10 @@ fn bind(socket: &zmq::Socket) -> String {
 
 impl Engine {
     pub(crate) fn start() -> Self {
+        Self::with_blocks(8)
+    }
+
+    pub(crate) fn with_blocks(blocks: usize) -> Self {
         let (publisher, router) = (socket(zmq::XPUB), socket(zmq::ROUTER));
         publisher.set_xpub_verbose(true).unwrap();
         publisher.set_rcvtimeo(PATIENCE.as_millis() as i32).unwrap();
@@ -59,7 +63,7 @@ impl Engine {
                 }
             }
         });
-        let pool = BlockPool::new(NonZeroU32::new(16).unwrap(), 8, 0);
+        let pool = BlockPool::new(NonZeroU32::new(16).unwrap(), blocks, 0);
         Self { socket: publisher, events, replay, rank: 0, topic: String::new(), pool, history }
     }
 
@@ -78,7 +82,19 @@ impl Engine {
         while self.socket.recv_bytes(0).unwrap() != [1] {}
     }
 
-    /// Caches a prompt in a pool of eight blocks, and publishes nothing.
+    pub(crate) fn cached_tokens(&self, tokens: &[u32]) -> usize {
+        self.pool.cached_tokens(tokens)
+    }
+
+    pub(crate) fn last_seq(&self) -> Option<usize> {
+        self.history.lock().unwrap().len().checked_sub(1)
+    }
+
+    pub(crate) fn forget_silently(&mut self) {
+        self.pool = BlockPool::new(NonZeroU32::new(16).unwrap(), 8, 0);
+    }
+
+    /// Caches a prompt, and publishes nothing.
     pub(crate) fn serve_unheard(&mut self, tokens: &[u32]) {
         let (mut events, mut history) = (BatchWriter::default(), self.history.lock().unwrap());
         self.pool.admit(tokens, &mut events);

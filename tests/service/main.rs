@@ -7,10 +7,16 @@ mod configuration;
 mod discovery;
 mod doctor;
 mod engine;
+mod llm;
+mod oracles;
 mod process;
+mod proxied;
+mod proxy;
+mod resume;
 mod routing;
 mod simulation;
 mod streams;
+mod text;
 mod verification;
 mod warm;
 

@@ -17,6 +17,11 @@ pub fn request(method: &str, path: &str, body: &Value) -> Vec<u8> {
     format!("{method} {path} HTTP/1.1\r\n{headers}\r\n\r\n{body}").into_bytes()
 }
 
+pub fn content_length(headers: &[httparse::Header]) -> Result<usize> {
+    let length = headers.iter().find(|header| header.name.eq_ignore_ascii_case("content-length"));
+    Ok(str::from_utf8(length.map_or(b"0", |header| header.value))?.parse()?)
+}
+
 pub struct Connection {
     socket: TcpStream,
     buffer: Vec<u8>,
@@ -44,11 +49,7 @@ impl Connection {
             let mut headers = [httparse::EMPTY_HEADER; 16];
             let mut head = httparse::Response::new(&mut headers);
             let httparse::Status::Complete(start) = head.parse(&self.buffer[..filled])? else { continue };
-            let length =
-                head.headers.iter().find(|header| header.name.eq_ignore_ascii_case("content-length"));
-            if filled
-                >= start + str::from_utf8(length.map_or(b"0", |header| header.value))?.parse::<usize>()?
-            {
+            if filled >= start + content_length(head.headers)? {
                 let (status, body) = (head.code.context("no status")?, &self.buffer[start..filled]);
                 ensure!(status < 300, "{status}: {}", String::from_utf8_lossy(body));
                 return Ok(body);

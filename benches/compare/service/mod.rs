@@ -6,6 +6,7 @@ pub mod growth;
 mod http;
 pub mod latency;
 mod process;
+pub mod proxy;
 pub mod routing;
 pub mod sampling;
 

@@ -29,6 +29,8 @@ pub struct Programs {
 pub enum Kind {
     Kvatlas,
     KvatlasUnverified,
+    /// With the proxy's port.
+    KvatlasProxy(u16),
     Dynamo,
     DynamoOneThread,
 }
@@ -40,7 +42,11 @@ pub struct Service {
     process: Process,
 }
 
-struct Process(Child);
+pub struct Process(pub Child);
+
+pub fn free_port() -> Result<u16> {
+    Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?.port())
+}
 
 impl Drop for Process {
     fn drop(&mut self) {
@@ -61,12 +67,16 @@ pub fn eventually<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
 
 impl Service {
     pub fn start(kind: Kind, programs: &Programs) -> Result<Self> {
-        let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
+        let port = free_port()?;
         let (program, arguments) = match kind {
             Kind::Kvatlas => (&programs.kvatlas, format!("serve --listen 127.0.0.1:{port}")),
             Kind::KvatlasUnverified => {
                 (&programs.kvatlas, format!("serve --listen 127.0.0.1:{port} --verify off"))
             }
+            Kind::KvatlasProxy(proxy) => (
+                &programs.kvatlas,
+                format!("serve --listen 127.0.0.1:{port} --proxy-listen 127.0.0.1:{proxy}"),
+            ),
             _ => {
                 let routes = fs::read_to_string("/proc/net/route")?.lines().skip(1).count();
                 ensure!(
@@ -98,7 +108,7 @@ impl Service {
         let for_dynamo =
             json!({"instance_id": worker, "model_name": "m", "block_size": BLOCK_TOKENS, "endpoint": events});
         match self.kind {
-            Kind::Kvatlas | Kind::KvatlasUnverified => {
+            Kind::Kvatlas | Kind::KvatlasUnverified | Kind::KvatlasProxy(_) => {
                 self.call("PUT", &format!("/v1/workers/{worker}"), &json!({"model": "m", "events": events}))
             }
             _ => self.call("POST", "/register", &for_dynamo),
@@ -109,7 +119,7 @@ impl Service {
     pub fn score_request(&self, blocks: &[u32]) -> Vec<u8> {
         let tokens = [blocks, &[0]].concat();
         match self.kind {
-            Kind::Kvatlas | Kind::KvatlasUnverified => {
+            Kind::Kvatlas | Kind::KvatlasUnverified | Kind::KvatlasProxy(_) => {
                 request("POST", "/v1/score", &json!({"model": "m", "token_ids": tokens}))
             }
             _ => request("POST", "/query", &json!({"model_name": "m", "token_ids": tokens})),

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 use kvatlas_capture::Rotation;
 use kvatlas_fleet::{MediaItem, Prompt};
@@ -35,6 +35,11 @@ pub(crate) fn size(text: &str) -> Result<usize> {
     Ok(size.as_u64().try_into().unwrap_or(usize::MAX))
 }
 
+pub(crate) fn pair(text: &str) -> Result<(String, String)> {
+    let pair = text.split_once('=').filter(|(name, value)| !name.is_empty() && !value.is_empty());
+    pair.map(|(name, value)| (name.into(), value.into())).context("it must be two parts with = between them")
+}
+
 pub(crate) fn number_in(range: RangeInclusive<f64>) -> impl Fn(&str) -> Result<f64> + Clone {
     move |text| {
         let number = text.parse().ok().filter(|number| range.contains(number));
@@ -61,16 +66,18 @@ impl From<RotationFlags> for Rotation {
 
 /// A body for `/v1/score`, which may lack its model.
 #[derive(Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
 pub(crate) struct PromptFile {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) model: Option<String>,
-    pub(crate) token_ids: Vec<u32>,
+    pub(crate) token_ids: Option<Vec<u32>>,
     lora_name: Option<String>,
     cache_salt: Option<String>,
     mm: Option<Vec<MediaItem>>,
     pub(crate) workers: Option<Vec<String>>,
     pub(crate) limit: Option<usize>,
+    /// `prompt` or `messages` and their companions, which only a service can judge.
+    #[serde(flatten)]
+    pub(crate) text: serde_json::Map<String, Value>,
 }
 
 impl PromptFile {
@@ -90,12 +97,17 @@ impl PromptFile {
         read().with_context(|| format!("cannot read --prompt {path:?}"))
     }
 
-    pub(crate) fn prompt(&self) -> Prompt<'_> {
-        Prompt {
-            tokens: &self.token_ids,
+    pub(crate) fn prompt(&self) -> Result<Prompt<'_>> {
+        if let Some(field) = self.text.keys().next() {
+            bail!(
+                "--prompt has {field:?}, but a capture takes only ids; POST /v1/tokenize gives those of a text"
+            );
+        }
+        Ok(Prompt {
+            tokens: self.token_ids.as_ref().context("--prompt has no `token_ids`")?,
             adapter: self.lora_name.as_deref(),
             salt: self.cache_salt.as_deref().filter(|salt| !salt.is_empty()),
             media: self.mm.as_deref().unwrap_or_default(),
-        }
+        })
     }
 }

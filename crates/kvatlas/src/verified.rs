@@ -25,7 +25,7 @@ pub(crate) struct HashFlags {
     hash_seed: Option<String>,
 
     /// An adapter's path as the engine was given it. Repeatable
-    #[arg(long, value_name = "NAME=PATH", value_parser = parse_pair)]
+    #[arg(long, value_name = "NAME=PATH", value_parser = crate::values::pair)]
     lora_path: Vec<(String, String)>,
 }
 
@@ -43,10 +43,6 @@ impl HashFlags {
             ..WorkerSpec::default()
         }
     }
-}
-
-fn parse_pair(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=').map(|(name, path)| (name.into(), path.into())).ok_or("it must be NAME=PATH")
 }
 
 impl HashFlags {

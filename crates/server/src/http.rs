@@ -1,4 +1,4 @@
-//! Connections to the API, and the threads that serve them.
+//! Connections to the API and the proxy, and the threads that serve them.
 //!
 //! Each thread has a runtime of its own, and a connection stays on one. Nothing is handed between
 //! threads for a request, which would cost more than scoring it.
@@ -10,6 +10,9 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::response::Response;
+use hyper::Request;
+use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -20,15 +23,18 @@ use tokio::sync::{Semaphore, oneshot, watch};
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
-use crate::api::Api;
-
 /// Further clients wait in the listen queue.
 const MAX_CONNECTIONS: u32 = 4096;
 /// For a request's head to arrive, and so also for an idle connection.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(120);
-const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
+/// For a client that has stopped reading.
+const SEND_TIMEOUT: Duration = Duration::from_secs(60);
 const LINGER: Duration = Duration::from_secs(2);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+pub(crate) trait Handler: Send + Sync + 'static {
+    fn answer(self: &Arc<Self>, request: Request<Incoming>) -> impl Future<Output = Response> + Send;
+}
 
 pub(crate) struct HttpServer {
     address: SocketAddr,
@@ -39,18 +45,25 @@ pub(crate) struct HttpServer {
 }
 
 impl HttpServer {
-    pub(crate) fn start(address: SocketAddr, threads: NonZeroUsize, api: Api) -> io::Result<Self> {
+    pub(crate) fn start(
+        address: SocketAddr,
+        threads: NonZeroUsize,
+        handler: impl Handler,
+    ) -> io::Result<Self> {
         let started: io::Result<Vec<_>> = (0..threads.get()).map(start_thread).collect();
         let (runtimes, _threads): (Vec<_>, Vec<_>) = started?.into_iter().unzip();
         let first = runtimes[0].clone();
         let _inside = first.enter();
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(true)?;
+        // Accepted sockets inherit it.
+        socket2::SockRef::from(&socket).set_tcp_user_timeout(Some(SEND_TIMEOUT))?;
         socket.bind(address)?;
         let listener = socket.listen(MAX_CONNECTIONS)?;
         let (address, stopping) = (listener.local_addr()?, watch::Sender::new(false));
         let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS as usize));
-        let accepting = accept(listener, runtimes, Arc::new(api), connections.clone(), stopping.subscribe());
+        let accepting =
+            accept(listener, runtimes, Arc::new(handler), connections.clone(), stopping.subscribe());
         let stopped = when_stopping(stopping.subscribe());
         first.spawn(async {
             tokio::select! {
@@ -65,9 +78,9 @@ impl HttpServer {
         self.address
     }
 
-    pub(crate) async fn stop(self) {
+    pub(crate) async fn stop(self, patience: Duration) {
         self.stopping.send_replace(true);
-        if timeout(DRAIN_TIMEOUT, self.connections.acquire_many(MAX_CONNECTIONS)).await.is_err() {
+        if timeout(patience, self.connections.acquire_many(MAX_CONNECTIONS)).await.is_err() {
             warn!("closing connections whose requests have not ended");
         }
     }
@@ -97,7 +110,7 @@ async fn when_stopping(mut stopping: watch::Receiver<bool>) {
 async fn accept(
     listener: TcpListener,
     runtimes: Vec<Handle>,
-    api: Arc<Api>,
+    handler: Arc<impl Handler>,
     connections: Arc<Semaphore>,
     stopping: watch::Receiver<bool>,
 ) {
@@ -105,10 +118,10 @@ async fn accept(
         let Ok(permit) = connections.clone().acquire_owned().await else { return };
         match listener.accept().await.and_then(|(socket, _)| socket.into_std()) {
             Ok(socket) => {
-                let (api, stopping) = (api.clone(), stopping.clone());
+                let (handler, stopping) = (handler.clone(), stopping.clone());
                 runtime.spawn(async move {
                     if let Ok(socket) = socket.set_nodelay(true).and_then(|()| TcpStream::from_std(socket)) {
-                        serve(socket, &api, stopping).await;
+                        serve(socket, &handler, stopping).await;
                     }
                     drop(permit);
                 });
@@ -121,8 +134,8 @@ async fn accept(
     }
 }
 
-async fn serve(mut socket: TcpStream, api: &Api, stopping: watch::Receiver<bool>) {
-    let service = service_fn(|request| async { Ok::<_, Infallible>(api.answer(request).await) });
+async fn serve(mut socket: TcpStream, handler: &Arc<impl Handler>, stopping: watch::Receiver<bool>) {
+    let service = service_fn(|request| async { Ok::<_, Infallible>(handler.answer(request).await) });
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT);
     {

@@ -1,4 +1,4 @@
-//! The service: which workers to follow, how to start warm, and the HTTP API.
+//! The service: which workers to follow, how to start warm, the HTTP API and the proxy.
 
 mod api;
 mod dial_in;
@@ -8,14 +8,20 @@ mod follow;
 mod heap;
 mod http;
 mod probe;
+mod proxy;
 mod registry;
+mod reuse;
 mod service;
 mod spec;
+mod text;
+mod token_json;
 mod url;
 mod verify;
 mod warm;
 mod worker;
 
+pub use proxy::{ProxySettings, Resume};
 pub use service::{Service, Settings, StartError};
 pub use spec::{SpecError, WorkerSpec};
+pub use text::TextSettings;
 pub use url::{HttpUrl, UrlError};

@@ -14,7 +14,7 @@ use tokio::sync::watch;
 use tracing::info;
 
 use crate::follow::Follower;
-use crate::probe::{Pace, Probe};
+use crate::probe::{Identity, Pace, Probe};
 use crate::verify::HashingTotals;
 use crate::worker::{Origin, Worker};
 use crate::{SpecError, WorkerSpec};
@@ -162,6 +162,20 @@ impl Registry {
     /// In the order of their names.
     pub(crate) fn workers(&self) -> Vec<Arc<Worker>> {
         self.workers.lock().values().cloned().collect()
+    }
+
+    /// That of a registered worker of the model, and of one that has told it if there is any.
+    pub(crate) fn identity_of(&self, model: &str) -> Option<Arc<Identity>> {
+        let workers = self.workers.lock();
+        let mut identities = workers.values().filter_map(|worker| worker.identity_for(model)).peekable();
+        let first = identities.peek().cloned();
+        identities.find(|identity| identity.root.is_some()).or(first)
+    }
+
+    pub(crate) fn only_model(&self) -> Option<String> {
+        let streams: Vec<_> = self.workers().iter().flat_map(|worker| worker.streams()).collect();
+        let first = streams.first()?.model();
+        streams.iter().all(|stream| stream.model() == first).then(|| first.to_owned())
     }
 
     /// Call it while the scores are held, so that no batch comes between them and their record.

@@ -19,15 +19,19 @@ use tokio::time::sleep;
 use tracing::{info, warn};
 
 use crate::api::Api;
+use crate::api::metrics::Page;
 use crate::dial_in::Switchboard;
 use crate::heap::HeapTrimmer;
 use crate::http::HttpServer;
 use crate::probe::Pace;
+use crate::proxy::Proxy;
 use crate::registry::Registry;
+use crate::text::Text;
 use crate::warm::{StateDir, WarmStart};
 use crate::worker::Origin;
-use crate::{HttpUrl, WorkerSpec};
+use crate::{HttpUrl, ProxySettings, TextSettings, WorkerSpec};
 
+const API_DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 /// Engines are asked for their load at full pace until so long after the last decision.
 const ROUTING_AFTERGLOW: Duration = Duration::from_secs(300);
 
@@ -51,6 +55,8 @@ pub struct Settings {
     pub lease_timeout: Duration,
     pub load_interval: Duration,
     pub record: Option<(PathBuf, Rotation)>,
+    pub text: TextSettings,
+    pub proxy: Option<ProxySettings>,
 }
 
 #[derive(Debug, Error)]
@@ -73,6 +79,8 @@ pub struct Service {
     registry: Arc<Registry>,
     state_dir: Option<Arc<StateDir>>,
     http: Option<HttpServer>,
+    /// With the time that its requests get at the end.
+    proxy: Option<(HttpServer, Duration)>,
     recording: Option<Recording>,
     tasks: JoinSet<()>,
     _verifier: Option<std::sync::mpsc::Sender<()>>,
@@ -132,8 +140,21 @@ impl Service {
         if state_dir.is_none() && settings.peers.is_empty() {
             registry.end_warm_start();
         }
+        let mut page = Page::with_prefix("kvatlas");
+        let text = Arc::new(Text::new(settings.text, settings.threads.get(), registry.clone(), &mut page));
+        let serve_proxy = |given: ProxySettings| {
+            HttpServer::start(
+                given.listen,
+                settings.threads,
+                Proxy::new(given, registry.clone(), text.clone(), &mut page),
+            )
+            .inspect(|http| info!(address = %http.address(), "proxying"))
+            .map(|http| (http, given.drain_timeout))
+            .map_err(unusable(format!("--proxy-listen {}", given.listen)))
+        };
+        let proxy = settings.proxy.map(serve_proxy).transpose()?;
         let serve = |listen| {
-            HttpServer::start(listen, settings.threads, Api::new(registry.clone(), token.clone()))
+            HttpServer::start(listen, settings.threads, Api::new(registry.clone(), text, page, token.clone()))
                 .inspect(|http| info!(address = %http.address(), "listening"))
                 .map_err(unusable(format!("--listen {listen}")))
         };
@@ -148,7 +169,7 @@ impl Service {
         if let Some(folder) = &state_dir {
             tasks.spawn(save_regularly(folder.clone(), registry.clone(), settings.snapshot_interval));
         }
-        Ok(Self { registry, state_dir, http, recording, tasks, _verifier })
+        Ok(Self { registry, state_dir, http, proxy, recording, tasks, _verifier })
     }
 
     /// Where the API is served.
@@ -162,8 +183,9 @@ impl Service {
 
     /// Finishes the requests under way, the capture and a last snapshot.
     pub async fn stop(mut self) -> io::Result<()> {
-        if let Some(http) = self.http {
-            http.stop().await;
+        for (server, patience) in self.proxy.into_iter().chain(self.http.map(|api| (api, API_DRAIN_TIMEOUT)))
+        {
+            server.stop(patience).await;
         }
         self.tasks.shutdown().await;
         let recorded = self.recording.map_or(Ok(()), Recording::finish);

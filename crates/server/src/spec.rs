@@ -65,6 +65,17 @@ pub enum Engine {
     Sglang,
 }
 
+impl Engine {
+    /// As it names itself in its list of models and in its metrics.
+    pub(crate) fn of_owner(name: &str) -> Option<Self> {
+        match name {
+            "vllm" => Some(Self::Vllm),
+            "sglang" => Some(Self::Sglang),
+            _ => None,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Role {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use reqwest::{Client, Url, redirect};
 use thiserror::Error;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_URL_BYTES: usize = 2048;
 
 /// `http://HOST[:PORT][/PREFIX]`, with no credentials, so that it can be shown and logged.
@@ -23,6 +23,10 @@ impl HttpUrl {
     /// Without the brackets of an IPv6 address.
     pub(crate) fn host(&self) -> &str {
         self.0.host_str().unwrap_or_default().trim_matches(['[', ']'])
+    }
+
+    pub(crate) fn port(&self) -> u16 {
+        self.0.port().unwrap_or(80)
     }
 
     pub(crate) fn join(&self, route: &str) -> String {

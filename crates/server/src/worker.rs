@@ -16,7 +16,9 @@ use tracing::{debug, info, warn};
 use utoipa::ToSchema;
 
 use crate::WorkerSpec;
+use crate::probe::Identity;
 use crate::registry::Registry;
+use crate::reuse::Reuse;
 
 /// How a worker came to be known.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -33,6 +35,7 @@ pub(crate) struct Worker {
     fleet: Arc<Fleet>,
     pub(crate) router: Arc<Router>,
     pub(crate) url_changed: Notify,
+    pub(crate) reuse: Mutex<Reuse>,
     inner: Mutex<Inner>,
 }
 
@@ -53,6 +56,7 @@ pub(crate) struct WorkerView {
     pub(crate) slots: BTreeMap<u32, Slot>,
     /// Its kind, and its message.
     pub(crate) discovery_error: Option<(&'static str, String)>,
+    pub(crate) identity: Arc<Identity>,
     contact: Contact,
     /// Why its last health check failed.
     pub(crate) health_error: Option<String>,
@@ -75,6 +79,7 @@ impl Worker {
     pub(crate) fn new(name: &str, origin: Origin, spec: WorkerSpec, registry: &Registry) -> Self {
         let view = WorkerView {
             origin,
+            identity: Arc::new(Identity { engine: spec.engine, ..Identity::default() }),
             spec,
             slots: BTreeMap::new(),
             discovery_error: None,
@@ -86,6 +91,7 @@ impl Worker {
             fleet: registry.fleet.clone(),
             router: registry.router.clone(),
             url_changed: Notify::new(),
+            reuse: Mutex::default(),
             inner: Mutex::new(Inner {
                 view,
                 discovered_adapter_paths: BTreeMap::new(),
@@ -105,6 +111,23 @@ impl Worker {
 
     pub(crate) fn streams(&self) -> Vec<Arc<Stream>> {
         self.inner.lock().view.slots.values().map(|slot| slot.stream.clone()).collect()
+    }
+
+    pub(crate) fn identity_and_ranks(&self) -> (Arc<Identity>, usize) {
+        let view = &self.inner.lock().view;
+        (view.identity.clone(), view.slots.len())
+    }
+
+    /// `None` unless it was registered, and serves this model.
+    pub(crate) fn identity_for(&self, model: &str) -> Option<Arc<Identity>> {
+        let view = &self.inner.lock().view;
+        let serves =
+            view.origin != Origin::DialIn && view.slots.values().any(|slot| slot.stream.model() == model);
+        serves.then(|| view.identity.clone())
+    }
+
+    pub(crate) fn note_identity(&self, identity: Identity) {
+        self.inner.lock().view.identity = Arc::new(identity);
     }
 
     pub(crate) fn contact(&self) -> Contact {

@@ -48,10 +48,10 @@ pub(super) fn examine(path: &Path, hashes: HashFlags, prompt: Option<PromptFile>
 
 /// Why a prompt would not hit in full at the capture's end, unless that is because it goes further than any stored.
 fn explain(Verified { reader, playback }: &Verified, prompt: PromptFile) -> Result<Option<Finding>> {
-    let (tokens, model) = (&prompt.token_ids, playback.model_for(prompt.model.as_deref())?);
+    let (tokens, model) = (prompt.prompt()?.tokens, playback.model_for(prompt.model.as_deref())?);
     let cached = playback
         .fleet
-        .score(model, prompt.prompt(), |scores| scores.rows.first().map_or(0, |row| row.hit.total()))?;
+        .score(model, prompt.prompt()?, |scores| scores.rows.first().map_or(0, |row| row.hit.total()))?;
     let block_size = playback.tracks.iter().find_map(|track| track.report().block_size).unwrap_or(1) as usize;
     let reusable = &tokens[..tokens.len().saturating_sub(1) / block_size * block_size];
     let (equal, other) = longest_match(&stored_blocks(reader, reusable)?, reusable);

@@ -16,6 +16,8 @@ use crate::values::PromptFile;
 use crate::verified::HashFlags;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
+const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(70);
+const MAX_ENGINES_ASKED: usize = 4;
 const MAX_ANSWER_BYTES: usize = 64 << 20;
 
 #[derive(Deserialize)]
@@ -107,6 +109,36 @@ impl Api {
         Ok((rows.len(), findings))
     }
 
+    /// With those of the model's first engine that answers.
+    async fn compare_tokens(&self, prompt: &PromptFile, rows: &[Row]) -> Result<Option<Finding>> {
+        let ask = self.client.post(format!("{}/v1/tokenize", self.url)).timeout(DOWNLOAD_TIMEOUT);
+        let ours = self.call(ask.json(prompt)).await?;
+        if let Some(cause) = ours["fallback"]["message"].as_str() {
+            return Ok(Some(Finding::new("not_tokenized", cause, "see docs/text.md for this reason")));
+        }
+        let ours = ours["token_ids"].as_array().context("the service's answer has no `token_ids`")?;
+        let body: Value =
+            prompt.text.clone().into_iter().chain([("model".into(), prompt.model.clone().into())]).collect();
+        let is_known = rows.iter().any(|row| row.model == prompt.model);
+        for row in rows.iter().filter(|row| row.model == prompt.model || !is_known).take(MAX_ENGINES_ASKED) {
+            let Some(url) = &row.registration.url else { continue };
+            let (_, answer) =
+                fetch(self.client.post(format!("{url}/tokenize")).json(&body)).await.unwrap_or_default();
+            let answer: Value = serde_json::from_slice(&answer).unwrap_or_default();
+            let Some(theirs) = answer["tokens"].as_array() else { continue };
+            let at = ours.iter().zip(theirs).take_while(|(ours, theirs)| ours == theirs).count();
+            let [here, there] =
+                [ours, theirs].map(|ids| ids.get(at).map_or("the end".into(), Value::to_string));
+            let cause = format!("token {at} (from 0) is {here} for kvatlas, but {there} for the engine");
+            let fix = "give --tokenizer MODEL=FOLDER with the engine's own tokenizer and chat template";
+            let finding =
+                Finding { worker: Some(row.name.clone()), ..Finding::new("tokens_differ", cause, fix) };
+            return Ok((ours != theirs).then_some(finding));
+        }
+        let fix = "register the workers with their `url`, and check that /tokenize needs no key";
+        Ok(Some(Finding::new("tokens_unchecked", "no engine answers at /tokenize", fix)))
+    }
+
     /// The index holds no tokens, so it can name only the block.
     async fn try_prompt(&self, mut prompt: PromptFile, rows: &[Row]) -> Result<Option<Finding>> {
         let Some(any) = rows.iter().find(|row| row.model.is_some()) else { return Ok(None) };
@@ -116,8 +148,13 @@ impl Api {
             "there are several models; give `model` in --prompt"
         );
         prompt.model = prompt.model.or_else(|| any.model.clone());
+        if prompt.token_ids.is_none()
+            && let Some(finding) = self.compare_tokens(&prompt, rows).await?
+        {
+            return Ok(Some(finding));
+        }
         let answer = self.call(self.client.post(format!("{}/v1/score", self.url)).json(&prompt)).await?;
-        let (best, length) = (&answer["scores"][0], prompt.token_ids.len());
+        let (best, length) = (&answer["scores"][0], answer["prompt_tokens"].as_u64().unwrap_or(0) as usize);
         let cached = best["cached_tokens"].as_u64().unwrap_or(0) as usize;
         let row = rows.iter().find(|row| best["worker"] == *row.name).unwrap_or(any);
         let end = cached.saturating_add(row.block_size.unwrap_or(1));

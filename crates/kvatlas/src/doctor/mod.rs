@@ -2,6 +2,7 @@
 
 mod capture;
 mod live;
+mod reuse;
 mod symptoms;
 
 use std::io::{Write, stdout};
@@ -22,7 +23,7 @@ pub(crate) struct Flags {
     #[arg(default_value = "http://127.0.0.1:8080")]
     target: String,
 
-    /// A prompt that should hit, as a JSON array of token ids or a body for /v1/score
+    /// A prompt that should hit, as a JSON array of token ids or a body for /v1/score. Text is compared with the engines' /tokenize
     #[arg(long, value_name = "FILE")]
     prompt: Option<PathBuf>,
 

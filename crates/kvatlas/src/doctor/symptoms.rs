@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 
 use super::Finding;
+use super::reuse::Reuse;
 
 const TURN_EVENTS_ON: &str = r#"start the engine with --kv-events-config '{"enable_kv_cache_events":true,"publisher":"zmq","endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5657"}' (SGLang: without the first key)"#;
 const BIND_OR_LISTEN: &str = r#"set "endpoint":"tcp://*:PORT" in --kv-events-config, since an engine dials any other address; or let it dial kvatlas with --events-listen"#;
 const ADD_REPLAY: &str = r#"add "replay_endpoint":"tcp://*:5657" to --kv-events-config, and `replay` to a worker that is not discovered"#;
-pub(super) const SAME_TOKENS: &str = "give kvatlas the engine's own tokens: compare with its /tokenize, and check the chat template, BOS, adapter and salt";
+pub(super) const SAME_TOKENS: &str = "give kvatlas the engine's own tokens: doctor --prompt compares a text with its /tokenize; check the chat template, BOS, adapter and salt";
 
 /// The fields of a row of `GET /v1/workers` that matter here.
 #[derive(Default, Deserialize)]
@@ -27,6 +28,8 @@ pub(super) struct Row {
     pub(super) gaps: u64,
     pub(super) unreadable_batches: u64,
     pub(super) hashes: Hashes,
+    pub(super) rank: u32,
+    pub(super) reuse: Reuse,
     pub(super) registration: Registration,
 }
 
@@ -51,7 +54,13 @@ impl Row {
         let findings =
             [self.link(), self.replay(), self.layout(), self.losses(), self.mismatch(), self.seeds()];
         let about_it = |finding| Finding { worker: Some(self.name.clone()), ..finding };
-        findings.into_iter().flatten().chain(caveats).map(about_it).collect()
+        findings
+            .into_iter()
+            .flatten()
+            .chain(caveats)
+            .chain(self.reuse.finding().filter(|_| self.rank == 0))
+            .map(about_it)
+            .collect()
     }
 
     fn link(&self) -> Option<Finding> {

@@ -67,7 +67,7 @@ fn print_scores(playback: &Playback, prompt: &PromptFile, as_json: bool) -> Resu
         prompt.workers.as_ref().is_none_or(|names| names.iter().any(|name| name == it.stream.worker()))
     };
     let model = playback.model_for(prompt.model.as_deref())?;
-    let rows: Vec<_> = playback.fleet.score(model, prompt.prompt(), |it| {
+    let rows: Vec<_> = playback.fleet.score(model, prompt.prompt()?, |it| {
         it.rows.iter().filter(is_wanted).take(prompt.limit.unwrap_or(usize::MAX)).map(row).collect()
     })?;
     let (mut out, rows) = (stdout().lock(), rows.into_iter());

@@ -2,18 +2,19 @@
 
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use clap::builder::BoolishValueParser;
 use clap::{Arg, ArgAction, CommandFactory, Parser};
 use kvatlas_fleet::{Limits, Verification, VerifyMode};
 use kvatlas_hash::BackendChoice;
 use kvatlas_route::Policy;
-use kvatlas_server::Settings;
+use kvatlas_server::{Settings, TextSettings};
 use tracing::Level;
 
+use super::proxy::ProxyFlags;
 use super::workers::{WorkerFlags, Workers};
 use crate::logging::Format;
 use crate::values::{self, RotationFlags};
@@ -45,6 +46,17 @@ pub(crate) struct Flags {
     /// How often engines are asked for their load while requests are routed
     #[arg(long, value_name = "TIME", default_value = "500ms", value_parser = values::duration)]
     load_interval: Duration,
+
+    /// A model's tokenizer, as a folder or a Hugging Face name. By default the model's own. Repeatable
+    #[arg(long, value_name = "MODEL=SOURCE", value_delimiter = ',', value_parser = values::pair)]
+    tokenizer: Vec<(String, String)>,
+
+    /// How long a request waits for its tokens before it is routed without them
+    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = values::duration)]
+    tokenize_timeout: Duration,
+
+    #[command(flatten)]
+    proxy: ProxyFlags,
 
     /// Write events, queries and decisions to this capture, which then holds prompts
     #[arg(long, value_name = "FILE")]
@@ -110,7 +122,7 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "SEED", value_delimiter = ',')]
     hash_seed: Vec<String>,
 
-    /// Threads that serve the API. By default half of the cores, from 1 to 4
+    /// Threads for each of the API, the proxy and tokenizing. By default half of the cores, from 1 to 4
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u64).range(1..=MAX_THREADS))]
     threads: Option<u64>,
 
@@ -132,6 +144,10 @@ impl Flags {
 
     pub(crate) fn into_settings(self, tables: Workers) -> anyhow::Result<Settings> {
         let workers = self.workers.named(tables)?;
+        let is_missing = |source: &String| source.starts_with(['/', '.', '~']) && !Path::new(source).is_dir();
+        if let Some((model, source)) = self.tokenizer.iter().find(|(_, source)| is_missing(source)) {
+            bail!("cannot use --tokenizer for {model:?}: {source:?} is not a folder");
+        }
         ensure!(self.token.is_none() || self.token_file.is_none(), "give --token or --token-file, not both");
         let read = |path: PathBuf| {
             std::fs::read_to_string(&path).with_context(|| format!("cannot read --token-file {path:?}"))
@@ -155,6 +171,11 @@ impl Flags {
             lease_timeout: self.lease_timeout,
             load_interval: self.load_interval,
             record: self.record.map(|path| (path, self.rotation.into())),
+            text: TextSettings {
+                tokenizers: self.tokenizer.into_iter().collect(),
+                timeout: self.tokenize_timeout,
+            },
+            proxy: self.proxy.into_settings()?,
             state_dir: self.state_dir,
             snapshot_interval: self.snapshot_interval,
             peers: self

@@ -2,6 +2,7 @@
 
 mod file;
 mod flags;
+mod proxy;
 mod workers;
 
 use std::cmp::Ordering;

@@ -3,20 +3,22 @@
 use std::cell::RefCell;
 use std::marker::PhantomData;
 use std::ops::Deref;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::{Body, Bytes, HttpBody};
 use http_body_util::BodyExt;
 use serde::de::{self, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
 use super::error::{ApiError, Code};
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
-/// For all bodies that are being read or answered.
-const BUDGET_BYTES: usize = 256 << 20;
+pub(crate) const MAX_TOKENS: usize = 1 << 21;
+/// Room for the longest ids, with white space between them.
+pub(crate) const MAX_JSON_BYTES: usize = MAX_TOKENS * 16;
 
 /// A parsed list takes many times the memory of its JSON.
 const MAX_LIST_ITEMS: usize = 16_384;
@@ -28,16 +30,17 @@ thread_local! {
     static SPARE_BUFFERS: RefCell<Vec<Vec<u8>>> = RefCell::default();
 }
 
-pub(super) struct BodyBudget(Semaphore);
+/// For all bodies that are being read or answered.
+pub(crate) struct BodyBudget(Arc<Semaphore>);
 
-pub(super) struct WholeBody<'a> {
+pub(crate) struct WholeBody {
     /// Most bodies arrive in one piece, which need not be copied.
     only_piece: Bytes,
     joined: Vec<u8>,
-    share: Option<SemaphorePermit<'a>>,
+    share: Option<OwnedSemaphorePermit>,
 }
 
-impl Deref for WholeBody<'_> {
+impl Deref for WholeBody {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
@@ -45,7 +48,20 @@ impl Deref for WholeBody<'_> {
     }
 }
 
-impl Drop for WholeBody<'_> {
+impl AsRef<[u8]> for WholeBody {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl WholeBody {
+    /// The new content keeps the old one's share of the budget.
+    pub(crate) fn replace(&mut self, content: Vec<u8>) {
+        (self.only_piece, self.joined) = (Bytes::new(), content);
+    }
+}
+
+impl Drop for WholeBody {
     fn drop(&mut self) {
         if (1..=MAX_SPARE_BYTES).contains(&self.joined.capacity()) {
             self.joined.clear();
@@ -59,12 +75,12 @@ impl Drop for WholeBody<'_> {
 }
 
 impl BodyBudget {
-    pub(super) fn new() -> Self {
-        Self(Semaphore::new(BUDGET_BYTES))
+    pub(crate) fn new(bytes: usize) -> Self {
+        Self(Semaphore::new(bytes).into())
     }
 
     /// A body that announces more than `limit` bytes is refused before any of it is read.
-    pub(super) async fn read(&self, mut body: Body, limit: usize) -> Result<WholeBody<'_>, ApiError> {
+    pub(crate) async fn read(&self, mut body: Body, limit: usize) -> Result<WholeBody, ApiError> {
         let too_large = || Code::TooLarge.with(format!("the body is longer than {limit} bytes"));
         if body.size_hint().lower() > limit as u64 {
             return Err(too_large());
@@ -87,8 +103,9 @@ impl BodyBudget {
                 }
                 // Charged for what it holds, so that announcing a length reserves nothing.
                 let holds = whole.joined.capacity().max(whole.len() + data.len());
-                let owed = holds.saturating_sub(whole.share.as_ref().map_or(0, SemaphorePermit::num_permits));
-                let share = self.0.try_acquire_many(owed as u32);
+                let owed =
+                    holds.saturating_sub(whole.share.as_ref().map_or(0, OwnedSemaphorePermit::num_permits));
+                let share = self.0.clone().try_acquire_many_owned(owed as u32);
                 let share =
                     share.map_err(|_| Code::Overloaded.with("too many large bodies are under way"))?;
                 match &mut whole.share {
@@ -106,7 +123,7 @@ impl BodyBudget {
 }
 
 /// Parses a JSON object. An error names the field.
-pub(super) fn parse_object<'a, T: Deserialize<'a>>(json: &'a [u8]) -> Result<T, ApiError> {
+pub(crate) fn parse_object<'a, T: Deserialize<'a>>(json: &'a [u8]) -> Result<T, ApiError> {
     // Serde would also take an array, as the fields in their order.
     if !json.trim_ascii_start().starts_with(b"{") {
         return Err(Code::InvalidRequest.with("the body must be a JSON object"));
@@ -123,7 +140,7 @@ pub(super) fn parse_object<'a, T: Deserialize<'a>>(json: &'a [u8]) -> Result<T, 
 }
 
 /// An optional list that is refused as soon as it is too long.
-pub(super) fn bounded<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+pub(crate) fn bounded<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
     from: D,
 ) -> Result<Option<Vec<T>>, D::Error> {
     struct List<T>(PhantomData<T>);

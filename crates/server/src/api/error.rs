@@ -5,15 +5,18 @@ use std::collections::BTreeMap;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
+use kvatlas_fleet::ModelError;
 use serde::Serialize;
 use utoipa::ToSchema;
 use utoipa::openapi::{self, Content, Ref, RefOr, ResponseBuilder};
+
+use crate::registry::Registry;
 
 /// A message may quote the request. Past this its middle is left out.
 const MAX_MESSAGE_CHARS: usize = 600;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Code {
+pub(crate) enum Code {
     InvalidRequest,
     Unauthorized,
     UnknownModel,
@@ -27,11 +30,12 @@ pub(super) enum Code {
     Overloaded,
     NoHealthyWorker,
     WarmingUp,
+    WorkerFailed,
     Internal,
 }
 
 impl Code {
-    pub(super) fn name(self) -> &'static str {
+    pub(crate) fn name(self) -> &'static str {
         self.meaning().0
     }
 
@@ -50,12 +54,13 @@ impl Code {
             Self::Overloaded => ("overloaded", StatusCode::SERVICE_UNAVAILABLE),
             Self::NoHealthyWorker => ("no_healthy_worker", StatusCode::SERVICE_UNAVAILABLE),
             Self::WarmingUp => ("warming_up", StatusCode::SERVICE_UNAVAILABLE),
+            Self::WorkerFailed => ("worker_failed", StatusCode::BAD_GATEWAY),
             Self::Internal => ("internal", StatusCode::INTERNAL_SERVER_ERROR),
         }
     }
 
     #[cold]
-    pub(super) fn with(self, message: impl ToString) -> ApiError {
+    pub(crate) fn with(self, message: impl ToString) -> ApiError {
         let mut message = message.to_string();
         let cut = |chars| message.char_indices().nth(chars).map(|(at, _)| at);
         let excess = message.chars().count().saturating_sub(MAX_MESSAGE_CHARS);
@@ -69,13 +74,27 @@ impl Code {
 }
 
 #[derive(Debug)]
-pub(super) struct ApiError {
-    pub(super) code: Code,
-    pub(super) message: String,
+pub(crate) struct ApiError {
+    pub(crate) code: Code,
+    pub(crate) message: String,
+}
+
+impl ApiError {
+    pub(crate) fn warming_up() -> Self {
+        Code::WarmingUp.with("the warm start is still under way")
+    }
+
+    pub(crate) fn of_model(error: ModelError, registry: &Registry) -> Self {
+        match error {
+            ModelError::Unknown(_) if !registry.is_warm() => Self::warming_up(),
+            ModelError::Unknown(_) => Code::UnknownModel.with(error),
+            _ => Code::InvalidRequest.with(error),
+        }
+    }
 }
 
 #[derive(Serialize, ToSchema)]
-pub(super) struct ErrorBody {
+pub(crate) struct ErrorBody {
     error: ErrorDetail,
 }
 

@@ -21,29 +21,46 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use super::Shared;
 use super::error::{ApiError, Code};
 use crate::registry::Registry;
+use crate::reuse::ReuseMetrics;
 use crate::worker::Slot;
 
+pub(crate) type Page = prometheus_client::registry::Registry;
+
+/// Counters that one label tells apart.
+pub(crate) struct Counters(&'static str, Family<[(&'static str, &'static str); 1], Counter>);
+
+impl Counters {
+    pub(crate) fn register(page: &mut Page, name: &str, help: &str, label: &'static str) -> Self {
+        let family = Family::default();
+        page.register(name, help, family.clone());
+        Self(label, family)
+    }
+
+    pub(crate) fn count(&self, value: &'static str) {
+        self.1.get_or_create(&[(self.0, value)]).inc();
+    }
+}
+
 pub(super) struct Metrics {
-    all: prometheus_client::registry::Registry,
+    all: Page,
     score_seconds: Histogram,
     route_seconds: Histogram,
     prompt_tokens: Counter,
     cached_tokens: Counter,
-    errors: Family<[(&'static str, &'static str); 1], Counter>,
+    errors: Counters,
 }
 
 impl Metrics {
-    pub(super) fn new(registry: Arc<Registry>) -> Self {
-        let mut all = prometheus_client::registry::Registry::with_prefix("kvatlas");
+    pub(super) fn new(registry: Arc<Registry>, mut all: Page) -> Self {
         let [score_seconds, route_seconds] =
             [(); 2].map(|()| Histogram::new(exponential_buckets(4e-6, 4.0, 9)));
-        let (prompt_tokens, cached_tokens, errors) =
-            (Counter::default(), Counter::default(), Family::default());
+        let (prompt_tokens, cached_tokens) = (Counter::default(), Counter::default());
         all.register("score_seconds", "Time to parse, score and answer a prompt", score_seconds.clone());
         all.register("route_seconds", "Time to parse, route and answer a prompt", route_seconds.clone());
         all.register("score_prompt_tokens", "Tokens of the prompts scored", prompt_tokens.clone());
         all.register("score_cached_tokens", "Those that the best worker had cached", cached_tokens.clone());
-        all.register("api_errors", "Requests refused", errors.clone());
+        let errors = Counters::register(&mut all, "api_errors", "Requests refused", "code");
+        all.register_collector(Box::new(ReuseMetrics(registry.clone())));
         all.register_collector(Box::new(FleetMetrics(registry)));
         Self { all, score_seconds, route_seconds, prompt_tokens, cached_tokens, errors }
     }
@@ -61,7 +78,7 @@ impl Metrics {
     }
 
     pub(super) fn count_error(&self, code: Code) {
-        self.errors.get_or_create(&[("code", code.name())]).inc();
+        self.errors.count(code.name());
     }
 }
 

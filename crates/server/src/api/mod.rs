@@ -1,12 +1,13 @@
 //! The HTTP API, which `docs/api.md` describes.
 
-mod body;
-mod error;
-mod metrics;
+pub(crate) mod body;
+pub(crate) mod error;
+pub(crate) mod metrics;
 mod openapi;
 mod route;
 mod score;
 mod snapshot;
+mod tokenize;
 mod workers;
 
 use std::sync::Arc;
@@ -25,8 +26,12 @@ use tokio::sync::Semaphore;
 
 use self::body::BodyBudget;
 use self::error::{ApiError, Code};
-use self::metrics::Metrics;
+use self::metrics::{Metrics, Page};
+use crate::http::Handler;
 use crate::registry::Registry;
+use crate::text::Text;
+
+const BODY_BUDGET_BYTES: usize = 256 << 20;
 
 pub(crate) struct Api {
     shared: Arc<Shared>,
@@ -36,19 +41,27 @@ pub(crate) struct Api {
 
 struct Shared {
     registry: Arc<Registry>,
+    text: Arc<Text>,
     metrics: Metrics,
     bodies: BodyBudget,
     snapshots: Arc<Semaphore>,
 }
 
 impl Api {
-    pub(crate) fn new(registry: Arc<Registry>, token: Option<String>) -> Self {
-        let (metrics, snapshots) = (Metrics::new(registry.clone()), Semaphore::new(snapshot::MAX_AT_ONCE));
-        let shared =
-            Arc::new(Shared { registry, metrics, bodies: BodyBudget::new(), snapshots: snapshots.into() });
+    pub(crate) fn new(registry: Arc<Registry>, text: Arc<Text>, page: Page, token: Option<String>) -> Self {
+        let (metrics, snapshots) =
+            (Metrics::new(registry.clone(), page), Semaphore::new(snapshot::MAX_AT_ONCE));
+        let shared = Arc::new(Shared {
+            registry,
+            text,
+            metrics,
+            bodies: BodyBudget::new(BODY_BUDGET_BYTES),
+            snapshots: snapshots.into(),
+        });
         let router = Router::new()
             .route("/v1/score", post(score::score))
             .route("/v1/route", post(route::route))
+            .route("/v1/tokenize", post(tokenize::tokenize))
             .route("/v1/leases/{id}/first-token", post(route::first_token))
             .route("/v1/leases/{id}", delete(route::release))
             .route("/v1/workers", get(workers::list))
@@ -65,7 +78,17 @@ impl Api {
         Self { shared, router: TowerToHyperService::new(router), token }
     }
 
-    pub(crate) async fn answer(&self, request: Request<Incoming>) -> Response {
+    fn admits(&self, headers: &HeaderMap) -> bool {
+        let Some(token) = &self.token else { return true };
+        let given = headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(7));
+        given.is_some_and(|(scheme, given)| {
+            scheme.eq_ignore_ascii_case(b"Bearer ") && given.trim_ascii().ct_eq(token.as_bytes()).into()
+        })
+    }
+}
+
+impl Handler for Api {
+    async fn answer(self: &Arc<Self>, request: Request<Incoming>) -> Response {
         // Probes carry no credentials, and learn nothing.
         let is_probe = matches!(request.uri().path(), "/healthz" | "/readyz");
         let response = if is_probe || self.admits(request.headers()) {
@@ -81,20 +104,12 @@ impl Api {
         }
         response
     }
-
-    fn admits(&self, headers: &HeaderMap) -> bool {
-        let Some(token) = &self.token else { return true };
-        let given = headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(7));
-        given.is_some_and(|(scheme, given)| {
-            scheme.eq_ignore_ascii_case(b"Bearer ") && given.trim_ascii().ct_eq(token.as_bytes()).into()
-        })
-    }
 }
 
 impl Shared {
     fn require_warm(&self) -> Result<(), ApiError> {
         let is_warm = self.registry.is_warm();
-        is_warm.then_some(()).ok_or_else(|| Code::WarmingUp.with("the warm start is still under way"))
+        is_warm.then_some(()).ok_or_else(ApiError::warming_up)
     }
 }
 

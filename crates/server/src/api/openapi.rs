@@ -5,7 +5,7 @@ use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 
 use super::error::{ApiError, ErrorBody};
-use super::{metrics, route, score, snapshot, workers};
+use super::{metrics, route, score, snapshot, tokenize, workers};
 
 #[derive(OpenApi)]
 #[openapi(
@@ -13,6 +13,7 @@ use super::{metrics, route, score, snapshot, workers};
     paths(
         score::score,
         route::route,
+        tokenize::tokenize,
         route::first_token,
         route::release,
         workers::list,

@@ -8,13 +8,14 @@ use axum::extract::{Path, Request, State};
 use axum::http::StatusCode;
 use axum::response::Response;
 use kvatlas_fleet::{Scores, Stream};
+use kvatlas_prompt::Shortfall;
 use kvatlas_route::{Ask, Candidate, Ending, LeaseId, Profile, RouteError};
 use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::Shared;
 use super::error::{ApiError, Code};
-use super::score::{RawOptions, ScoreRequest, with_scores};
+use super::score::{Question, RawOptions, ScoreRequest, with_scores};
 
 #[derive(Serialize, ToSchema)]
 struct RouteAnswer<'a> {
@@ -34,6 +35,10 @@ struct RouteAnswer<'a> {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     #[schema(required = false)]
     unknown_workers: Vec<&'a str>,
+    /// `reason` and `message`, if only the start of a text was scored.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Object>)]
+    fallback: Option<&'a Shortfall>,
 }
 
 /// Choose a worker for a prompt, and book the load.
@@ -43,20 +48,19 @@ struct RouteAnswer<'a> {
     request_body(content((ScoreRequest = "application/json"), ("application/octet-stream"))),
     responses((status = 200, description = "The choice", body = RouteAnswer), ApiError))]
 pub(super) async fn route(State(shared): State<Arc<Shared>>, request: Request) -> Result<Response, ApiError> {
-    with_scores(&shared, request, |request, scores, began| decide(&shared, request, &scores, began)).await
+    with_scores(&shared, request, |question, scores| decide(&shared, question, &scores)).await
 }
 
-fn decide(
-    shared: &Shared,
-    request: &ScoreRequest,
-    scores: &Scores,
-    began: Instant,
-) -> Result<Vec<u8>, ApiError> {
+fn decide(shared: &Shared, question: Question, scores: &Scores) -> Result<Vec<u8>, ApiError> {
+    let Question { request, shortfall, unknown_tokens, began } = question;
     let wanted = request.wanted_workers();
     let is_wanted =
         |stream: &Stream, _: &Profile| wanted.as_ref().is_some_and(|it| it.contains(stream.worker()));
-    let ask =
-        Ask { admits: wanted.is_some().then_some(&is_wanted), explain: request.explains(), ..Ask::default() };
+    let ask = Ask {
+        admits: wanted.is_some().then_some(&is_wanted),
+        explain: request.explains(),
+        unscored_tokens: unknown_tokens,
+    };
     let decision = shared.registry.route(scores, ask, began).map_err(|error| match error {
         RouteError::NoCandidate if wanted.is_some() => {
             Code::UnknownWorker.with(format!("none of `workers` serves the model {:?}", scores.model))
@@ -73,6 +77,7 @@ fn decide(
         lease: decision.lease.to_string(),
         candidates: &decision.candidates[..decision.candidates.len().min(request.limit())],
         unknown_workers: request.unknown_workers(scores),
+        fallback: shortfall,
     };
     let mut json = Vec::with_capacity(256);
     serde_json::to_writer(&mut json, &answer).map_err(|error| Code::Internal.with(error))?;

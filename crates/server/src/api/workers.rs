@@ -19,6 +19,7 @@ use super::body::parse_object;
 use super::error::{ApiError, Code};
 use crate::WorkerSpec;
 use crate::registry::Refusal;
+use crate::reuse::Reuse;
 use crate::worker::{Origin, Slot, Worker};
 
 const MAX_SPEC_BYTES: usize = 64 << 10;
@@ -61,6 +62,8 @@ struct WorkerRow {
     /// `leases`, `other_requests` and `queued_tokens`.
     #[schema(value_type = Object)]
     load: Load,
+    /// Of the whole worker.
+    reuse: Reuse,
     /// Losses that made it forget its blocks.
     gaps: u64,
     unreadable_batches: u64,
@@ -106,6 +109,7 @@ fn rows(worker: &Worker, fleet: &Fleet) -> Vec<WorkerRow> {
         health: Health::Unheard.name(),
         health_error: view.health_error,
         load: Load::default(),
+        reuse: *worker.reuse.lock(),
         gaps: 0,
         unreadable_batches: 0,
         hashes: Hashes::default(),

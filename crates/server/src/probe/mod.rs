@@ -1,5 +1,6 @@
 //! Asking a worker that has a URL whether it is well, and how busy.
 
+mod identity;
 mod reading;
 
 use std::sync::Arc;
@@ -11,6 +12,7 @@ use reqwest::Client;
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 
+pub(crate) use self::identity::Identity;
 use self::reading::Reading;
 use crate::engine_api::{EngineApi, RequestError};
 use crate::spec::Engine;
@@ -20,6 +22,7 @@ use crate::worker::Worker;
 const IDLE_INTERVAL: Duration = Duration::from_secs(5);
 /// SGLang may answer a health check by generating a token.
 const HEALTH_INTERVAL: Duration = Duration::from_secs(2);
+const IDENTITY_INTERVAL: Duration = Duration::from_secs(60);
 /// For an engine that does not tell its load.
 const SEARCH_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -35,6 +38,7 @@ pub(crate) struct Probe {
     client: Client,
     pace: Pace,
     is_asleep: AtomicBool,
+    has_restarted: AtomicBool,
     check_now: Notify,
 }
 
@@ -46,7 +50,14 @@ enum LoadRoute {
 
 impl Probe {
     pub(crate) fn new(worker: Arc<Worker>, client: Client, pace: Pace) -> Self {
-        Self { worker, client, pace, is_asleep: AtomicBool::new(false), check_now: Notify::new() }
+        Self {
+            worker,
+            client,
+            pace,
+            is_asleep: false.into(),
+            has_restarted: false.into(),
+            check_now: Notify::new(),
+        }
     }
 
     pub(crate) async fn run(self) {
@@ -60,13 +71,14 @@ impl Probe {
             let engine = EngineApi { url, client: &self.client };
             tokio::select! {
                 () = amended => {}
-                () = Box::pin(self.follow_health(engine)) => {}
+                () = Box::pin(self.follow_health(engine, spec.engine)) => {}
                 () = Box::pin(self.follow_load(engine, spec.engine)) => {}
             }
         }
     }
 
-    async fn follow_health(&self, engine: EngineApi<'_>) {
+    async fn follow_health(&self, engine: EngineApi<'_>, kind: Option<Engine>) {
+        let mut identified = None::<Instant>;
         loop {
             let (contact, cause) = match engine.get("/health").await {
                 Err(error @ RequestError { status: None, .. }) if self.worker.contact() == Contact::Never => {
@@ -80,6 +92,15 @@ impl Probe {
                 }
                 _ => (Contact::Answering, None),
             };
+            // A worker that was away may have come back as another.
+            let was_away = self.worker.contact() != Contact::Answering
+                || self.has_restarted.swap(false, Ordering::Relaxed);
+            if contact == Contact::Answering
+                && (was_away || identified.is_none_or(|at| at.elapsed() > IDENTITY_INTERVAL))
+            {
+                self.worker.note_identity(Box::pin(Identity::ask(engine, kind)).await);
+                identified = Some(Instant::now());
+            }
             self.worker.note_contact(contact, cause);
             sleep(self.pace.load_interval.min(HEALTH_INTERVAL)).await;
             if contact == Contact::Answering {
@@ -126,7 +147,8 @@ impl Probe {
     }
 
     fn pass_on(&self, reading: &Reading, has_restarted: bool) {
-        if self.is_asleep.swap(reading.is_asleep, Ordering::Relaxed) != reading.is_asleep {
+        self.has_restarted.fetch_or(has_restarted, Ordering::Relaxed);
+        if self.is_asleep.swap(reading.is_asleep, Ordering::Relaxed) != reading.is_asleep || has_restarted {
             self.check_now.notify_one();
         }
         let (streams, router) = (self.worker.streams(), &self.worker.router);

@@ -1,6 +1,7 @@
 //! The answer's JSON. It is written by hand, since with many workers it costs more than the lookup.
 
 use kvatlas_fleet::{Hit, Score};
+use kvatlas_prompt::Shortfall;
 use utoipa::ToSchema;
 
 const ROW_BYTES: usize = 96;
@@ -12,6 +13,9 @@ pub(super) struct ScoreAnswer {
     scores: Vec<ScoreRow>,
     /// Those of `workers` that do not serve the model. Absent if there are none.
     unknown_workers: Option<Vec<String>>,
+    /// `reason` and `message`, if only the start of a text was scored.
+    #[schema(value_type = Option<Object>)]
+    fallback: Option<Shortfall>,
 }
 
 #[derive(ToSchema)]
@@ -35,7 +39,12 @@ struct Tiers {
     storage: usize,
 }
 
-pub(super) fn write(prompt_tokens: usize, rows: &[Score], unknown_workers: &[&str]) -> Vec<u8> {
+pub(super) fn write(
+    prompt_tokens: usize,
+    rows: &[Score],
+    unknown_workers: &[&str],
+    shortfall: Option<&Shortfall>,
+) -> Vec<u8> {
     let mut json = Json(Vec::with_capacity((rows.len() + 1) * ROW_BYTES));
     json.raw(r#"{"prompt_tokens":"#).number(prompt_tokens).raw(r#","scores":["#);
     for (at, row) in rows.iter().enumerate() {
@@ -53,7 +62,15 @@ pub(super) fn write(prompt_tokens: usize, rows: &[Score], unknown_workers: &[&st
     for (at, name) in unknown_workers.iter().enumerate() {
         json.raw(if at == 0 { r#"],"unknown_workers":["# } else { "," }).text(name);
     }
-    json.raw("]}");
+    json.raw("]");
+    if let Some(Shortfall { reason, message }) = shortfall {
+        json.raw(r#","fallback":{"reason":"#)
+            .text(reason.name())
+            .raw(r#","message":"#)
+            .text(message)
+            .raw("}");
+    }
+    json.raw("}");
     json.0
 }
 

@@ -2,21 +2,22 @@
 
 mod answer;
 mod request;
-mod token_json;
 
 use std::cell::RefCell;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use axum::body::Bytes;
 use axum::extract::{Request, State};
-use axum::http::{HeaderValue, Uri, header};
+use axum::http::{HeaderValue, header};
 use axum::response::Response;
-use kvatlas_fleet::{ModelError, Prompt, Scores};
+use kvatlas_fleet::{Prompt, Scores};
+use kvatlas_prompt::{Form, Reason, Shortfall, Tokenized};
 
 use self::answer::ScoreAnswer;
-use self::request::{MAX_JSON_BYTES, MAX_TOKENS};
 pub(super) use self::request::{RawOptions, ScoreRequest};
 use super::Shared;
+use super::body::{MAX_JSON_BYTES, MAX_TOKENS};
 use super::error::{ApiError, Code};
 
 /// After a longer prompt, the thread's buffer is given back.
@@ -34,7 +35,7 @@ thread_local! {
     request_body(content((ScoreRequest = "application/json"), ("application/octet-stream"))),
     responses((status = 200, description = "Best first, without the zeros", body = ScoreAnswer), ApiError))]
 pub(super) async fn score(State(shared): State<Arc<Shared>>, request: Request) -> Result<Response, ApiError> {
-    with_scores(&shared, request, |request, mut scores, began| {
+    with_scores(&shared, request, |Question { request, shortfall, began, .. }, mut scores| {
         shared.registry.record(&scores, None);
         if let Some(wanted) = request.wanted_workers() {
             scores.rows.retain(|row| wanted.contains(row.stream.worker()));
@@ -42,18 +43,27 @@ pub(super) async fn score(State(shared): State<Arc<Shared>>, request: Request) -
         scores.rows.truncate(request.limit());
         let (length, best) =
             (scores.prompt.tokens.len(), scores.rows.first().map_or(0, |row| row.hit.total()));
-        let json = answer::write(length, &scores.rows, &request.unknown_workers(&scores));
+        let json = answer::write(length, &scores.rows, &request.unknown_workers(&scores), shortfall);
         shared.metrics.count_score(began.elapsed(), length, best);
         Ok(json)
     })
     .await
 }
 
-/// Reads a request and scores its prompt. `write` is told when the work began, and gives the answer's JSON.
+pub(super) struct Question<'a> {
+    pub(super) request: &'a ScoreRequest,
+    /// Why only the start of the prompt was scored, and an estimate of the rest.
+    pub(super) shortfall: Option<&'a Shortfall>,
+    pub(super) unknown_tokens: usize,
+    /// When the work began, apart from tokenizing.
+    pub(super) began: Instant,
+}
+
+/// Reads a request and scores its prompt. `write` gives the answer's JSON.
 pub(super) async fn with_scores(
     shared: &Shared,
     request: Request,
-    write: impl FnOnce(&ScoreRequest, Scores, Instant) -> Result<Vec<u8>, ApiError>,
+    write: impl FnOnce(Question, Scores) -> Result<Vec<u8>, ApiError>,
 ) -> Result<Response, ApiError> {
     let (head, body) = request.into_parts();
     let is_raw = head.headers.get(header::CONTENT_TYPE).is_some_and(|kind| {
@@ -64,39 +74,64 @@ pub(super) async fn with_scores(
         return Err(Code::InvalidRequest.with("a query goes with a binary body; put its fields in the JSON"));
     }
     let body = shared.bodies.read(body, if is_raw { MAX_TOKENS * 4 } else { MAX_JSON_BYTES }).await?;
-    let json = TOKENS.with_borrow_mut(|tokens| {
-        let outcome = answer(shared, is_raw.then_some(&head.uri), &body, tokens, write);
-        if tokens.capacity() > KEPT_TOKENS {
-            *tokens = Vec::new();
-        }
-        outcome
-    })?;
+    let (began, mut ids) = (Instant::now(), TOKENS.take());
+    let request = if is_raw {
+        ScoreRequest::from_raw(&head.uri, &body, &mut ids)
+    } else {
+        ScoreRequest::from_json(&body, &mut ids)
+    }?;
+    let question = Question { request: &request, shortfall: None, unknown_tokens: 0, began };
+    let json = if let Some(form) = request.text_form()? {
+        let patience = shared.text.settings.timeout;
+        let Tokenized { ids, unknown_tokens, shortfall } =
+            Box::pin(tokenize_text(shared, &request, form, Bytes::from_owner(body), patience)).await?;
+        answer(
+            shared,
+            Question { shortfall: shortfall.as_ref(), unknown_tokens, began: Instant::now(), ..question },
+            &ids,
+            write,
+        )
+    } else {
+        answer(shared, question, &ids, write)
+    }?;
+    if ids.capacity() <= KEPT_TOKENS {
+        TOKENS.set(ids);
+    }
     let mut response = Response::new(json.into());
     response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
     Ok(response)
 }
 
+pub(super) async fn tokenize_text(
+    shared: &Shared,
+    request: &ScoreRequest,
+    form: Form,
+    body: Bytes,
+    patience: Duration,
+) -> Result<Tokenized, ApiError> {
+    let model = match shared.registry.fleet.base_model(&request.model) {
+        Err(_) if shared.text.settings.tokenizers.contains_key(&request.model) => request.model.clone(),
+        known => known.map_err(|error| ApiError::of_model(error, &shared.registry))?,
+    };
+    match shared.text.tokenize(&model, form, body, patience).await {
+        Tokenized { shortfall: Some(Shortfall { reason: Reason::Invalid, message }), .. } => {
+            Err(Code::InvalidRequest.with(message))
+        }
+        tokenized => Ok(tokenized),
+    }
+}
+
 fn answer(
     shared: &Shared,
-    raw: Option<&Uri>,
-    body: &[u8],
-    tokens: &mut Vec<u32>,
-    write: impl FnOnce(&ScoreRequest, Scores, Instant) -> Result<Vec<u8>, ApiError>,
+    question: Question,
+    tokens: &[u32],
+    write: impl FnOnce(Question, Scores) -> Result<Vec<u8>, ApiError>,
 ) -> Result<Vec<u8>, ApiError> {
-    let began = Instant::now();
-    let request = match raw {
-        Some(uri) => ScoreRequest::from_raw(uri, body, tokens)?,
-        None => ScoreRequest::from_json(body, tokens)?,
-    };
+    let request = question.request;
     let media = request.media(tokens.len())?;
     let (adapter, salt) = (request.lora_name.as_deref(), request.cache_salt.as_deref());
     // Engines treat an empty salt as none.
     let prompt = Prompt { tokens, adapter, salt: salt.filter(|salt| !salt.is_empty()), media: &media };
-    let scored = shared.registry.fleet.score(&request.model, prompt, |scores| write(&request, scores, began));
-    scored.map_err(|error| match error {
-        ModelError::Unknown(_) => {
-            shared.require_warm().err().unwrap_or_else(|| Code::UnknownModel.with(error))
-        }
-        _ => Code::InvalidRequest.with(error),
-    })?
+    let scored = shared.registry.fleet.score(&request.model, prompt, |scores| write(question, scores));
+    scored.map_err(|error| ApiError::of_model(error, &shared.registry))?
 }

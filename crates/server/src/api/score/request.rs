@@ -5,16 +5,16 @@ use std::collections::HashSet;
 use axum::extract::Query;
 use axum::http::Uri;
 use kvatlas_fleet::{MediaItem, Scores};
+use kvatlas_prompt::Form;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use utoipa::{IntoParams, ToSchema};
 
-use super::token_json;
-use crate::api::body::{bounded, parse_object};
+use crate::api::body::{MAX_TOKENS, bounded, parse_object};
 use crate::api::error::{ApiError, Code};
+use crate::token_json;
 
-pub(super) const MAX_TOKENS: usize = 1 << 21;
-/// Room for the longest ids, with white space between them.
-pub(super) const MAX_JSON_BYTES: usize = MAX_TOKENS * 16;
+const IDS_KEY: &[u8] = br#""token_ids""#;
 const MAX_MEDIA_HASH_BYTES: usize = 512;
 
 #[derive(Debug, Default, PartialEq, Deserialize, ToSchema)]
@@ -22,7 +22,25 @@ const MAX_MEDIA_HASH_BYTES: usize = 512;
 pub(in crate::api) struct ScoreRequest {
     /// A base model, or one of its adapters.
     pub(super) model: String,
-    token_ids: Vec<u32>,
+    /// One of this, `prompt` and `messages` is needed.
+    token_ids: Option<Vec<u32>>,
+    // The tokenizer's threads read these.
+    #[schema(value_type = Option<String>)]
+    prompt: Option<IgnoredAny>,
+    #[schema(value_type = Option<Vec<Object>>)]
+    messages: Option<IgnoredAny>,
+    #[schema(value_type = Option<Vec<Object>>)]
+    tools: Option<IgnoredAny>,
+    #[schema(value_type = Option<Value>)]
+    tool_choice: Option<IgnoredAny>,
+    #[schema(value_type = Option<Vec<Object>>)]
+    documents: Option<IgnoredAny>,
+    #[schema(value_type = Option<Object>)]
+    chat_template_kwargs: Option<IgnoredAny>,
+    reasoning_effort: Option<String>,
+    add_generation_prompt: Option<bool>,
+    continue_final_message: Option<bool>,
+    add_special_tokens: Option<bool>,
     pub(super) lora_name: Option<String>,
     pub(super) cache_salt: Option<String>,
     /// The prompt's images and other media.
@@ -64,14 +82,14 @@ pub(in crate::api) struct RawOptions {
 impl ScoreRequest {
     /// The ids go to `tokens`.
     pub(super) fn from_json(json: &[u8], tokens: &mut Vec<u32>) -> Result<Self, ApiError> {
-        let quick = token_json::extract(json, tokens, MAX_TOKENS);
+        let quick = token_json::extract(json, IDS_KEY, tokens, MAX_TOKENS);
         // Serde has the last word on whatever the quick path does not take, and words the error.
         let request = match quick.and_then(|rest| parse_object(&rest).ok()) {
             Some(request) => request,
             None if tokens.len() > MAX_TOKENS => Self::default(),
             None => {
                 let mut request: Self = parse_object(json)?;
-                *tokens = std::mem::take(&mut request.token_ids);
+                *tokens = request.token_ids.as_mut().map(std::mem::take).unwrap_or_default();
                 request
             }
         };
@@ -93,7 +111,26 @@ impl ScoreRequest {
         tokens.clear();
         tokens.extend(ids.iter().map(|&id| u32::from_le_bytes(id)));
         let workers = workers.map(|names| names.split_terminator(',').map(str::to_owned).collect());
-        Ok(Self { model, lora_name, cache_salt, workers, limit, explain, ..Self::default() })
+        Ok(Self {
+            token_ids: Some(Vec::new()),
+            model,
+            lora_name,
+            cache_salt,
+            workers,
+            limit,
+            explain,
+            ..Self::default()
+        })
+    }
+
+    /// `None` for ids.
+    pub(in crate::api) fn text_form(&self) -> Result<Option<Form>, ApiError> {
+        match (&self.token_ids, self.prompt, self.messages) {
+            (Some(_), None, None) => Ok(None),
+            (None, Some(_), None) => Ok(Some(Form::Text)),
+            (None, None, Some(_)) => Ok(Some(Form::Chat)),
+            _ => Err(Code::InvalidRequest.with("give exactly one of `token_ids`, `prompt` and `messages`")),
+        }
     }
 
     /// In the order of their offsets.
@@ -175,9 +212,9 @@ mod tests {
             let mut token_ids = vec![7];
             let quick = ScoreRequest::from_json(&json, &mut token_ids).ok();
             let plain = parse_object::<ScoreRequest>(&json).ok();
-            prop_assert_eq!(&quick.map(|request| ScoreRequest { token_ids, ..request }), &plain);
-            if plain.is_some() {
-                prop_assert!(token_json::extract(&json, &mut Vec::new(), MAX_TOKENS).is_some());
+            prop_assert_eq!(&quick.map(|request| ScoreRequest { token_ids: request.token_ids.as_ref().map(|_| token_ids), ..request }), &plain);
+            if plain.is_some_and(|request| request.token_ids.is_some()) {
+                prop_assert!(token_json::extract(&json, IDS_KEY, &mut Vec::new(), MAX_TOKENS).is_some());
             }
         }
     }

@@ -1,33 +1,32 @@
-//! The quick path for `token_ids`, which is nearly all of a request's bytes.
+//! The quick path for an array of ids, which is nearly all of a request's bytes.
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 
 /// After the vector path gives up, this many ids are read singly before it is tried again.
 const SINGLE_IDS: usize = 8;
-const KEY: &[u8] = b"\"token_ids\"";
 
 /// Parses the ids into `tokens`, and returns the body with that array emptied. Gives up on anything
 /// unusual, and soon after `limit` ids. The rest of the body is not checked.
-pub(super) fn extract(json: &[u8], tokens: &mut Vec<u32>, limit: usize) -> Option<Vec<u8>> {
+pub(crate) fn extract(json: &[u8], key: &[u8], tokens: &mut Vec<u32>, limit: usize) -> Option<Vec<u8>> {
     tokens.clear();
     #[cfg(target_arch = "x86_64")]
     let read_many = avx2::read_ids;
     #[cfg(not(target_arch = "x86_64"))]
     let read_many = |_, at, _: &mut _, _| at;
-    let start = find_array(json)?;
+    let start = find_array(json, key)?;
     Some([&json[..start], read_ids(json, start, tokens, limit, read_many)?].concat())
 }
 
-/// The position after the opening bracket of the outermost object's `token_ids`.
-fn find_array(json: &[u8]) -> Option<usize> {
+/// The position after the opening bracket of the outermost object's `key`, which has its quotes.
+fn find_array(json: &[u8], key: &[u8]) -> Option<usize> {
     let (mut at, mut depth) = (0, 0_usize);
     loop {
         match json.get(at)? {
             b'{' | b'[' => depth += 1,
             b'}' | b']' => depth = depth.checked_sub(1)?,
             b'"' => {
-                let value = json[at..].strip_prefix(KEY).and_then(|rest| skip_space(rest).strip_prefix(b":"));
+                let value = json[at..].strip_prefix(key).and_then(|rest| skip_space(rest).strip_prefix(b":"));
                 if let (1, Some(value)) = (depth, value) {
                     return Some(json.len() - skip_space(value).strip_prefix(b"[")?.len());
                 }

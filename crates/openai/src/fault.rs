@@ -1,0 +1,74 @@
+//! What can go wrong with a worker's answer.
+
+use serde_json::Value;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// The request never got there.
+    Unreachable,
+    /// The answer ended before it was finished.
+    Broken,
+    Stalled,
+    /// The worker is busy or shutting down.
+    Unavailable,
+    /// The engine failed on this request.
+    Failed,
+    Malformed,
+    /// The worker did not continue from the ids that it was given.
+    IgnoredIds,
+    /// The request is at fault, and would be on any worker.
+    Refused,
+}
+
+impl Fault {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Unreachable => "unreachable",
+            Self::Broken => "broken",
+            Self::Stalled => "stalled",
+            Self::Unavailable => "unavailable",
+            Self::Failed => "failed",
+            Self::Malformed => "malformed",
+            Self::IgnoredIds => "ignored_ids",
+            Self::Refused => "refused",
+        }
+    }
+
+    pub fn of_status(status: u16) -> Self {
+        match status {
+            429 | 502..=504 => Self::Unavailable,
+            500 | 505.. => Self::Failed,
+            _ => Self::Refused,
+        }
+    }
+
+    pub fn with(self, detail: impl ToString) -> Failure {
+        Failure { fault: self, detail: detail.to_string().chars().take(400).collect() }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Failure {
+    pub fault: Fault,
+    /// An engine's words may quote the prompt, so this is for the client and never for a log.
+    pub detail: String,
+}
+
+impl Failure {
+    /// Of an event's `error`, or of an event that is itself one.
+    pub(crate) fn of_error(error: &Value) -> Self {
+        let status = error["code"].as_u64().and_then(|code| code.try_into().ok());
+        status
+            .map_or(Fault::Failed, Fault::of_status)
+            .with(error["message"].as_str().or(error.as_str()).unwrap_or("an error"))
+    }
+
+    /// Some finish reasons are no finish.
+    pub(crate) fn check_finish(reason: &str) -> Result<(), Self> {
+        match reason {
+            "abort" => Err(Fault::Unavailable.with("the engine aborted the request")),
+            "error" => Err(Fault::Failed.with("the engine failed on the request")),
+            _ => Ok(()),
+        }
+    }
+}

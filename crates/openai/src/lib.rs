@@ -1,0 +1,18 @@
+//! OpenAI requests and streams: reading them, and continuing them elsewhere. No I/O.
+//!
+//! A [`Watcher`] passes a stream on as it is. A [`Seam`] rewrites one so that it can be continued on
+//! another worker; `docs/proxy.md` gives its rules.
+
+mod answer;
+mod fault;
+mod members;
+mod resumable;
+mod seam;
+mod sse;
+mod stop;
+
+pub use answer::{Flow, Usage, Watcher};
+pub use fault::{Failure, Fault};
+pub use members::{Endpoint, Members};
+pub use seam::{Decode, Seam};
+pub use sse::{Events, write_event};

@@ -1,0 +1,178 @@
+//! A model's files: from a folder, the Hugging Face cache, or the hub.
+
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use ureq::config::RedirectAuthHeaders;
+use ureq::tls::{RootCerts, TlsConfig};
+
+const MAX_FILE_BYTES: u64 = 256 << 20;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(300);
+
+pub(crate) enum Files {
+    Folder(PathBuf),
+    Hub(Repository),
+}
+
+impl Files {
+    /// A folder, or `OWNER/NAME` with perhaps `@REVISION`.
+    pub(crate) fn at(source: &str) -> Result<Self, String> {
+        if Path::new(source).is_dir() {
+            return Ok(Self::Folder(source.into()));
+        }
+        let (name, revision) = source.split_once('@').unwrap_or((source, "main"));
+        if name.split('/').count() > 2 || !name.split('/').chain([revision]).all(is_plain) {
+            return Err("it is neither a folder nor a Hugging Face name".into());
+        }
+        Ok(Self::Hub(Repository::new(name, revision)))
+    }
+
+    /// `None` if the model has no such file.
+    pub(crate) fn read(&mut self, file: &str) -> Result<Option<Vec<u8>>, String> {
+        let read = match self {
+            Self::Folder(folder) => read_if_there(&folder.join(file)).map_err(|error| error.to_string()),
+            Self::Hub(repository) => repository.read(file),
+        };
+        read.map_err(|cause| format!("cannot get {file}: {cause}"))
+    }
+}
+
+/// Safe as a part of a path and of a URL.
+fn is_plain(part: &str) -> bool {
+    !part.is_empty()
+        && !part.starts_with('.')
+        && part.bytes().all(|it| it.is_ascii_alphanumeric() || b"-_.".contains(&it))
+}
+
+fn read_if_there(path: &Path) -> io::Result<Option<Vec<u8>>> {
+    match path.metadata() {
+        Ok(it) if it.is_file() && it.len() <= MAX_FILE_BYTES => std::fs::read(path).map(Some),
+        Ok(_) => Err(io::Error::other(format!("it is not a file of at most {MAX_FILE_BYTES} bytes"))),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+fn is_on(name: &str) -> bool {
+    variable(name).is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()))
+}
+
+fn home() -> PathBuf {
+    let user_cache = || {
+        variable("XDG_CACHE_HOME")
+            .map_or(std::env::home_dir().unwrap_or_default().join(".cache"), PathBuf::from)
+    };
+    variable("HF_HOME").map_or_else(|| user_cache().join("huggingface"), PathBuf::from)
+}
+
+fn token() -> Option<String> {
+    let file = || {
+        std::fs::read_to_string(variable("HF_TOKEN_PATH").map_or(home().join("token"), PathBuf::from)).ok()
+    };
+    let token = variable("HF_TOKEN").or_else(|| variable("HUGGING_FACE_HUB_TOKEN")).or_else(file)?;
+    Some(token.trim().to_owned()).filter(|token| !token.is_empty() && !is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN"))
+}
+
+pub(crate) struct Repository {
+    name: String,
+    revision: String,
+    /// Laid out as `huggingface_hub` does it.
+    cache: PathBuf,
+    /// All files come from one. The cache's has precedence, since an engine that shares it uses that.
+    commit: Option<String>,
+}
+
+impl Repository {
+    fn new(name: &str, revision: &str) -> Self {
+        let caches = variable("HF_HUB_CACHE").or_else(|| variable("HUGGINGFACE_HUB_CACHE"));
+        let cache = caches
+            .map_or(home().join("hub"), PathBuf::from)
+            .join(format!("models--{}", name.replace('/', "--")));
+        let noted =
+            std::fs::read_to_string(cache.join("refs").join(revision)).unwrap_or_else(|_| revision.into());
+        Self { name: name.into(), revision: revision.into(), cache, commit: as_commit(noted.trim()) }
+    }
+
+    fn place(&self, kind: &str, file: &str) -> Option<PathBuf> {
+        Some(self.cache.join(kind).join(self.commit.as_ref()?).join(file))
+    }
+
+    fn read(&mut self, file: &str) -> Result<Option<Vec<u8>>, String> {
+        let cached = self.place("snapshots", file).and_then(|path| read_if_there(&path).ok()?);
+        if cached.is_some() || self.place(".no_exist", file).is_some_and(|mark| mark.exists()) {
+            return Ok(cached);
+        }
+        if is_on("HF_HUB_OFFLINE") || is_on("TRANSFORMERS_OFFLINE") {
+            return self
+                .commit
+                .as_ref()
+                .map(|_| None)
+                .ok_or("it is not cached, and HF_HUB_OFFLINE is set".into());
+        }
+        let content = self.download(file).map_err(|error| match error {
+            ureq::Error::StatusCode(status @ (401 | 403)) => {
+                format!("the hub answers {status}; the model is unknown there, or needs HF_TOKEN")
+            }
+            other => other.to_string(),
+        })?;
+        // A cache that cannot be written only costs another download at the next start.
+        self.keep(file, content.as_deref()).unwrap_or_default();
+        Ok(content)
+    }
+
+    fn download(&mut self, file: &str) -> Result<Option<Vec<u8>>, ureq::Error> {
+        let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
+        let revision = self.commit.as_ref().unwrap_or(&self.revision);
+        let agent = ureq::Agent::config_builder()
+            .timeout_connect(Some(CONNECT_TIMEOUT))
+            .timeout_global(Some(DOWNLOAD_TIMEOUT))
+            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
+            .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
+            .build()
+            .new_agent();
+        let mut request =
+            agent.get(format!("{}/{}/resolve/{revision}/{file}", endpoint.trim_end_matches('/'), self.name));
+        if let Some(token) = token() {
+            request = request.header("authorization", format!("Bearer {token}"));
+        }
+        let mut response = match request.call() {
+            Err(ureq::Error::StatusCode(404)) => return Ok(None),
+            response => response?,
+        };
+        let told = response.headers().get("x-repo-commit").and_then(|it| as_commit(it.to_str().ok()?));
+        self.commit = self.commit.take().or(told);
+        response.body_mut().with_config().limit(MAX_FILE_BYTES).read_to_vec().map(Some)
+    }
+
+    fn keep(&self, file: &str, content: Option<&[u8]>) -> io::Result<()> {
+        let kind = if content.is_some() { "snapshots" } else { ".no_exist" };
+        let Some((path, commit)) = self.place(kind, file).zip(self.commit.as_ref()) else { return Ok(()) };
+        write_new(&path, content.unwrap_or_default())?;
+        if *commit == self.revision {
+            Ok(())
+        } else {
+            write_new(&self.cache.join("refs").join(&self.revision), commit.as_bytes())
+        }
+    }
+}
+
+fn as_commit(text: &str) -> Option<String> {
+    (text.len() == 40 && text.bytes().all(|byte| byte.is_ascii_hexdigit())).then(|| text.into())
+}
+
+/// Whole or not at all, and never over what another program has put there.
+fn write_new(path: &Path, content: &[u8]) -> io::Result<()> {
+    let folder = path.parent().unwrap_or(path);
+    std::fs::create_dir_all(folder)?;
+    let mut draft =
+        tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o666)).tempfile_in(folder)?;
+    draft.write_all(content)?;
+    Ok(draft.persist_noclobber(path).map(drop)?)
+}

@@ -1,0 +1,21 @@
+//! Text and chats to the token ids that an engine will see. `docs/text.md` states the rules.
+//!
+//! A [`Library`] loads each model's tokenizer and chat template, and works on threads of its own.
+//! It never guesses: where it cannot be sure of an id, it stops and gives a [`Shortfall`].
+
+mod content_format;
+mod conversation;
+mod hub;
+mod library;
+mod model;
+mod python_json;
+mod rebuild;
+mod request;
+mod shortfall;
+mod template;
+mod tokenizer;
+
+pub use library::{Job, Library, Tokenized};
+pub use model::Model;
+pub use request::{Dialect, Form};
+pub use shortfall::{Reason, Shortfall};

@@ -1,0 +1,180 @@
+//! A tokenizer that remembers the pieces of texts.
+//!
+//! `tokenizers` first finds the added tokens in a text, and then treats each stretch between them
+//! by itself. So a text may be cut before such a token, unless the match looks at what precedes
+//! it. Each piece then gives the ids that it gives in place.
+
+use std::sync::Arc;
+
+use aho_corasick::{AhoCorasick, MatchKind};
+use hashbrown::HashMap;
+use parking_lot::Mutex;
+use tokenizers::AddedToken;
+
+use crate::{Reason, Shortfall};
+
+/// `tokenizers` takes about a hundred times a piece's size in memory.
+const MAX_PIECE_BYTES: usize = 2 << 20;
+/// Each of the cache's two generations.
+const GENERATION_BYTES: usize = 32 << 20;
+const ENTRY_OVERHEAD_BYTES: usize = 96;
+
+pub(crate) struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    /// Those that are found before any normalising, and the finder for them.
+    added: Vec<AddedToken>,
+    finder: AhoCorasick,
+    /// What `add_special_tokens` puts before and after a text.
+    pub(crate) wrapping: (Vec<u32>, Vec<u32>),
+    cache: Mutex<Cache>,
+}
+
+/// What is used again moves to `recent`. When that is full, the rest is dropped.
+#[derive(Default)]
+struct Cache {
+    recent: HashMap<Box<str>, Arc<[u32]>>,
+    recent_bytes: usize,
+    older: HashMap<Box<str>, Arc<[u32]>>,
+}
+
+impl Cache {
+    fn get(&mut self, piece: &str) -> Option<Arc<[u32]>> {
+        self.recent.get(piece).cloned().or_else(|| {
+            let (piece, ids) = self.older.remove_entry(piece)?;
+            self.put(piece, ids.clone());
+            Some(ids)
+        })
+    }
+
+    fn put(&mut self, piece: Box<str>, ids: Arc<[u32]>) {
+        let bytes = piece.len() + size_of_val(&*ids) + ENTRY_OVERHEAD_BYTES;
+        if self.recent_bytes + bytes > GENERATION_BYTES {
+            (self.older, self.recent_bytes) = (std::mem::take(&mut self.recent), 0);
+        }
+        self.recent_bytes += bytes;
+        self.recent.insert(piece, ids);
+    }
+}
+
+impl Tokenizer {
+    pub(crate) fn new(mut inner: tokenizers::Tokenizer) -> tokenizers::Result<Self> {
+        inner.with_truncation(None)?.with_padding(None);
+        let added: Vec<_> = inner
+            .get_added_tokens_decoder()
+            .into_values()
+            .filter(|it| !it.normalized && !it.content.is_empty())
+            .collect();
+        let finder = AhoCorasick::builder()
+            .match_kind(MatchKind::LeftmostLongest)
+            .build(added.iter().map(|it| &it.content))?;
+        let probe = inner.encode("a", true)?;
+        let (ids, is_wrapping) = (probe.get_ids(), probe.get_special_tokens_mask());
+        let before = is_wrapping.iter().take_while(|&&is| is == 1).count();
+        let after = is_wrapping[before..].iter().rev().take_while(|&&is| is == 1).count();
+        let wrapping = (ids[..before].to_vec(), ids[ids.len() - after..].to_vec());
+        Ok(Self { inner, added, finder, wrapping, cache: Mutex::default() })
+    }
+
+    pub(crate) fn pieces<'a>(&'a self, text: &'a str) -> impl Iterator<Item = &'a str> {
+        let mut whole_word_end = None;
+        let cuts = self.finder.find_iter(text).filter_map(move |found| {
+            let token = &self.added[found.pattern()];
+            // A token that must be a whole word looks at its neighbours, and one before may strip white space.
+            let is_looked_at =
+                whole_word_end == Some(found.start()) || token.content.starts_with(char::is_whitespace);
+            whole_word_end = token.single_word.then_some(found.end());
+            (!token.lstrip && !token.single_word && !is_looked_at).then_some(found.start())
+        });
+        let pieces =
+            cuts.chain([text.len()]).scan(0, |start, end| Some(&text[std::mem::replace(start, end)..end]));
+        pieces.filter(|piece| !piece.is_empty())
+    }
+
+    pub(crate) fn encode(&self, piece: &str) -> Result<Arc<[u32]>, Shortfall> {
+        if piece.len() > MAX_PIECE_BYTES {
+            return Err(
+                Reason::TooLong.with(format!("one message or text is longer than {MAX_PIECE_BYTES} bytes"))
+            );
+        }
+        if let Some(ids) = self.cache.lock().get(piece) {
+            return Ok(ids);
+        }
+        let encoding =
+            self.inner.encode_fast(piece, false).map_err(|error| Reason::Unsupported.with(error))?;
+        let ids = Arc::<[u32]>::from(encoding.get_ids());
+        self.cache.lock().put(piece.into(), ids.clone());
+        Ok(ids)
+    }
+
+    pub(crate) fn decode(&self, ids: &[u32], skips_special: bool) -> Option<String> {
+        self.inner.decode(ids, skips_special).ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+    use serde_json::json;
+
+    use super::*;
+
+    /// White space and a text's start matter to it, as they do to SentencePiece models.
+    fn with_added(flags: &[[bool; 4]]) -> tokenizers::Tokenizer {
+        let vocab: serde_json::Value = "?▁ab<>\n".chars().map(String::from).zip(0..).collect();
+        let file = json!({
+            "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": false},
+            "model": {"type": "BPE", "unk_token": "?", "vocab": vocab, "merges": []},
+        });
+        let mut tokenizer: tokenizers::Tokenizer = file.to_string().parse().unwrap();
+        for (content, &[lstrip, rstrip, single_word, normalized]) in
+            ["<a>", "<a>b", "ab", "\n\n", "><"].iter().zip(flags)
+        {
+            // `tokenizers` panics if two tokens strip the same white space.
+            let lstrip = lstrip && !content.trim().is_empty();
+            let token = AddedToken {
+                content: content.to_string(),
+                lstrip,
+                rstrip,
+                single_word,
+                normalized,
+                special: true,
+            };
+            tokenizer.add_special_tokens([token]).unwrap();
+        }
+        tokenizer
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 3000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn the_pieces_give_the_ids_of_the_whole(
+            flags in prop::collection::vec(prop::array::uniform4(prop::bool::weighted(0.25)), 5),
+            text in "(<a>|ab|\n\n|[ab<> \n]){0,16}",
+        ) {
+            let tokenizer = Tokenizer::new(with_added(&flags)).unwrap();
+            let ids: Vec<_> = tokenizer.pieces(&text).flat_map(|piece| tokenizer.encode(piece).unwrap().to_vec()).collect();
+            let whole = tokenizer.inner.encode(&*text, false).unwrap();
+            prop_assert_eq!(ids, whole.get_ids());
+        }
+    }
+
+    #[test]
+    fn a_text_is_cut_before_each_plain_added_token() {
+        let tokenizer = Tokenizer::new(with_added(&[[false; 4]])).unwrap();
+        assert_eq!(tokenizer.pieces("b<a>a <a>").collect::<Vec<_>>(), ["b", "<a>a ", "<a>"]);
+    }
+
+    #[test]
+    fn the_cache_keeps_what_is_used_and_is_bounded() {
+        let (mut cache, ids) = (Cache::default(), Arc::<[u32]>::from(vec![0; GENERATION_BYTES / 40]));
+        for number in 0..100 {
+            cache.put(number.to_string().into(), ids.clone());
+            assert!(cache.get("0").is_some() && cache.recent.len() + cache.older.len() <= 20);
+        }
+        assert!(cache.get("1").is_none());
+    }
+}

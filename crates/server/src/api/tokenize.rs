@@ -1,0 +1,45 @@
+//! `POST /v1/tokenize`.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Json;
+use axum::body::{Body, Bytes};
+use axum::extract::State;
+use kvatlas_prompt::Shortfall;
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use super::Shared;
+use super::body::{MAX_JSON_BYTES, parse_object};
+use super::error::{ApiError, Code};
+use super::score::{ScoreRequest, tokenize_text};
+
+/// Long enough for a first request to download the tokenizer.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct TokenizeAnswer {
+    token_ids: Vec<u32>,
+    /// `reason` and `message`, if the ids are only the start of the prompt.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Object>)]
+    fallback: Option<Shortfall>,
+}
+
+/// The ids that a text or chat is scored as.
+///
+/// The body is that of `/v1/score`, with `prompt` or `messages`.
+#[utoipa::path(post, path = "/v1/tokenize", request_body = ScoreRequest,
+    responses((status = 200, description = "The ids", body = TokenizeAnswer), ApiError))]
+pub(super) async fn tokenize(
+    State(shared): State<Arc<Shared>>,
+    body: Body,
+) -> Result<Json<TokenizeAnswer>, ApiError> {
+    let body = Bytes::from_owner(shared.bodies.read(body, MAX_JSON_BYTES).await?);
+    let request: ScoreRequest = parse_object(&body)?;
+    let form =
+        request.text_form()?.ok_or_else(|| Code::InvalidRequest.with("give `prompt` or `messages`"))?;
+    let tokenized = tokenize_text(&shared, &request, form, body, PATIENCE).await?;
+    Ok(Json(TokenizeAnswer { token_ids: tokenized.ids, fallback: tokenized.shortfall }))
+}

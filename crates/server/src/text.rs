@@ -1,0 +1,91 @@
+//! Prompts that come as text: whose tokenizer to use, and for how long.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use kvatlas_prompt::{Dialect, Form, Job, Library, Model, Reason, Shortfall, Tokenized};
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use tokio::time::Instant;
+
+use crate::api::metrics::{Counters, Page};
+use crate::registry::Registry;
+use crate::spec::Engine;
+
+pub struct TextSettings {
+    /// By model: a folder, or a Hugging Face name.
+    pub tokenizers: BTreeMap<String, String>,
+    pub timeout: Duration,
+}
+
+pub(crate) struct Text {
+    pub(crate) settings: TextSettings,
+    registry: Arc<Registry>,
+    library: Library,
+    seconds: Histogram,
+    fallbacks: Counters,
+}
+
+impl Text {
+    pub(crate) fn new(
+        settings: TextSettings,
+        threads: usize,
+        registry: Arc<Registry>,
+        page: &mut Page,
+    ) -> Self {
+        let seconds = Histogram::new(exponential_buckets(64e-6, 4.0, 9));
+        page.register(
+            "tokenize_seconds",
+            "Time to turn a text or chat into ids, with the wait",
+            seconds.clone(),
+        );
+        let fallbacks =
+            Counters::register(page, "tokenize_fallbacks", "Prompts whose ids are not all known", "reason");
+        Self { settings, registry, library: Library::new(threads), seconds, fallbacks }
+    }
+
+    /// `model` is a base model.
+    pub(crate) async fn tokenize(
+        &self,
+        model: &str,
+        form: Form,
+        body: Bytes,
+        patience: Duration,
+    ) -> Tokenized {
+        let began = Instant::now();
+        let tokenized = match self.sources(model) {
+            Ok((sources, dialect)) => {
+                self.library.tokenize(&sources, Job { body, form, dialect }, began + patience).await
+            }
+            Err(shortfall) => Tokenized::nothing(body.len(), shortfall),
+        };
+        self.seconds.observe(began.elapsed().as_secs_f64());
+        if let Some(shortfall) = &tokenized.shortfall {
+            self.fallbacks.count(shortfall.reason.name());
+        }
+        tokenized
+    }
+
+    pub(crate) async fn model(&self, model: &str, patience: Duration) -> Option<Arc<Model>> {
+        self.library.model(&self.sources(model).ok()?.0, Instant::now() + patience).await.ok()
+    }
+
+    fn sources(&self, model: &str) -> Result<(Vec<String>, Dialect), Shortfall> {
+        let identity = self.registry.identity_of(model);
+        let is_sglang = identity.as_ref().is_some_and(|it| it.engine == Some(Engine::Sglang));
+        let sources = match (self.settings.tokenizers.get(model), identity) {
+            (Some(source), _) => vec![source.clone()],
+            (None, Some(identity)) => {
+                identity.root.iter().filter(|root| *root != model).cloned().chain([model.into()]).collect()
+            }
+            // Anyone who can reach the event port can name a model, which must not make us download it.
+            (None, None) => {
+                return Err(
+                    Reason::NoTokenizer.with("only a topic names this model; give --tokenizer MODEL=SOURCE")
+                );
+            }
+        };
+        Ok((sources, if is_sglang { Dialect::Sglang } else { Dialect::Vllm }))
+    }
+}

@@ -1,0 +1,191 @@
+//! Our token ids beside those of `transformers` and of a real vLLM, and the proxy before the official client.
+
+use std::collections::HashMap;
+use std::ops::ControlFlow;
+use std::path::Path;
+use std::process::Command;
+use std::sync::Once;
+
+use kvatlas_openai::{Endpoint, Seam};
+use kvatlas_prompt::{Dialect, Form, Model, Shortfall};
+use serde_json::{Value, json};
+
+use crate::FIXTURES;
+use crate::llm::{Mishap, REPLY, tokenizer};
+use crate::proxied::{Heard, Proxied};
+
+const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
+const SMOL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+fn python(script: &str, arguments: &[&str]) -> Vec<Value> {
+    static INSTALL: Once = Once::new();
+    INSTALL.call_once(|| {
+        assert!(Command::new("make").args(["-sC", ROOT, "python"]).status().unwrap().success())
+    });
+    let mut command = Command::new(format!("{ROOT}/target/python/bin/python"));
+    let output = command
+        .arg(format!("{ROOT}/tests/python/{script}"))
+        .args(arguments)
+        .env("NO_PROXY", "127.0.0.1")
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    serde_json::Deserializer::from_slice(&output.stdout).into_iter().map(Result::unwrap).collect()
+}
+
+fn ids(model: &Model, request: &Value, dialect: Dialect) -> Result<Vec<u32>, Shortfall> {
+    let (form, mut all) = (if request["messages"].is_null() { Form::Text } else { Form::Chat }, Vec::new());
+    model.tokenize(request.to_string().as_bytes(), (form, dialect), |ids, _| {
+        all.extend(ids);
+        ControlFlow::Continue(())
+    })?;
+    Ok(all)
+}
+
+fn text(template: &str, request: &Value, dialect: Dialect) -> Result<String, Shortfall> {
+    let folder = tokenizer::folder_with(template);
+    std::fs::write(
+        folder.path().join("special_tokens_map.json"),
+        r#"{"bos_token":"<B>","eos_token":{"content":"<E>"}}"#,
+    )
+    .unwrap();
+    let model = Model::load(folder.path().to_str().unwrap()).unwrap();
+    Ok(model.decode(&ids(&model, request, dialect)?, false).unwrap())
+}
+
+/// In the form of Llama 2's files, with little more than bytes.
+fn llama_folder(legacy: bool) -> tempfile::TempDir {
+    let (specials, folder) = (["<unk>", "<s>", "</s>"], tempfile::tempdir().unwrap());
+    let words = specials.into_iter().chain(["▁", "H", "▁H"]).map(String::from);
+    let vocab: Value = words.chain((0..256).map(|byte| format!("<0x{byte:02X}>"))).zip(0..).collect();
+    let added: Vec<_> = (0..).zip(specials).map(|(id, content)| tokenizer::special(id, content)).collect();
+    let normalizers = json!([{"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]);
+    let model =
+        json!({"type": "BPE", "byte_fallback": true, "fuse_unk": true, "vocab": vocab, "merges": ["▁ H"]});
+    for (name, content) in [
+        (
+            "tokenizer",
+            json!({"added_tokens": added, "normalizer": {"type": "Sequence", "normalizers": normalizers}, "model": model}),
+        ),
+        ("tokenizer_config", json!({"tokenizer_class": "LlamaTokenizer", "legacy": legacy})),
+        ("config", json!({"model_type": "llama"})),
+    ] {
+        std::fs::write(folder.path().join(format!("{name}.json")), content.to_string()).unwrap();
+    }
+    folder
+}
+
+fn sample(name: &str) -> Value {
+    serde_json::from_slice(
+        &std::fs::read(format!("{FIXTURES}/samples/vllm-0.32.0-server/{name}.json")).unwrap(),
+    )
+    .unwrap()
+}
+
+#[test]
+fn byte_level_sentencepiece_and_wordpiece_tokenizers_agree_with_transformers() {
+    let folders = [false, true].map(llama_folder);
+    let [new, legacy] = folders.each_ref().map(|it| it.path().to_str().unwrap());
+    let sources = [new, legacy, SMOL, "FacebookAI/roberta-base", "google-bert/bert-base-uncased"];
+    let models = HashMap::from(sources.map(|source| (source, Model::load(source).unwrap())));
+    let cases = python("oracle.py", &[&["tokenizers"], &sources[..]].concat());
+    assert_eq!(cases.len(), 754);
+    for case in cases {
+        let ours = ids(&models[case["source"].as_str().unwrap()], &case["request"], Dialect::Vllm);
+        assert_eq!(json!(ours.unwrap()), case["ids"], "{case}");
+    }
+}
+
+#[test]
+fn published_templates_render_as_in_transformers_and_take_the_content_that_vllm_gives_them() {
+    let (cases, formats) = (python("oracle.py", &["templates"]), sample("content-formats"));
+    assert!(
+        cases.len() > 700
+            && cases.iter().filter(|it| it["text"].as_str().unwrap().contains("Tell it")).count() > 100
+    );
+    let mut wrong = Vec::new();
+    for case in &cases {
+        let path = Path::new(case["source"].as_str().unwrap());
+        let (name, template) =
+            (path.file_stem().unwrap().to_str().unwrap(), std::fs::read_to_string(path).unwrap());
+        // This dialect leaves such plain requests as they are.
+        match text(&template, &case["request"], Dialect::Sglang) {
+            Ok(ours) if ours == case["text"] => {}
+            Ok(ours) => {
+                let pairs =
+                    ours.chars().zip(case["text"].as_str().unwrap().chars()).skip_while(|(a, b)| a == b);
+                wrong.push(format!("{name}: {:?}", pairs.take(40).unzip::<_, _, String, String>()));
+            }
+            Err(shortfall) => wrong.push(format!("{name}: {}", shortfall.message)),
+        }
+        let probe = format!("{{{{ messages[0].content is string }}}}{{% if false %}}{template}{{% endif %}}");
+        let is_string = text(&probe, &json!({"messages": [{"role": "user", "content": "x"}]}), Dialect::Vllm);
+        if is_string != Ok(if formats[name] == "string" { "True" } else { "False" }.into()) {
+            wrong.push(format!("{name}: vLLM takes it as {}, but {is_string:?}", formats[name]));
+        }
+    }
+    wrong.dedup();
+    assert!(wrong.is_empty(), "{}", wrong.join("\n"));
+}
+
+#[test]
+fn a_real_vllms_ids_are_ours() {
+    let (model, mut checked) = (Model::load(SMOL).unwrap(), 0);
+    for (name, pointer) in [("chat-token-ids", "/prompt_token_ids"), ("tokenize", "/response/tokens")] {
+        for case in sample(name).as_array().unwrap() {
+            assert_eq!(
+                &json!(ids(&model, &case["request"], Dialect::Vllm).unwrap()),
+                case.pointer(pointer).unwrap(),
+                "{case}"
+            );
+            checked += 1;
+        }
+    }
+    for case in sample("conversations").as_array().unwrap() {
+        let theirs: Vec<u32> = serde_json::from_value(case["prompt_token_ids"].clone()).unwrap();
+        let ours = text(case["chat_template"].as_str().unwrap(), &case["request"], Dialect::Vllm).unwrap();
+        assert_eq!(ours.replace("<B>", "<|im_start|>"), model.decode(&theirs, false).unwrap());
+        checked += 1;
+    }
+    assert_eq!(checked, 72);
+}
+
+#[test]
+fn the_openai_client_gets_whole_answers_or_an_error() {
+    let fleet = Proxied::start(2, &["--resume=tokens"]);
+    fleet.plan(&[
+        Mishap::Cut(4),
+        Mishap::Cut(7),
+        Mishap::Cut(99),
+        Mishap::CutInside(6),
+        Mishap::Cut(99),
+        Mishap::Status(503),
+    ]);
+    assert_eq!(
+        python("client.py", &[&fleet.url]),
+        [json!(["error: worker_failed", REPLY, REPLY, REPLY, REPLY, "m"])]
+    );
+}
+
+#[test]
+fn a_real_vllms_streams_pass_a_seam_and_can_be_continued_from_their_ids() {
+    for (name, endpoint, prompt_tokens) in
+        [("chat", Endpoint::Chat, 39), ("completion", Endpoint::Completions, 4)]
+    {
+        let stream =
+            std::fs::read_to_string(format!("{FIXTURES}/samples/vllm-0.32.0-server/stream-{name}.sse"))
+                .unwrap();
+        let request = r#"{"messages":[],"prompt":"","stream":true,"return_token_ids":true,"stream_options":{"include_usage":true}}"#;
+        let (mut seam, mut out) =
+            (Seam::new(endpoint, &serde_json::from_str(request).unwrap(), true).unwrap(), Vec::new());
+        for event in stream.split_inclusive("\n\n") {
+            seam.take(event.as_bytes(), &mut out).unwrap();
+        }
+        let (ours, theirs) = (Heard::of(str::from_utf8(&out).unwrap()), Heard::of(&stream));
+        assert_eq!(
+            (ours.text, ours.token_ids, ours.endings),
+            (theirs.text, theirs.token_ids, theirs.endings)
+        );
+        assert_eq!(seam.longer_prompt().unwrap().len(), prompt_tokens + 4);
+    }
+}

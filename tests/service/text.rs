@@ -1,0 +1,137 @@
+//! `prompt` and `messages` in the API, and where tokenizers come from.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::sync::mpsc::{Receiver, channel};
+
+use serde_json::{Value, json};
+
+use crate::engine::Engine;
+use crate::llm::tokenizer::{self, ids_of, prompt_of};
+use crate::process::{Kvatlas, command};
+use crate::proxied::{Proxied, chat};
+
+const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+
+/// A hub with the simulated model, which tells the head of each request.
+fn hub() -> (String, Receiver<String>) {
+    let (listener, (sender, heads), folder) =
+        (TcpListener::bind("127.0.0.1:0").unwrap(), channel(), tokenizer::folder());
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    std::thread::spawn(move || {
+        for mut socket in listener.incoming().flatten() {
+            let head: String = BufReader::new(&socket)
+                .lines()
+                .map_while(Result::ok)
+                .take_while(|it| !it.is_empty())
+                .collect();
+            let file = std::fs::read(
+                folder.path().join(head.split(' ').nth(1).unwrap().rsplit('/').next().unwrap()),
+            );
+            sender.send(head).ok();
+            let status = if file.is_ok() { 200 } else { 404 };
+            let head = format!("HTTP/1.1 {status} X\r\nx-repo-commit: {COMMIT}\r\nconnection: close\r\n\r\n");
+            socket.write_all(&[head.into_bytes(), file.unwrap_or_default()].concat()).ok();
+        }
+    });
+    (url, heads)
+}
+
+#[test]
+fn a_chat_scores_as_its_ids_do_and_media_leave_the_part_before_them() {
+    let fleet = Proxied::start(2, &[]);
+    let mut request = chat(
+        json!({"messages": [{"role": "system", "content": "x".repeat(100)}, {"role": "user", "content": "y".repeat(100)}]}),
+    );
+    let ids = prompt_of(&request);
+    fleet.servers[1].engine.lock().unwrap().serve(&ids);
+    fleet.service.expect(&ids, &[("w1", 224)]);
+    let call = |path, request: &Value| fleet.service.call("POST", path, request).1;
+    assert_eq!(call("/v1/tokenize", &request), json!({"token_ids": ids}));
+    assert_eq!(call("/v1/score", &request), call("/v1/score", &json!({"model": "m", "token_ids": ids})));
+    assert_eq!(call("/v1/tokenize", &json!({"model": "m", "prompt": "é"}))["token_ids"], json!(ids_of("é")));
+
+    request["messages"][1]["content"] =
+        json!([{"type": "text", "text": "y"}, {"type": "image_url", "image_url": {"url": "data:,"}}]);
+    let answer = call("/v1/route", &request);
+    assert_eq!(
+        (&answer["worker"], &answer["cached_tokens"], &answer["fallback"]["reason"]),
+        (&json!("w1"), &json!(96), &json!("media"))
+    );
+    assert_eq!(fleet.post(&request).send().unwrap().headers()["x-kvatlas-fallback"], "media");
+    fleet.expect_metric("tokenize_fallbacks_total{reason=\"media\"} 2");
+    for (fields, words) in [
+        (json!({"prompt": "x"}), "exactly one"),
+        (json!({"messages": [{}]}), "messages[0]"),
+        (json!({"tools": [{}]}), "`tools`"),
+    ] {
+        let (status, answer) = fleet.service.call("POST", "/v1/score", chat(fields));
+        assert!(status == 400 && answer["error"]["message"].as_str().unwrap().contains(words), "{answer}");
+    }
+}
+
+#[test]
+fn a_stalled_tokenizer_holds_up_neither_ids_nor_routing() {
+    let slow = tokenizer::folder_with(
+        "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}",
+    );
+    let service = Kvatlas::start(&[
+        &format!("--tokenizer=m={}", slow.path().display()),
+        "--tokenize-timeout=5ms",
+        "--threads=1",
+    ]);
+    let _engine = service.join("a");
+    service.call("POST", "/v1/tokenize", json!({"model": "m", "prompt": ""}));
+    let mut reasons: Vec<_> =
+        (0..300).map(|_| service.call("POST", "/v1/route", chat(json!({}))).1).collect();
+    assert!(reasons.iter().all(|answer| answer["worker"] == "a"));
+    reasons = reasons.into_iter().map(|mut answer| answer["fallback"]["reason"].take()).collect();
+    assert!(
+        reasons[0] == "deadline" && reasons.iter().all(|it| it == "deadline" || it == "overloaded"),
+        "{reasons:?}"
+    );
+    assert_eq!(
+        service.call("POST", "/v1/score", json!({"model": "m", "token_ids": [1]})).1,
+        json!({"prompt_tokens": 1, "scores": []})
+    );
+}
+
+#[test]
+fn a_tokenizer_is_fetched_by_the_models_name_once_and_never_for_a_topic() {
+    let ((endpoint, heads), home) = (hub(), tempfile::tempdir().unwrap());
+    let start = |offline: &str| {
+        let mut serve = command(&["serve", "--listen=127.0.0.1:0", "--events-listen=tcp://127.0.0.1:0"]);
+        serve
+            .env("HF_ENDPOINT", &endpoint)
+            .env("HF_HOME", home.path())
+            .env("HF_TOKEN", "t0ken")
+            .env("HF_HUB_OFFLINE", offline);
+        let service = Kvatlas::spawn(&mut serve);
+        service.register("a", json!({"model": "org/m", "events": "ipc:///nowhere"}));
+        service
+    };
+    let tokenize =
+        |service: &Kvatlas, model| service.call("POST", "/v1/tokenize", chat(json!({"model": model}))).1;
+    let (expected, service) = (json!({"token_ids": prompt_of(&chat(json!({})))}), start("1"));
+    assert!(tokenize(&service, "org/m")["fallback"]["message"].as_str().unwrap().contains("HF_HUB_OFFLINE"));
+    assert_eq!(service.call("GET", "/readyz", "").0, 200);
+
+    let service = start("");
+    let mut engine =
+        Engine::dial(service.logged("listening for engines")["endpoint"].as_str().unwrap(), "kv@b@m");
+    engine.serve(&crate::engine::prompt(0, 1));
+    service.expect(&crate::engine::prompt(0, 1), &[("b", 16)]);
+    assert!(tokenize(&service, "m")["fallback"]["reason"] == "no_tokenizer" && heads.try_recv().is_err());
+
+    assert_eq!(tokenize(&service, "org/m"), expected);
+    let asked: Vec<_> = heads.try_iter().collect();
+    assert!(
+        asked[0].starts_with("GET /org/m/resolve/main/")
+            && asked[1].contains(COMMIT)
+            && asked[1].contains("Bearer t0ken"),
+        "{asked:?}"
+    );
+    assert!(home.path().join(format!("hub/models--org--m/snapshots/{COMMIT}/tokenizer.json")).exists());
+    assert!(tokenize(&start(""), "org/m") == expected && heads.try_recv().is_err());
+    assert!(!service.log().contains("t0ken"));
+}
