@@ -27,7 +27,11 @@ impl Routes {
             for mut socket in listener.incoming().flatten() {
                 let lines = BufReader::new(&socket).lines().map_while(Result::ok);
                 let head: String = lines.take_while(|line| !line.is_empty()).collect();
-                let answer = answers.lock().unwrap().get(head.split(' ').nth(1).unwrap_or_default()).cloned();
+                let read = |it: &mut Value| {
+                    if head.starts_with("POST") { std::mem::replace(it, json!([])) } else { it.clone() }
+                };
+                let answer =
+                    answers.lock().unwrap().get_mut(head.split(' ').nth(1).unwrap_or_default()).map(read);
                 let status = if answer.is_some() { "200 OK" } else { "404 Not Found" };
                 let answer = answer.unwrap_or_default();
                 let body = answer.as_str().map_or(answer.to_string(), str::to_owned);
@@ -35,6 +39,12 @@ impl Routes {
             }
         });
         this
+    }
+
+    /// Waits until a POST has taken it.
+    pub(crate) fn drain_once(&self, route: &'static str, answer: Value) {
+        self.set(route, answer);
+        eventually(|| self.answers.lock().unwrap()[route].clone(), json!([]));
     }
 
     pub(crate) fn set(&self, route: &'static str, answer: Value) {

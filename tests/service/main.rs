@@ -4,6 +4,7 @@
 mod api;
 mod captures;
 mod configuration;
+mod disaggregation;
 mod discovery;
 mod doctor;
 mod engine;
@@ -17,6 +18,7 @@ mod routing;
 mod simulation;
 mod streams;
 mod text;
+mod trtllm;
 mod verification;
 mod warm;
 

@@ -123,7 +123,11 @@ impl Heard {
     pub(crate) fn of(stream: &str) -> Self {
         assert!(stream.ends_with("\n\n"), "{stream}");
         let (mut this, mut identities) = (Self::default(), Vec::new());
-        for data in stream.split_terminator("\n\n").map(|event| event.strip_prefix("data: ").unwrap()) {
+        for data in stream
+            .split_terminator("\n\n")
+            .filter(|event| !event.starts_with(':'))
+            .map(|event| event.strip_prefix("data: ").unwrap())
+        {
             if data == "[DONE]" {
                 this.endings.push(data.into());
                 continue;

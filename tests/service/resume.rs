@@ -114,6 +114,15 @@ fn every_kind_of_failure_is_survived_and_two_in_a_row() {
 }
 
 #[test]
+fn comments_neither_begin_an_answer_nor_hide_a_stall() {
+    let fleet = Proxied::start(2, &["--answer-timeout=1s", "--stall-timeout=1s"]);
+    assert_eq!(fleet.stream(&streamed(json!({})), &[Mishap::Ping(0)]).text, REPLY);
+    fleet.stream(&streamed(json!({})), &[Mishap::Ping(3)]).expect_error("stalled");
+    fleet.plan(&[Mishap::Status(400)]);
+    assert_eq!(fleet.post(&streamed(json!({}))).send().unwrap().status(), 400);
+}
+
+#[test]
 fn a_worker_that_ignores_the_ids_is_caught_and_asked_for_a_completion() {
     let (fleet, request) = (resuming(&[]), streamed(json!({})));
     let expected = uncut(&fleet, &request).0;
@@ -131,6 +140,8 @@ fn what_cannot_be_continued_ends_in_an_error_and_is_forwarded_untouched() {
         ("response_format", json!({"type": "json_object"})),
         ("logprobs", json!(true)),
         ("echo", json!(true)),
+        ("include_reasoning", json!(false)),
+        ("stop", json!(["</think>"])),
         ("messages", image),
     ] {
         let request = streamed(json!({field: value}));

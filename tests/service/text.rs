@@ -60,6 +60,10 @@ fn a_chat_scores_as_its_ids_do_and_media_leave_the_part_before_them() {
     );
     assert_eq!(fleet.post(&request).send().unwrap().headers()["x-kvatlas-fallback"], "media");
     fleet.expect_metric("tokenize_fallbacks_total{reason=\"media\"} 2");
+    assert_eq!(
+        call("/v1/score", &chat(json!({"documents": vec![[0]; 150_000]})))["fallback"]["reason"],
+        "too_long"
+    );
     for (fields, words) in [
         (json!({"prompt": "x"}), "exactly one"),
         (json!({"messages": [{}]}), "messages[0]"),

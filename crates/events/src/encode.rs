@@ -1,4 +1,4 @@
-//! Writing batches in the map layout of current vLLM, for simulated engines.
+//! Writing batches in the map layout of current vLLM.
 
 use rmp::encode::{self, ByteBuf};
 
@@ -21,10 +21,24 @@ impl BatchWriter {
         &mut self,
         parent: Option<EngineHash>,
         hashes: &[EngineHash],
+        tokens: (&[u32], u32),
+        place: (Location, Attention),
+    ) {
+        self.stored_with_salt(parent, hashes, tokens, place, None);
+    }
+
+    pub(crate) fn stored_with_salt(
+        &mut self,
+        parent: Option<EngineHash>,
+        hashes: &[EngineHash],
         (tokens, block_size): (&[u32], u32),
         (location, attention): (Location, Attention),
+        salt: Option<&str>,
     ) {
-        let out = self.begin("BlockStored", 5, hashes, location);
+        let out = self.begin("BlockStored", 5 + u32::from(salt.is_some()), hashes, location);
+        if let Some(salt) = salt {
+            out.text("cache_salt").text(salt);
+        }
         out.text("parent_block_hash").optional(parent.map(|hash| hash.0));
         out.text("token_ids").list(tokens.iter().map(|&token| token.into()));
         out.text("block_size").optional(Some(block_size.into()));

@@ -12,6 +12,7 @@ mod fields;
 mod msgpack;
 mod numbers;
 mod tokens;
+mod trtllm;
 
 pub use decode::{Batch, Decoder, peek_rank, peek_timestamp};
 pub use encode::BatchWriter;
@@ -19,3 +20,4 @@ pub use error::{BatchError, Skip, SkipReason};
 pub use event::{Adapter, Attention, EngineHash, Event, Location, Removed, Stored};
 pub use extra_keys::{ExtraKey, ExtraKeys};
 pub use feed::{ReplayRequest, Signal, Wants};
+pub use trtllm::{Translated, TrtllmTranslator};

@@ -7,6 +7,7 @@ mod logging;
 mod playback;
 mod reading;
 mod record;
+mod relay;
 mod replay;
 mod serve;
 mod shutdown;
@@ -35,6 +36,8 @@ enum Command {
     Serve(Box<serve::Flags>),
     /// Run the service against simulated engines, and compare its scores with their hits
     Demo(demo::Flags),
+    /// Read a TensorRT-LLM server's events once, and publish them over ZMQ for any number of replicas
+    Relay(relay::Flags),
     /// Write engines' event streams to a capture
     Record(record::Flags),
     /// Summarise a capture, or print its events
@@ -70,6 +73,7 @@ fn run() -> anyhow::Result<ExitCode> {
     let outcome = match (Cli::from_arg_matches(&matches)?.command, matches.subcommand()) {
         (Command::Serve(flags), Some((_, given))) => runtime.block_on(serve::run(*flags, given)),
         (Command::Demo(flags), _) => runtime.block_on(demo::run(flags)),
+        (Command::Relay(flags), _) => runtime.block_on(relay::run(flags)),
         (Command::Record(flags), _) => runtime.block_on(record::run(flags)),
         (Command::Inspect(flags), _) => inspect::run(flags),
         (Command::Replay(flags), _) => replay::run(flags),

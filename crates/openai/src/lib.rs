@@ -10,9 +10,11 @@ mod resumable;
 mod seam;
 mod sse;
 mod stop;
+mod turn;
 
 pub use answer::{Flow, Usage, Watcher};
 pub use fault::{Failure, Fault};
 pub use members::{Endpoint, Members};
 pub use seam::{Decode, Seam};
-pub use sse::{Events, write_event};
+pub use sse::{Events, is_comment, write_event};
+pub use turn::Turn;

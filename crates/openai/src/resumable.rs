@@ -85,6 +85,12 @@ impl Wishes {
             strings.len() <= MAX_STOPS && strings.iter().all(|it| (1..=MAX_STOP_BYTES).contains(&it.len())),
             "stop",
         )?;
+        // A reasoning parser consumes its marks, such as `</think>`, so they never show in a chat's text.
+        unless(
+            endpoint == Endpoint::Completions || !strings.iter().any(|it| it.contains(['<', '[', '◁'])),
+            "stop",
+        )?;
+        unless(flag("include_reasoning")? != Some(false), "include_reasoning")?;
         let options = request.small("stream_options");
         unless(options.is_null() || options.is_object(), "stream_options")?;
         Ok(Self {

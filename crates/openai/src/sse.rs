@@ -54,6 +54,10 @@ pub(crate) fn data(event: &[u8]) -> Option<Cow<'_, [u8]>> {
     })
 }
 
+pub fn is_comment(event: &[u8]) -> bool {
+    data(event).is_none()
+}
+
 pub fn write_event(out: &mut Vec<u8>, data: impl ToString) {
     out.extend([b"data: ", data.to_string().as_bytes(), b"\n\n"].concat());
 }

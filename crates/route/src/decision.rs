@@ -8,6 +8,7 @@ use kvatlas_fleet::{Score, Stream};
 use serde::Serialize;
 use thiserror::Error;
 
+use crate::pairing::holds_nearly_all;
 use crate::policy::{Prospect, worth};
 use crate::prediction::{Marks, Predictions};
 use crate::target::{Pool, Target};
@@ -53,13 +54,31 @@ pub struct Candidate {
     pub cost: f32,
 }
 
-#[derive(Clone, Copy, Debug, Error, PartialEq, Eq)]
+#[derive(Clone, Debug, Error, PartialEq, Eq)]
 pub enum RouteError {
     #[error("none of the model's workers is a candidate")]
     NoCandidate,
     #[error("every candidate is unhealthy")]
     NoneHealthy,
+    #[error("no {0} worker is healthy")]
+    NoneInRole(&'static str),
+    #[error("no prefill and decode workers are compatible: {0}")]
+    Incompatible(String),
 }
+
+/// What a target is chosen for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Stage {
+    Compute,
+    Decode,
+    /// Only if the chosen one holds nearly all of the prompt.
+    DecodeAlone,
+    /// As for computing, but only if the chosen one has nothing to prefill.
+    Warm,
+}
+
+/// A decode worker that spares a prefill may have so many more requests than another.
+const HOLDER_ADVANTAGE: f32 = 2.0;
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Reuse {
@@ -71,6 +90,7 @@ struct Reuse {
 /// What is the same for each candidate.
 pub(crate) struct Question<'a> {
     pub(crate) policy: Policy,
+    pub(crate) stage: Stage,
     pub(crate) scores: &'a [Score<'a>],
     pub(crate) marks: Option<&'a Marks>,
     pub(crate) prompt_tokens: usize,
@@ -124,14 +144,15 @@ impl Chooser {
                 turns_away: if seat < turn { seat + seats - turn } else { seat - turn },
                 luck: self.rng.f32(),
             };
+            let is_holder = question.stage == Stage::DecodeAlone
+                && holds_nearly_all(reuse.cached as usize, prompt_tokens);
+            let cost = |prospect| policy.cost(prospect) - if is_holder { HOLDER_ADVANTAGE } else { 0.0 };
             // Most lose whatever their health and queue, which lie elsewhere in memory.
-            if !ask.explain
-                && best.is_some_and(|(rating, ..)| rating <= (Health::Healthy, policy.cost(prospect)))
-            {
+            if !ask.explain && best.is_some_and(|(rating, ..)| rating <= (Health::Healthy, cost(prospect))) {
                 continue;
             }
             prospect.load = target.books.load(now);
-            let (health, cost) = (target.health(), policy.cost(prospect));
+            let (health, cost) = (target.health(), cost(prospect));
             if best.is_none_or(|(rating, ..)| (health, cost) < rating) {
                 best = Some(((health, cost), seat, prospect.tokens));
             }

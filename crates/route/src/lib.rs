@@ -3,17 +3,21 @@
 //! A [`Router`] has a target for each stream of a fleet. It takes the fleet's scores and returns a
 //! [`Decision`] with a lease. Nothing here does I/O or reads a clock.
 
+mod compat;
 mod decision;
 mod lease;
 mod load;
+mod pairing;
 mod policy;
 mod prediction;
 mod router;
 mod target;
 
+pub use compat::{Compat, FACTORS};
 pub use decision::{Ask, Candidate, Decision, Filter, RouteError};
 pub use lease::{Ending, LeaseId};
 pub use load::{EngineLoad, Load};
+pub use pairing::Plan;
 pub use policy::Policy;
 pub use router::{Router, Settings, Totals};
-pub use target::{Contact, Health, Profile};
+pub use target::{Contact, Health, Profile, Role};

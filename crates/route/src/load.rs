@@ -101,6 +101,10 @@ impl Books {
         self.busy_since = (!self.prefills.is_empty()).then_some(next_began);
     }
 
+    pub(crate) fn is_prefilling(&self) -> bool {
+        !self.prefills.is_empty() || self.other_requests > 0
+    }
+
     pub(crate) fn has_leases(&self) -> bool {
         self.leases > 0
     }

@@ -10,12 +10,15 @@ use kvatlas_fleet::{Scores, Stream};
 use parking_lot::Mutex;
 use slab::Slab;
 
-use crate::decision::{Chooser, Question};
+use crate::decision::{Chooser, Question, Stage};
 use crate::lease::Lease;
 use crate::load::Books;
+use crate::pairing::holds_nearly_all;
 use crate::prediction::{Marks, Predictions};
 use crate::target::{Pool, Target};
-use crate::{Ask, Contact, Decision, Ending, EngineLoad, Health, LeaseId, Load, Policy, Profile, RouteError};
+use crate::{
+    Ask, Contact, Decision, Ending, EngineLoad, Health, LeaseId, Load, Policy, Profile, Role, RouteError,
+};
 
 /// Past this the oldest expires early.
 const MAX_LEASES: usize = 1 << 18;
@@ -26,6 +29,8 @@ const USUAL_TOKENS_GAIN: f32 = 1.0 / 32.0;
 pub struct Settings {
     pub policy: Policy,
     pub lease_timeout: Duration,
+    /// Only workers whose known factors agree are paired.
+    pub enforces_compat: bool,
     /// Replicas must have different ones.
     pub seed: u64,
 }
@@ -43,7 +48,7 @@ pub struct Totals {
 
 #[derive(Debug)]
 pub struct Router {
-    settings: Settings,
+    pub(crate) settings: Settings,
     /// Part of each lease's id.
     name: u64,
     /// Clients choose prompts, and so could otherwise crowd out each other's predictions.
@@ -84,11 +89,14 @@ impl Router {
     pub fn enrol(&self, stream: &Arc<Stream>, profile: Arc<Profile>) {
         let (restarts, state) = (stream.vitals().restarts, &mut *self.state.lock());
         if let Some(target) = state.target_of(stream) {
-            target.profile = profile;
+            if std::mem::replace(&mut target.profile, profile).role != target.profile.role {
+                state.pools[state.models[stream.model()]].review_roles();
+            }
             return;
         }
         let new_pool = || state.pools.insert(Pool::new(state.chooser.rng.usize(..1 << 16)));
         let pool = *state.models.entry_ref(stream.model()).or_insert_with(new_pool);
+        state.pools[pool].is_split |= profile.role != Role::Both;
         let targets = &mut state.pools[pool].targets;
         targets.resize_with(targets.len().max(stream.seat() + 1), || None);
         state.incarnations += 1;
@@ -115,26 +123,88 @@ impl Router {
         if targets.is_empty() {
             state.pools.remove(pool);
             state.models.remove(stream.model());
+        } else if state.pools[pool].is_split {
+            state.pools[pool].review_roles();
         }
     }
 
     /// Chooses a target for the prompt that was scored, and books it there.
     pub fn route(&self, scores: &Scores, ask: Ask, now: Instant) -> Result<Decision, RouteError> {
-        let policy = self.settings.policy;
+        self.route_for(Stage::Compute, scores, ask, now)
+    }
+
+    /// Books the same target, unless that has a prefill under way. It is not counted as a request.
+    pub fn route_when_idle(
+        &self,
+        scores: &Scores,
+        ask: Ask,
+        now: Instant,
+    ) -> Result<Option<Decision>, RouteError> {
+        self.book(Stage::Warm, scores, ask, now)
+    }
+
+    pub(crate) fn route_for(
+        &self,
+        stage: Stage,
+        scores: &Scores,
+        ask: Ask,
+        now: Instant,
+    ) -> Result<Decision, RouteError> {
+        self.book(stage, scores, ask, now)?.ok_or(RouteError::NoCandidate)
+    }
+
+    /// One profile for each role and group that could be used, or `None` if the model's workers have no roles.
+    pub(crate) fn kinds_of_workers(&self, model: &str, ask: Ask) -> Option<Vec<Arc<Profile>>> {
+        let (state, mut kinds) = (self.state.lock(), Vec::<Arc<Profile>>::new());
+        let pool = Some(&state.pools[*state.models.get(model)?]).filter(|pool| pool.is_split)?;
+        for target @ Target { stream, profile, .. } in pool.targets.iter().flatten() {
+            let is_new =
+                kinds.iter().all(|it| (it.role, it.compat.hash()) != (profile.role, profile.compat.hash()));
+            if is_new
+                && profile.is_ready()
+                && target.health() != Health::Unhealthy
+                && ask.admits.is_none_or(|ok| ok(stream, profile))
+            {
+                kinds.push(profile.clone());
+            }
+        }
+        Some(kinds)
+    }
+
+    /// `None` if the chosen target does not meet the stage's condition.
+    fn book(
+        &self,
+        stage: Stage,
+        scores: &Scores,
+        ask: Ask,
+        now: Instant,
+    ) -> Result<Option<Decision>, RouteError> {
+        let policy = if matches!(stage, Stage::Compute | Stage::Warm) {
+            self.settings.policy
+        } else {
+            Policy::LeastLoad
+        };
         let marks = (policy == Policy::Default).then(|| Marks::of(scores.model, &scores.prompt, self.secret));
         let prompt_tokens = scores.prompt.tokens.len() + ask.unscored_tokens;
         let question =
-            Question { policy, scores: &scores.rows, marks: marks.as_ref(), prompt_tokens, ask, now };
+            Question { policy, stage, scores: &scores.rows, marks: marks.as_ref(), prompt_tokens, ask, now };
         let state = &mut *self.state.lock();
         let pool_key = *state.models.get(scores.model).ok_or(RouteError::NoCandidate)?;
         let pool = &mut state.pools[pool_key];
         let choice = state.chooser.choose(pool, &state.predictions, &question)?;
-        pool.turn = choice.seat + 1;
-        pool.usual_tokens += USUAL_TOKENS_GAIN * (choice.tokens_to_compute - pool.usual_tokens);
-
+        if stage == Stage::Compute {
+            pool.turn = choice.seat + 1;
+            pool.usual_tokens += USUAL_TOKENS_GAIN * (choice.tokens_to_compute - pool.usual_tokens);
+        }
         let target = pool.target(choice.seat).ok_or(RouteError::NoCandidate)?;
+        let tokens_to_compute = match stage {
+            Stage::DecodeAlone if !holds_nearly_all(choice.cached_tokens, prompt_tokens) => return Ok(None),
+            Stage::Warm if target.books.is_prefilling() => return Ok(None),
+            Stage::Decode => 0,
+            _ => choice.tokens_to_compute as u32,
+        };
         let (number, seat, incarnation) = (state.totals.decisions, choice.seat, target.incarnation);
-        target.books.book(number, choice.tokens_to_compute as u32, now);
+        target.books.book(number, tokens_to_compute, now);
         let prediction = marks
             .and_then(|marks| state.predictions.add(&marks, choice.cached_tokens, (seat, incarnation), now));
         let decision = Decision {
@@ -150,10 +220,12 @@ impl Router {
             state.expire_oldest(now);
         }
         state.totals.decisions += 1;
-        state.totals.prompt_tokens += prompt_tokens as u64;
-        state.totals.available_tokens += decision.available_tokens as u64;
-        state.totals.chosen_tokens += decision.cached_tokens as u64;
-        Ok(decision)
+        if matches!(stage, Stage::Compute | Stage::DecodeAlone) {
+            state.totals.prompt_tokens += prompt_tokens as u64;
+            state.totals.available_tokens += decision.available_tokens as u64;
+            state.totals.chosen_tokens += decision.cached_tokens as u64;
+        }
+        Ok(Some(decision))
     }
 
     /// Whether or not the lease has ended since.

@@ -6,6 +6,7 @@ use std::time::Instant;
 use kvatlas_fleet::{State, Stream};
 use serde::Serialize;
 
+use crate::Compat;
 use crate::load::Books;
 
 /// Until a request has shown what is usual.
@@ -16,6 +17,27 @@ const MAX_PRESSURE: f32 = 2.0;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Profile {
     pub url: Option<String>,
+    pub role: Role,
+    pub compat: Compat,
+    /// It has answered the questions about its factors.
+    pub is_identified: bool,
+    /// As a decode worker it cannot compute a prompt itself.
+    pub needs_prefill: bool,
+}
+
+impl Profile {
+    /// Until a worker has been asked, all its factors are unknown and it would pair with any.
+    pub fn is_ready(&self) -> bool {
+        self.role == Role::Both || self.is_identified || self.url.is_none()
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Role {
+    #[default]
+    Both,
+    Prefill,
+    Decode,
 }
 
 /// What has come of asking a worker over HTTP.
@@ -90,11 +112,17 @@ pub(crate) struct Pool {
     pub(crate) turn: usize,
     /// A fading mean of the tokens that a request has to compute.
     pub(crate) usual_tokens: f32,
+    /// Some target only prefills or only decodes.
+    pub(crate) is_split: bool,
 }
 
 impl Pool {
     pub(crate) fn new(turn: usize) -> Self {
-        Self { targets: Vec::new(), turn, usual_tokens: FIRST_USUAL_TOKENS }
+        Self { targets: Vec::new(), turn, usual_tokens: FIRST_USUAL_TOKENS, is_split: false }
+    }
+
+    pub(crate) fn review_roles(&mut self) {
+        self.is_split = self.targets.iter().flatten().any(|target| target.profile.role != Role::Both);
     }
 
     pub(crate) fn target(&mut self, seat: usize) -> Option<&mut Target> {

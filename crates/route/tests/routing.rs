@@ -33,7 +33,8 @@ impl Rig {
     }
 
     fn with(workers: usize, policy: Policy, seed: u64) -> Self {
-        let router = Router::new(Settings { policy, lease_timeout: LEASE_TIMEOUT, seed });
+        let router =
+            Router::new(Settings { policy, lease_timeout: LEASE_TIMEOUT, enforces_compat: true, seed });
         let mut rig = Self { fleet: Fleet::default(), router, streams: Vec::new(), now: Instant::now() };
         rig.streams = (0..workers).map(|number| rig.open(number)).collect();
         rig

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use reqwest::{Client, StatusCode};
+use reqwest::{Client, RequestBuilder, StatusCode};
 use serde::de::DeserializeOwned;
 use thiserror::Error;
 
@@ -11,9 +11,11 @@ use crate::url::root_cause;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_ANSWER_BYTES: usize = 16 << 20;
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_DRAINED_BYTES: usize = 256 << 20;
 
 #[derive(Debug, Error)]
-#[error("GET {address} failed: {cause}")]
+#[error("asking {address} failed: {cause}")]
 pub(crate) struct RequestError {
     address: String,
     cause: String,
@@ -30,8 +32,26 @@ pub(crate) struct EngineApi<'a> {
 impl EngineApi<'_> {
     /// `None` if there is no such route.
     pub(crate) async fn get(&self, route: &str) -> Result<Option<Vec<u8>>, RequestError> {
+        self.read(route, self.client.get(self.url.join(route)).timeout(ANSWER_TIMEOUT), MAX_ANSWER_BYTES)
+            .await
+    }
+
+    /// For a route whose answer is lost if it is not read.
+    pub(crate) async fn drain(&self, route: &str) -> Result<Vec<u8>, RequestError> {
+        let answer = self
+            .read(route, self.client.post(self.url.join(route)).timeout(DRAIN_TIMEOUT), MAX_DRAINED_BYTES)
+            .await?;
+        answer
+            .ok_or_else(|| self.failure(route, Some(StatusCode::NOT_FOUND), "there is no such route".into()))
+    }
+
+    async fn read(
+        &self,
+        route: &str,
+        request: RequestBuilder,
+        limit: usize,
+    ) -> Result<Option<Vec<u8>>, RequestError> {
         let broken = |error: reqwest::Error| self.failure(route, None, root_cause(&error));
-        let request = self.client.get(self.url.join(route)).timeout(ANSWER_TIMEOUT);
         let mut response = request.send().await.map_err(broken)?;
         match response.status() {
             StatusCode::OK => {}
@@ -41,8 +61,8 @@ impl EngineApi<'_> {
         let mut body = Vec::new();
         while let Some(chunk) = response.chunk().await.map_err(broken)? {
             body.extend_from_slice(&chunk);
-            if body.len() > MAX_ANSWER_BYTES {
-                let cause = format!("the answer is longer than {MAX_ANSWER_BYTES} bytes");
+            if body.len() > limit {
+                let cause = format!("the answer is longer than {limit} bytes");
                 return Err(self.failure(route, Some(StatusCode::OK), cause));
             }
         }

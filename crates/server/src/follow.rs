@@ -14,7 +14,9 @@ use tracing::warn;
 
 use crate::discovery::{self, DiscoveryError, ModelNames, Plan};
 use crate::registry::Registry;
+use crate::spec::Engine;
 use crate::worker::{Worker, deliver};
+use crate::{HttpUrl, Polled, poll_events};
 
 /// The least and the most time between two looks at an engine's HTTP routes.
 const DISCOVERY_PAUSE: Duration = Duration::from_secs(1);
@@ -25,6 +27,8 @@ pub(crate) struct Follower {
     fleet: Arc<Fleet>,
     client: reqwest::Client,
     subscriptions: BTreeMap<u32, Subscription>,
+    /// With its model, for an engine whose events are read over HTTP.
+    polling: Option<(String, JoinSet<std::convert::Infallible>)>,
     link_changed: Arc<Notify>,
 }
 
@@ -37,7 +41,14 @@ struct Subscription {
 impl Follower {
     pub(crate) fn new(worker: Arc<Worker>, registry: &Registry) -> Self {
         let (fleet, client) = (registry.fleet.clone(), registry.client.clone());
-        Self { worker, fleet, client, subscriptions: BTreeMap::new(), link_changed: Arc::default() }
+        Self {
+            worker,
+            fleet,
+            client,
+            subscriptions: BTreeMap::new(),
+            polling: None,
+            link_changed: Arc::default(),
+        }
     }
 
     pub(crate) async fn run(mut self) {
@@ -63,6 +74,16 @@ impl Follower {
 
     fn adopt(&mut self, Plan { names, sources }: Plan) -> Result<(), DiscoveryError> {
         self.worker.note_adapter_paths(names.adapters.clone());
+        let spec = self.worker.view().spec;
+        if let (Err(_), Some(Engine::Trtllm), Some(url)) = (&sources, spec.engine.or(names.engine), spec.url)
+        {
+            self.stand_in(&names);
+            if self.polling.as_ref().is_none_or(|(model, _)| *model != names.model) {
+                self.polling = Some((names.model.clone(), self.poll(url, names.model)));
+            }
+            return Ok(());
+        }
+        self.polling = None;
         let sources = sources.inspect_err(|_| self.stand_in(&names))?;
         self.subscriptions.retain(|slot, _| sources.contains_key(slot));
         self.worker.retain(|slot, _| sources.contains_key(&slot));
@@ -86,6 +107,35 @@ impl Follower {
             self.worker.stream(0, &names.model, None);
         }
         self.worker.streams().iter().for_each(|stream| names.give_to(stream));
+    }
+
+    fn poll(&self, url: HttpUrl, model: String) -> JoinSet<std::convert::Infallible> {
+        let (worker, fleet, link_changed) =
+            (self.worker.clone(), self.fleet.clone(), self.link_changed.clone());
+        let (mut task, mut connected) = (JoinSet::new(), BTreeMap::<u32, Arc<Stream>>::new());
+        let consume = move |polled: Polled| {
+            let (rank, now) =
+                (if let Polled::Batch(batch) = &polled { batch.rank } else { 0 }, Instant::now());
+            if let Polled::Failed { cause } = polled {
+                connected.clear();
+                link_changed.notify_one();
+                for stream in worker.streams() {
+                    deliver(&fleet, &stream, Signal::Disconnected { cause }, now);
+                }
+                return;
+            }
+            if !connected.contains_key(&rank)
+                && let Some(stream) = worker.stream(rank, &model, None)
+            {
+                deliver(&fleet, &stream, Signal::Connected { can_replay: false }, now);
+                connected.insert(rank, stream);
+            }
+            if let (Polled::Batch(batch), Some(stream)) = (&polled, connected.get(&rank)) {
+                deliver(&fleet, stream, Signal::Live { seq: batch.seq, payload: &batch.payload }, now);
+            }
+        };
+        task.spawn(async move { poll_events(&url, consume).await });
+        task
     }
 
     fn subscribe(&self, source: Source, stream: Arc<Stream>) -> Subscription {

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use kvatlas_capture::{Query, Recorder, Routed};
 use kvatlas_fleet::{Fleet, Scores};
-use kvatlas_route::{Ask, Decision, RouteError, Router};
+use kvatlas_route::{Ask, Plan, RouteError, Router};
 use parking_lot::Mutex;
 use thiserror::Error;
 use tokio::runtime::Handle;
@@ -179,12 +179,11 @@ impl Registry {
     }
 
     /// Call it while the scores are held, so that no batch comes between them and their record.
-    pub(crate) fn route(&self, scores: &Scores, ask: Ask, now: Instant) -> Result<Decision, RouteError> {
-        let decision = self.router.route(scores, ask, now);
-        let routed =
-            decision.as_ref().ok().map(|it| Routed { stream: it.stream.id(), lease: it.lease.number() });
-        self.record(scores, routed);
-        decision
+    pub(crate) fn plan(&self, scores: &Scores, ask: Ask, now: Instant) -> Result<Plan, RouteError> {
+        let plan = self.router.plan(scores, ask, now);
+        let computes = plan.as_ref().ok().map(|plan| plan.prefill.as_ref().unwrap_or(&plan.answers));
+        self.record(scores, computes.map(|it| Routed { stream: it.stream.id(), lease: it.lease.number() }));
+        plan
     }
 
     #[inline]

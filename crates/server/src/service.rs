@@ -52,6 +52,7 @@ pub struct Settings {
     pub hash_backend: BackendChoice,
     pub threads: NonZeroUsize,
     pub policy: Policy,
+    pub enforces_compat: bool,
     pub lease_timeout: Duration,
     pub load_interval: Duration,
     pub record: Option<(PathBuf, Rotation)>,
@@ -109,8 +110,13 @@ impl Service {
                 .map_err(unusable(format!("{path:?} for recording")))
         };
         let recording = settings.record.map(record).transpose()?;
-        let Settings { policy, lease_timeout, load_interval, .. } = settings;
-        let router = Router::new(kvatlas_route::Settings { policy, lease_timeout, seed: fastrand::u64(..) });
+        let Settings { policy, enforces_compat, lease_timeout, load_interval, .. } = settings;
+        let router = Router::new(kvatlas_route::Settings {
+            policy,
+            enforces_compat,
+            lease_timeout,
+            seed: fastrand::u64(..),
+        });
         let is_routing = watch::Sender::new(false);
         let registry = Arc::new(Registry::new(
             Fleet::verifying(settings.limits, settings.verification),
@@ -143,14 +149,15 @@ impl Service {
         let mut page = Page::with_prefix("kvatlas");
         let text = Arc::new(Text::new(settings.text, settings.threads.get(), registry.clone(), &mut page));
         let serve_proxy = |given: ProxySettings| {
+            let (listen, drain_timeout) = (given.listen, given.drain_timeout);
             HttpServer::start(
-                given.listen,
+                listen,
                 settings.threads,
                 Proxy::new(given, registry.clone(), text.clone(), &mut page),
             )
             .inspect(|http| info!(address = %http.address(), "proxying"))
-            .map(|http| (http, given.drain_timeout))
-            .map_err(unusable(format!("--proxy-listen {}", given.listen)))
+            .map(|http| (http, drain_timeout))
+            .map_err(unusable(format!("--proxy-listen {listen}")))
         };
         let proxy = settings.proxy.map(serve_proxy).transpose()?;
         let serve = |listen| {

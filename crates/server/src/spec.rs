@@ -6,12 +6,14 @@ use std::sync::Arc;
 
 use kvatlas_fleet::{HashHints, StreamOptions};
 use kvatlas_hash::{Algorithm, KeyStyle};
+use kvatlas_route::FACTORS;
 use kvatlas_stream::{Endpoint, Source};
 use serde::{Deserialize, Serialize};
 use thiserror::Error;
 use utoipa::ToSchema;
 
 use crate::HttpUrl;
+use crate::transceiver::TransceiverConfig;
 
 const MAX_NAME_BYTES: usize = 253;
 const MAX_MODEL_BYTES: usize = 1024;
@@ -48,6 +50,10 @@ pub struct WorkerSpec {
     /// Discovery asks only this engine's routes.
     pub engine: Option<Engine>,
     pub role: Option<Role>,
+    /// Factors that prefill and decode must agree on, in place of those that the engine reports.
+    pub compat: Option<BTreeMap<String, String>>,
+    /// TensorRT-LLM's, which no route tells.
+    pub transceiver: Option<TransceiverConfig>,
     /// Such as `0.32.0`. It says how vLLM hashes extra keys, which otherwise is learned.
     pub engine_version: Option<String>,
     /// As in `--prefix-caching-hash-algo`, or `sglang_sha256`. No other is tried.
@@ -63,6 +69,7 @@ pub struct WorkerSpec {
 pub enum Engine {
     Vllm,
     Sglang,
+    Trtllm,
 }
 
 impl Engine {
@@ -71,6 +78,7 @@ impl Engine {
         match name {
             "vllm" => Some(Self::Vllm),
             "sglang" => Some(Self::Sglang),
+            "tensorrt_llm" => Some(Self::Trtllm),
             _ => None,
         }
     }
@@ -104,6 +112,8 @@ pub enum SpecError {
     Overlap(Endpoint),
     #[error("`hash_algorithm`: {0}, and builtin")]
     HashAlgorithm(String),
+    #[error("`compat` has no factor {0:?}; there are {all}", all = FACTORS.join(", "))]
+    Factor(String),
 }
 
 impl WorkerSpec {
@@ -118,6 +128,11 @@ impl WorkerSpec {
             .map(|name| name.parse::<Algorithm>())
         {
             return Err(SpecError::HashAlgorithm(unknown.to_string()));
+        }
+        if let Some((name, _)) =
+            self.compat.iter().flatten().find(|(name, _)| !FACTORS.contains(&name.as_str()))
+        {
+            return Err(SpecError::Factor(name.clone()));
         }
         for (field, endpoint) in [("events", &self.events), ("replay", &self.replay)] {
             let is_bound_only =
@@ -154,9 +169,10 @@ impl WorkerSpec {
             self.engine_version.iter().flat_map(|version| version.trim_start_matches('v').split('.'));
         let release = number(parts.next()).zip(number(parts.next()));
         let algorithm = self.hash_algorithm.as_ref().and_then(|name| name.parse().ok());
-        let is_sglang = self.engine == Some(Engine::Sglang) || algorithm == Some(Algorithm::Sglang);
+        let is_other =
+            self.engine.is_some_and(|it| it != Engine::Vllm) || algorithm == Some(Algorithm::Sglang);
         let style = release
-            .filter(|_| !is_sglang)
+            .filter(|_| !is_other)
             .map(|it| if it < (0, 31) { KeyStyle::Bare } else { KeyStyle::Tagged });
         let paths = discovered_paths.clone().into_iter().chain(self.lora_paths.clone().into_iter().flatten());
         HashHints { algorithm, seed: self.hash_seed.clone(), style, adapter_paths: Arc::new(paths.collect()) }

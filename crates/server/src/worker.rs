@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use kvatlas_events::{Signal, Wants};
 use kvatlas_fleet::{Fleet, State, Stream};
-use kvatlas_route::{Contact, Profile, Router};
+use kvatlas_route::{Contact, Router};
 use kvatlas_stream::Source;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -34,7 +35,9 @@ pub(crate) struct Worker {
     pub(crate) name: String,
     fleet: Arc<Fleet>,
     pub(crate) router: Arc<Router>,
-    pub(crate) url_changed: Notify,
+    pub(crate) amended: Notify,
+    pub(crate) check_now: Notify,
+    pub(crate) is_doubted: AtomicBool,
     pub(crate) reuse: Mutex<Reuse>,
     inner: Mutex<Inner>,
 }
@@ -79,7 +82,7 @@ impl Worker {
     pub(crate) fn new(name: &str, origin: Origin, spec: WorkerSpec, registry: &Registry) -> Self {
         let view = WorkerView {
             origin,
-            identity: Arc::new(Identity { engine: spec.engine, ..Identity::default() }),
+            identity: Identity::declared(&spec).into(),
             spec,
             slots: BTreeMap::new(),
             discovery_error: None,
@@ -90,7 +93,9 @@ impl Worker {
             name: name.to_owned(),
             fleet: registry.fleet.clone(),
             router: registry.router.clone(),
-            url_changed: Notify::new(),
+            amended: Notify::new(),
+            check_now: Notify::new(),
+            is_doubted: false.into(),
             reuse: Mutex::default(),
             inner: Mutex::new(Inner {
                 view,
@@ -127,7 +132,17 @@ impl Worker {
     }
 
     pub(crate) fn note_identity(&self, identity: Identity) {
-        self.inner.lock().view.identity = Arc::new(identity);
+        let view = &mut self.inner.lock().view;
+        if *view.identity != identity {
+            view.identity = Arc::new(identity);
+            self.enrol(view, view.slots.values().map(|slot| &slot.stream));
+        }
+    }
+
+    /// Has it asked again at once, as after a transfer that failed.
+    pub(crate) fn doubt_identity(&self) {
+        self.is_doubted.store(true, Ordering::Relaxed);
+        self.check_now.notify_one();
     }
 
     pub(crate) fn contact(&self) -> Contact {
@@ -150,7 +165,7 @@ impl Worker {
     }
 
     fn enrol<'a>(&self, view: &WorkerView, streams: impl IntoIterator<Item = &'a Arc<Stream>>) {
-        let profile = Arc::new(Profile { url: view.spec.url.as_ref().map(ToString::to_string) });
+        let profile = Arc::new(view.identity.profile(&view.spec));
         for stream in streams {
             self.router.enrol(stream, profile.clone());
             self.router.report_contact(stream, view.contact);
@@ -170,7 +185,10 @@ impl Worker {
         if is_same {
             if view.spec.url != spec.url {
                 (view.contact, view.health_error) = (Contact::Never, None);
-                self.url_changed.notify_waiters();
+            }
+            if (&view.spec.url, view.spec.role, view.spec.engine) != (&spec.url, spec.role, spec.engine) {
+                view.identity = Identity::declared(spec).into();
+                self.amended.notify_waiters();
             }
             view.spec = spec.clone();
             self.enrol(view, view.slots.values().map(|slot| &slot.stream));

@@ -1,9 +1,10 @@
 //! A simulated OpenAI server that withholds text as vLLM does, and fails when told to.
 
 mod generation;
+mod protocols;
 pub(crate) mod tokenizer;
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
@@ -13,6 +14,7 @@ use serde_json::{Value, json};
 
 use self::generation::Generation;
 pub(crate) use self::generation::REPLY;
+pub(crate) use self::protocols::{AUTH_KEY, Kind, Make};
 use crate::engine::Engine;
 
 /// What happens to a request. The numbers count the events that are sent first.
@@ -24,6 +26,8 @@ pub(crate) enum Mishap {
     DoneEarly(usize),
     Abort(usize),
     Stall(usize),
+    /// Sends comments for ever.
+    Ping(usize),
     Status(u16),
     IgnoreIds,
 }
@@ -35,6 +39,15 @@ pub(crate) struct Script {
     pub(crate) tokens_per_chunk: AtomicUsize,
     pub(crate) seen: Mutex<Vec<Seen>>,
     pub(crate) open: AtomicUsize,
+    pub(crate) prefill_mishaps: Mutex<VecDeque<Mishap>>,
+    /// A prompt's length, and its hit.
+    pub(crate) prefill_hits: Mutex<Vec<(usize, usize)>>,
+    pub(crate) broken_rules: Mutex<Vec<&'static str>>,
+    /// A server's name and a path.
+    pub(crate) asked: Mutex<Vec<String>>,
+    offers: Mutex<HashMap<String, protocols::Offer>>,
+    /// On decode workers.
+    computed: Mutex<Vec<Vec<u32>>>,
 }
 
 #[derive(Clone, Debug)]
@@ -50,17 +63,28 @@ pub(crate) struct Llm {
     pub(crate) name: String,
     pub(crate) url: String,
     pub(crate) engine: Mutex<Engine>,
+    kind: Kind,
     script: Arc<Script>,
     is_dead: AtomicBool,
 }
 
 impl Llm {
     pub(crate) fn start(name: &str, script: &Arc<Script>) -> Arc<Self> {
+        Self::of_kind(name, Kind::default(), script)
+    }
+
+    pub(crate) fn of_kind(name: &str, kind: Kind, script: &Arc<Script>) -> Arc<Self> {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
         let engine = Engine::with_blocks(4096).into();
-        let this =
-            Arc::new(Self { name: name.into(), url, engine, script: script.clone(), is_dead: false.into() });
+        let this = Arc::new(Self {
+            name: name.into(),
+            url,
+            engine,
+            kind,
+            script: script.clone(),
+            is_dead: false.into(),
+        });
         let weak = Arc::downgrade(&this);
         std::thread::spawn(move || {
             for socket in listener.incoming().flatten() {
@@ -96,21 +120,24 @@ impl Llm {
         if head.contains("authorization: bearer wrong") {
             return answer(socket, 401, &json!({"error": "Unauthorized"}));
         }
+        self.script.asked.lock().unwrap().push(format!("{} {path}", self.name));
+        if let Some(description) = self.describe(&path) {
+            return answer(socket, 200, &description);
+        }
         match &*path {
-            "/health" => answer(socket, 200, &json!({})),
-            "/v1/models" => answer(
-                socket,
-                200,
-                &json!({"data": [{"id": "m", "owned_by": "vllm", "max_model_len": 4096}]}),
-            ),
             "/tokenize" => {
                 answer(socket, 200, &json!({"tokens": tokenizer::prompt_of(&serde_json::from_str(&body)?)}))
             }
             "/v1/completions" | "/v1/chat/completions" => {
                 let request = serde_json::from_str(&body)?;
-                self.script.seen.lock().unwrap().push(Seen { server: self.name.clone(), path, head, body });
+                self.script.seen.lock().unwrap().push(Seen {
+                    server: self.name.clone(),
+                    path,
+                    head: head.clone(),
+                    body,
+                });
                 self.script.open.fetch_add(1, Ordering::SeqCst);
-                let outcome = self.complete(socket, request);
+                let outcome = self.complete(socket, &head, request);
                 self.script.open.fetch_sub(1, Ordering::SeqCst);
                 outcome
             }
@@ -118,8 +145,12 @@ impl Llm {
         }
     }
 
-    fn complete(&self, mut socket: &TcpStream, mut request: Value) -> io::Result<()> {
-        let mishap = self.script.mishaps.lock().unwrap().pop_front();
+    fn complete(&self, mut socket: &TcpStream, head: &str, mut request: Value) -> io::Result<()> {
+        let is_prefill = self.kind.role == "prefill";
+        let mishap = if is_prefill { &self.script.prefill_mishaps } else { &self.script.mishaps }
+            .lock()
+            .unwrap()
+            .pop_front();
         match mishap {
             Some(Mishap::Status(code)) => {
                 return answer(socket, code, &json!({"error": {"message": "no", "code": code}}));
@@ -128,18 +159,49 @@ impl Llm {
             _ if request["max_tokens"] == 0 => return answer(socket, 400, &json!({"error": {"code": 400}})),
             _ => {}
         }
+        let mut gained = match self.take_part(socket, head, &mut request) {
+            Ok(gained) => gained,
+            Err((0, _)) => return Ok(()),
+            Err((status, rule)) => {
+                self.script.broken_rules.lock().unwrap().push(rule);
+                return answer(socket, status, &json!({"error": {"message": rule}}));
+            }
+        };
         let generation =
             Generation::new(&self.name, &request, self.script.tokens_per_chunk.load(Ordering::SeqCst).max(1));
         let cached = self.engine.lock().unwrap().cached_tokens(&generation.prompt);
-        self.engine.lock().unwrap().serve(&generation.computed());
-        if request["stream"] != true {
-            return mishap.map_or_else(|| answer(socket, 200, &generation.whole(cached)), |_| Ok(()));
+        if is_prefill {
+            self.script.prefill_hits.lock().unwrap().push((generation.prompt.len(), cached));
+            self.engine.lock().unwrap().serve(&generation.prompt);
+        } else {
+            self.script.computed.lock().unwrap().push(generation.computed());
+            self.engine.lock().unwrap().serve(&generation.computed());
         }
+        if !is_prefill && self.kind.make == Make::BidirectionalVllm {
+            let (id, tokens) = (fastrand::u64(..).to_string(), generation.computed());
+            let params =
+                json!({"do_remote_decode": true, "remote_request_id": id, "remote_num_tokens": tokens.len()});
+            gained["kv_transfer_params"] = self.offer(id, params, tokens);
+        }
+        let gain = |mut answer: Value| {
+            for (name, value) in gained.as_object().unwrap() {
+                let owner =
+                    if name == "disaggregated_params" { &mut answer["choices"][0] } else { &mut answer };
+                owner[name] = value.clone();
+            }
+            answer
+        };
+        if request["stream"] != true {
+            return mishap.map_or_else(|| answer(socket, 200, &gain(generation.whole(cached))), |_| Ok(()));
+        }
+        let chunks = generation.chunks(cached).into_iter();
+        let chunks: Vec<_> = chunks
+            .map(|it| if it["choices"][0]["finish_reason"].is_string() { gain(it) } else { it })
+            .collect();
         let event = |data: &dyn ToString| format!("data: {}\n\n", data.to_string());
-        let mut events: Vec<_> =
-            generation.chunks(cached).iter().map(|it| event(it)).chain([event(&"[DONE]")]).collect();
+        let mut events: Vec<_> = chunks.iter().map(|it| event(it)).chain([event(&"[DONE]")]).collect();
         let (sent, ending) = match mishap {
-            Some(Mishap::Cut(sent) | Mishap::Stall(sent)) => (sent, String::new()),
+            Some(Mishap::Cut(sent) | Mishap::Stall(sent) | Mishap::Ping(sent)) => (sent, String::new()),
             Some(Mishap::CutInside(sent)) => (sent, events.get(sent).map_or("", |it| it.trim_end()).into()),
             Some(Mishap::ErrorThenDone(sent)) => {
                 (sent, event(&json!({"error": {"message": "oom", "code": 500}})) + &event(&"[DONE]"))
@@ -151,6 +213,10 @@ impl Llm {
         events.truncate(sent);
         write!(socket, "HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\nconnection: close\r\n\r\n")?;
         events.iter().chain([&ending]).try_for_each(|event| socket.write_all(event.as_bytes()))?;
+        while let Some(Mishap::Ping(_)) = mishap {
+            socket.write_all(b": ping\n\n")?;
+            std::thread::sleep(std::time::Duration::from_millis(20));
+        }
         if let Some(Mishap::Stall(_)) = mishap {
             socket.read_exact(&mut [0])?;
         }

@@ -43,7 +43,11 @@ pub(super) fn examine(path: &Path, hashes: HashFlags, prompt: Option<PromptFile>
     };
     let findings = playback.tracks.iter().flat_map(|track| row(track).findings());
     let divergence = prompt.map(|prompt| explain(&verified, prompt)).transpose()?.flatten();
-    Ok((playback.tracks.len(), findings.chain(divergence).collect()))
+    Ok(Diagnosis {
+        streams: playback.tracks.len(),
+        findings: findings.chain(divergence).collect(),
+        groups: Vec::new(),
+    })
 }
 
 /// Why a prompt would not hit in full at the capture's end, unless that is because it goes further than any stored.

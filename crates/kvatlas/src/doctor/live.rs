@@ -10,6 +10,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use tokio::task::JoinSet;
 
+use super::groups::Group;
 use super::symptoms::{Row, SAME_TOKENS};
 use super::{Diagnosis, Finding};
 use crate::values::PromptFile;
@@ -23,6 +24,8 @@ const MAX_ANSWER_BYTES: usize = 64 << 20;
 #[derive(Deserialize)]
 struct WorkerList {
     workers: Vec<Row>,
+    #[serde(default)]
+    groups: Vec<Group>,
 }
 
 struct Api {
@@ -89,8 +92,9 @@ impl Api {
 
     async fn examine(&self, prompt: Option<PromptFile>) -> Result<Diagnosis> {
         let list = self.call(self.client.get(format!("{}/v1/workers", self.url))).await?;
-        let WorkerList { workers: rows } = serde_json::from_value(list)?;
+        let WorkerList { workers: rows, groups } = serde_json::from_value(list)?;
         let mut findings: Vec<_> = rows.iter().flat_map(Row::findings).collect();
+        findings.extend(groups.iter().filter_map(|group| group.finding(&groups)));
         if rows.is_empty() {
             let fix = "give --worker or --events-listen, or PUT /v1/workers/NAME";
             findings.push(Finding::new("no_workers", "no worker is registered", fix));
@@ -106,7 +110,7 @@ impl Api {
             findings.extend(self.try_prompt(prompt, &rows).await?);
         }
         findings.sort_by(|a, b| a.worker.cmp(&b.worker));
-        Ok((rows.len(), findings))
+        Ok(Diagnosis { streams: rows.len(), findings, groups })
     }
 
     /// With those of the model's first engine that answers.

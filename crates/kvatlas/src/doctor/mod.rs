@@ -1,6 +1,7 @@
 //! `kvatlas doctor`: why scores are low, and what to change.
 
 mod capture;
+mod groups;
 mod live;
 mod reuse;
 mod symptoms;
@@ -57,29 +58,39 @@ impl Finding {
     }
 }
 
-/// How many streams were looked at, and what was found.
-type Diagnosis = (usize, Vec<Finding>);
+#[derive(Serialize)]
+struct Diagnosis {
+    /// How many were looked at.
+    streams: usize,
+    findings: Vec<Finding>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    groups: Vec<groups::Group>,
+}
 
 pub(crate) async fn run(flags: Flags) -> Result<ExitCode> {
     let prompt = flags.prompt.as_deref().map(PromptFile::read).transpose()?;
-    let (streams, findings) = if flags.target.contains("://") {
+    let diagnosis = if flags.target.contains("://") {
         live::examine(&flags.target.parse()?, flags.token, flags.wait, flags.hashes, prompt).await?
     } else {
         let (target, is_there) = (&flags.target, flags.target == "-" || Path::new(&flags.target).exists());
         anyhow::ensure!(is_there, "there is no capture {target:?}; an address must start with http://");
         capture::examine(Path::new(&flags.target), flags.hashes, prompt)?
     };
+    let Diagnosis { streams, findings, groups } = &diagnosis;
     let mut out = stdout().lock();
     if flags.json {
-        writeln!(out, "{}", json!({"streams": streams, "findings": findings}))?;
+        writeln!(out, "{}", json!(diagnosis))?;
     } else {
-        for Finding { code, worker, cause, fix } in &findings {
+        for Finding { code, worker, cause, fix } in findings {
             let worker = worker.as_ref().map(|name| format!(" on {name:?}")).unwrap_or_default();
             writeln!(
                 out,
                 "{code}{worker}\n  Cause: {}\n  Fix:   {fix}\n",
                 cause.replace(char::is_control, " ")
             )?;
+        }
+        for group in groups {
+            writeln!(out, "{}", crate::reading::printable(&group.to_string()))?;
         }
         writeln!(out, "Streams examined: {streams}. Findings: {}.", findings.len())?;
     }

@@ -30,6 +30,7 @@ pub(super) struct Row {
     pub(super) hashes: Hashes,
     pub(super) rank: u32,
     pub(super) reuse: Reuse,
+    pub(super) transceiver: serde_json::Value,
     pub(super) registration: Registration,
 }
 
@@ -51,8 +52,15 @@ impl Row {
     pub(super) fn findings(&self) -> Vec<Finding> {
         let caveats =
             self.caveats.iter().filter_map(|(name, why)| Some(Finding::new(name, why, fix_for(name)?)));
-        let findings =
-            [self.link(), self.replay(), self.layout(), self.losses(), self.mismatch(), self.seeds()];
+        let findings = [
+            self.link(),
+            self.replay(),
+            self.layout(),
+            self.losses(),
+            self.mismatch(),
+            self.seeds(),
+            self.runtime(),
+        ];
         let about_it = |finding| Finding { worker: Some(self.name.clone()), ..finding };
         findings
             .into_iter()
@@ -128,6 +136,19 @@ impl Row {
         );
         let fix = "check `hash_algorithm`, `hash_seed` and `lora_paths`; vLLM before 0.17 leaves salts and media out of events";
         Some(Finding::new("hash_mismatch", cause, fix))
+    }
+
+    fn runtime(&self) -> Option<Finding> {
+        let cause = format!(
+            "{} (rule: {})",
+            self.transceiver["problem"].as_str()?,
+            self.transceiver["rule"].as_str()?
+        );
+        Some(Finding::new(
+            "transceiver",
+            cause,
+            "change that in cache_transceiver_config, and in the worker's `transceiver`",
+        ))
     }
 
     fn seeds(&self) -> Option<Finding> {

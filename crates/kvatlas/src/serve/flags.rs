@@ -39,6 +39,11 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "NAME", default_value = "default")]
     policy: Policy,
 
+    /// Pair only prefill and decode workers whose known factors agree
+    #[arg(long, value_name = "BOOL", action = ArgAction::Set, value_parser = BoolishValueParser::new())]
+    #[arg(num_args = 0..=1, require_equals = true, default_value = "true", default_missing_value = "true")]
+    enforce_handshake_compat: bool,
+
     /// How long a lease that is never released counts as load
     #[arg(long, value_name = "TIME", default_value = "10m", value_parser = values::duration)]
     lease_timeout: Duration,
@@ -168,6 +173,7 @@ impl Flags {
             workers,
             events_listen: self.workers.events_listen,
             policy: self.policy,
+            enforces_compat: self.enforce_handshake_compat,
             lease_timeout: self.lease_timeout,
             load_interval: self.load_interval,
             record: self.record.map(|path| (path, self.rotation.into())),
@@ -175,7 +181,7 @@ impl Flags {
                 tokenizers: self.tokenizer.into_iter().collect(),
                 timeout: self.tokenize_timeout,
             },
-            proxy: self.proxy.into_settings()?,
+            proxy: self.proxy.into_settings(self.policy)?,
             state_dir: self.state_dir,
             snapshot_interval: self.snapshot_interval,
             peers: self

@@ -5,7 +5,10 @@ use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use kvatlas_server::{ProxySettings, Resume};
+use clap::ArgAction;
+use clap::builder::BoolishValueParser;
+use kvatlas_route::Policy;
+use kvatlas_server::{ProxySettings, Resume, Schedule, WarmBy};
 
 use crate::values;
 
@@ -38,10 +41,45 @@ pub(super) struct ProxyFlags {
     /// How long the proxy's requests may go on after SIGTERM
     #[arg(long, value_name = "TIME", default_value = "20s", value_parser = values::duration)]
     drain_timeout: Duration,
+
+    /// After each turn, bring its reply to the prefill worker of the next
+    #[arg(long, value_name = "BOOL", action = ArgAction::Set, value_parser = BoolishValueParser::new())]
+    #[arg(num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true")]
+    warm_prefill: bool,
+
+    /// How the reply gets there: request or transfer
+    #[arg(long, value_name = "WAY", default_value = "request")]
+    warm_by: WarmBy,
+
+    /// The order of TensorRT-LLM's legs: context-first or generation-first
+    #[arg(long, value_name = "ORDER", default_value = "context-first")]
+    trtllm_schedule: Schedule,
+
+    /// The internal_request_auth_key of TensorRT-LLM's workers
+    #[arg(long, value_name = "KEY", hide_env_values = true)]
+    trtllm_auth_key: Option<String>,
 }
 
 impl ProxyFlags {
-    pub(super) fn into_settings(self) -> Result<Option<ProxySettings>> {
+    pub(super) fn into_settings(self, policy: Policy) -> Result<Option<ProxySettings>> {
+        let transfers = self.warm_by == WarmBy::Transfer;
+        for (does_nothing, why) in [
+            (
+                self.warm_prefill && self.proxy_listen.is_none(),
+                "--warm-prefill needs --proxy-listen, since only the proxy sees replies",
+            ),
+            (
+                self.warm_prefill && policy != Policy::Default,
+                "--warm-prefill needs --policy default, since no other sends a turn to its prefix",
+            ),
+            (transfers && !self.warm_prefill, "--warm-by transfer needs --warm-prefill"),
+            (
+                transfers && self.trtllm_schedule == Schedule::GenerationFirst,
+                "--warm-by transfer needs TensorRT-LLM's C++ runtime, and generation-first its Python one; use --warm-by request",
+            ),
+        ] {
+            ensure!(!does_nothing, why);
+        }
         ensure!(
             self.proxy_listen.is_some() || self.resume != Resume::Tokens,
             "--resume tokens needs --proxy-listen"
@@ -54,6 +92,9 @@ impl ProxyFlags {
             answer_timeout: self.answer_timeout,
             stall_timeout: self.stall_timeout,
             drain_timeout: self.drain_timeout,
+            warm_by: self.warm_prefill.then_some(self.warm_by),
+            trtllm_schedule: self.trtllm_schedule,
+            trtllm_auth_key: self.trtllm_auth_key,
         }))
     }
 }

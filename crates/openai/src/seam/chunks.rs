@@ -199,6 +199,8 @@ impl Seam {
         let output =
             (usage["completion_tokens"].as_u64().unwrap_or(0) as usize).saturating_add(self.inherited);
         (usage["prompt_tokens"], usage["completion_tokens"]) = (self.prompt_tokens.into(), output.into());
+        // It would count this worker's part alone.
+        usage.get_mut("completion_tokens_details").map(Value::take);
         usage["total_tokens"] = output.saturating_add(self.prompt_tokens).into();
         for count in usage
             .get_mut("prompt_tokens_details")

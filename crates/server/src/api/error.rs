@@ -6,6 +6,7 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use kvatlas_fleet::ModelError;
+use kvatlas_route::RouteError;
 use serde::Serialize;
 use utoipa::ToSchema;
 use utoipa::openapi::{self, Content, Ref, RefOr, ResponseBuilder};
@@ -13,7 +14,7 @@ use utoipa::openapi::{self, Content, Ref, RefOr, ResponseBuilder};
 use crate::registry::Registry;
 
 /// A message may quote the request. Past this its middle is left out.
-const MAX_MESSAGE_CHARS: usize = 600;
+const MAX_MESSAGE_CHARS: usize = 900;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Code {
@@ -29,6 +30,7 @@ pub(crate) enum Code {
     TooLarge,
     Overloaded,
     NoHealthyWorker,
+    NoCompatiblePair,
     WarmingUp,
     WorkerFailed,
     Internal,
@@ -53,6 +55,7 @@ impl Code {
             Self::TooLarge => ("too_large", StatusCode::PAYLOAD_TOO_LARGE),
             Self::Overloaded => ("overloaded", StatusCode::SERVICE_UNAVAILABLE),
             Self::NoHealthyWorker => ("no_healthy_worker", StatusCode::SERVICE_UNAVAILABLE),
+            Self::NoCompatiblePair => ("no_compatible_pair", StatusCode::SERVICE_UNAVAILABLE),
             Self::WarmingUp => ("warming_up", StatusCode::SERVICE_UNAVAILABLE),
             Self::WorkerFailed => ("worker_failed", StatusCode::BAD_GATEWAY),
             Self::Internal => ("internal", StatusCode::INTERNAL_SERVER_ERROR),
@@ -82,6 +85,15 @@ pub(crate) struct ApiError {
 impl ApiError {
     pub(crate) fn warming_up() -> Self {
         Code::WarmingUp.with("the warm start is still under way")
+    }
+
+    pub(crate) fn of_route(error: RouteError, model: &str) -> Self {
+        let code = if matches!(error, RouteError::Incompatible(_)) {
+            Code::NoCompatiblePair
+        } else {
+            Code::NoHealthyWorker
+        };
+        code.with(format!("for the model {model:?}, {error}; GET /v1/workers says more"))
     }
 
     pub(crate) fn of_model(error: ModelError, registry: &Registry) -> Self {

@@ -2,6 +2,7 @@
 
 pub(crate) mod body;
 pub(crate) mod error;
+mod groups;
 pub(crate) mod metrics;
 mod openapi;
 mod route;

@@ -9,7 +9,7 @@ use axum::http::StatusCode;
 use axum::response::Response;
 use kvatlas_fleet::{Scores, Stream};
 use kvatlas_prompt::Shortfall;
-use kvatlas_route::{Ask, Candidate, Ending, LeaseId, Profile, RouteError};
+use kvatlas_route::{Ask, Candidate, Decision, Ending, LeaseId, Profile, RouteError};
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -18,12 +18,11 @@ use super::error::{ApiError, Code};
 use super::score::{Question, RawOptions, ScoreRequest, with_scores};
 
 #[derive(Serialize, ToSchema)]
-struct RouteAnswer<'a> {
+struct Choice<'a> {
     worker: &'a str,
     rank: u32,
     /// Null if the worker was registered without one.
     url: Option<&'a str>,
-    prompt_tokens: usize,
     /// The worker's score.
     cached_tokens: usize,
     lease: String,
@@ -31,6 +30,30 @@ struct RouteAnswer<'a> {
     #[serde(skip_serializing_if = "<[_]>::is_empty")]
     #[schema(value_type = Option<Vec<Object>>)]
     candidates: &'a [Candidate],
+}
+
+impl<'a> Choice<'a> {
+    fn of(decision: &'a Decision, limit: usize) -> Self {
+        Self {
+            worker: decision.stream.worker(),
+            rank: decision.stream.rank(),
+            url: decision.profile.url.as_deref(),
+            cached_tokens: decision.cached_tokens,
+            lease: decision.lease.to_string(),
+            candidates: &decision.candidates[..decision.candidates.len().min(limit)],
+        }
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+struct RouteAnswer<'a> {
+    /// The worker that gives the answer.
+    #[serde(flatten)]
+    answers: Choice<'a>,
+    prompt_tokens: usize,
+    /// The worker that prefills for it, with a lease of its own. Absent if none does.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prefill: Option<Choice<'a>>,
     /// Those of `workers` that do not serve the model. Absent if there are none.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     #[schema(required = false)]
@@ -61,21 +84,16 @@ fn decide(shared: &Shared, question: Question, scores: &Scores) -> Result<Vec<u8
         explain: request.explains(),
         unscored_tokens: unknown_tokens,
     };
-    let decision = shared.registry.route(scores, ask, began).map_err(|error| match error {
+    let plan = shared.registry.plan(scores, ask, began).map_err(|error| match error {
         RouteError::NoCandidate if wanted.is_some() => {
             Code::UnknownWorker.with(format!("none of `workers` serves the model {:?}", scores.model))
         }
-        _ => Code::NoHealthyWorker
-            .with(format!("{error}, for the model {:?}; GET /v1/workers says why", scores.model)),
+        _ => ApiError::of_route(error, scores.model),
     })?;
     let answer = RouteAnswer {
-        worker: decision.stream.worker(),
-        rank: decision.stream.rank(),
-        url: decision.profile.url.as_deref(),
+        answers: Choice::of(&plan.answers, request.limit()),
         prompt_tokens: scores.prompt.tokens.len(),
-        cached_tokens: decision.cached_tokens,
-        lease: decision.lease.to_string(),
-        candidates: &decision.candidates[..decision.candidates.len().min(request.limit())],
+        prefill: plan.prefill.as_ref().map(|decision| Choice::of(decision, request.limit())),
         unknown_workers: request.unknown_workers(scores),
         fallback: shortfall,
     };

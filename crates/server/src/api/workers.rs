@@ -17,9 +17,12 @@ use utoipa::ToSchema;
 use super::Shared;
 use super::body::parse_object;
 use super::error::{ApiError, Code};
+use super::groups::{self, Group};
 use crate::WorkerSpec;
 use crate::registry::Refusal;
 use crate::reuse::Reuse;
+use crate::spec::Role;
+use crate::transceiver::Resolution;
 use crate::worker::{Origin, Slot, Worker};
 
 const MAX_SPEC_BYTES: usize = 64 << 10;
@@ -30,6 +33,9 @@ type Name = Result<Path<String>, PathRejection>;
 pub(super) struct WorkerList {
     /// A row for each stream, and one for a worker whose ranks are not known yet.
     workers: Vec<WorkerRow>,
+    /// Only in the list of all workers.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    groups: Option<Vec<Group>>,
 }
 
 #[derive(Clone, Serialize, ToSchema)]
@@ -62,6 +68,10 @@ struct WorkerRow {
     /// `leases`, `other_requests` and `queued_tokens`.
     #[schema(value_type = Object)]
     load: Load,
+    role: Role,
+    /// The hash of its group, if it has a role.
+    group: Option<String>,
+    transceiver: Option<Resolution>,
     /// Of the whole worker.
     reuse: Reuse,
     /// Losses that made it forget its blocks.
@@ -93,6 +103,7 @@ struct Hashes {
 fn rows(worker: &Worker, fleet: &Fleet) -> Vec<WorkerRow> {
     let view = worker.view();
     let (discovery_fault, discovery_error) = view.discovery_error.unzip();
+    let (role, profile) = (view.identity.role(&view.spec), view.identity.profile(&view.spec));
     let undiscovered = WorkerRow {
         name: worker.name.clone(),
         rank: 0,
@@ -109,6 +120,9 @@ fn rows(worker: &Worker, fleet: &Fleet) -> Vec<WorkerRow> {
         health: Health::Unheard.name(),
         health_error: view.health_error,
         load: Load::default(),
+        role,
+        group: (role != Role::Both && profile.is_ready()).then(|| groups::hash_of(&profile.compat)),
+        transceiver: view.identity.transceiver(&view.spec),
         reuse: *worker.reuse.lock(),
         gaps: 0,
         unreadable_batches: 0,
@@ -170,13 +184,10 @@ fn rows(worker: &Worker, fleet: &Fleet) -> Vec<WorkerRow> {
 /// List every stream.
 #[utoipa::path(get, path = "/v1/workers", responses((status = 200, description = "By name", body = WorkerList), ApiError))]
 pub(super) async fn list(State(shared): State<Arc<Shared>>) -> Json<WorkerList> {
+    let all = shared.registry.workers();
     Json(WorkerList {
-        workers: shared
-            .registry
-            .workers()
-            .iter()
-            .flat_map(|worker| rows(worker, &shared.registry.fleet))
-            .collect(),
+        workers: all.iter().flat_map(|worker| rows(worker, &shared.registry.fleet)).collect(),
+        groups: Some(groups::of(&all)),
     })
 }
 
@@ -192,7 +203,7 @@ pub(super) async fn register(
 ) -> Result<Json<WorkerList>, ApiError> {
     let spec = parse_object(&shared.bodies.read(body, MAX_SPEC_BYTES).await?)?;
     match shared.registry.register(&text_of(name)?, Origin::Api, spec) {
-        Ok(worker) => Ok(Json(WorkerList { workers: rows(&worker, &shared.registry.fleet) })),
+        Ok(worker) => Ok(Json(WorkerList { workers: rows(&worker, &shared.registry.fleet), groups: None })),
         Err(refusal @ Refusal::Full) => Err(Code::TooManyWorkers.with(refusal)),
         Err(refusal) => Err(Code::InvalidRequest.with(refusal)),
     }

@@ -26,6 +26,7 @@ pub(crate) struct Plan {
 #[derive(Debug, Default)]
 pub(crate) struct ModelNames {
     pub(crate) model: String,
+    pub(crate) engine: Option<Engine>,
     pub(crate) aliases: Vec<String>,
     /// With their paths.
     pub(crate) adapters: BTreeMap<String, String>,
@@ -107,16 +108,17 @@ struct ModelCard {
     id: String,
     parent: Option<String>,
     root: Option<String>,
+    owned_by: Option<String>,
 }
 
 impl EngineApi<'_> {
     async fn sources(&self, engine: Option<Engine>) -> Result<Sources, DiscoveryError> {
-        if engine != Some(Engine::Sglang)
+        if engine.is_none_or(|it| it == Engine::Vllm)
             && let Some(ranks) = self.get_json(vllm::ROUTE).await?
         {
             return vllm::sources(ranks, self.url.host());
         }
-        if engine != Some(Engine::Vllm)
+        if engine.is_none_or(|it| it == Engine::Sglang)
             && let Some(info) = self.get_json(sglang::ROUTE).await?
         {
             return sglang::sources(info, self.url.host());
@@ -127,11 +129,13 @@ impl EngineApi<'_> {
     async fn models(&self) -> Result<ModelNames, DiscoveryError> {
         let cards = self.get_json::<ModelList>("/v1/models").await?.map(|list| list.data).unwrap_or_default();
         let (bases, adapters): (Vec<_>, Vec<_>) = cards.into_iter().partition(|card| card.parent.is_none());
+        let engine = bases.first().and_then(|card| Engine::of_owner(card.owned_by.as_ref()?));
         let mut bases = bases.into_iter().map(|card| card.id);
         let model = bases.next().ok_or(DiscoveryError::NoModel)?;
         check_model(&model)?;
         Ok(ModelNames {
             model,
+            engine,
             aliases: bases.collect(),
             adapters: adapters.into_iter().map(|card| (card.id, card.root.unwrap_or_default())).collect(),
         })

@@ -1,38 +1,191 @@
-//! Which engine a worker is, and what it has loaded.
+//! Which engine a worker is, what it has loaded, and how it hands KV blocks over.
 
+use std::collections::BTreeMap;
+
+use kvatlas_route::{Compat, Profile};
 use serde_json::Value;
 
-use crate::engine_api::EngineApi;
-use crate::spec::Engine;
+use crate::WorkerSpec;
+use crate::engine_api::{EngineApi, RequestError};
+use crate::spec::{Engine, Role, check_model};
+use crate::transceiver::{self, Resolution, Runtime};
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+const MAX_FACTOR_CHARS: usize = 256;
+
+#[derive(Clone, Default, PartialEq, Eq)]
 pub(crate) struct Identity {
+    /// Another number whenever the worker may have restarted. 0 until it has answered.
+    pub(crate) incarnation: u64,
     pub(crate) engine: Option<Engine>,
     /// The model as it was given to the engine, whatever name it is served under.
     pub(crate) root: Option<String>,
     pub(crate) context_tokens: Option<usize>,
+    role: Option<Role>,
+    factors: BTreeMap<&'static str, String>,
+    /// SGLang's.
+    pub(crate) bootstrap_port: Option<u64>,
+    pub(crate) prefill_answers_alone: bool,
+    /// Of TensorRT-LLM's Python runtime: its rank and its endpoint.
+    pub(crate) context_info: Option<(Value, Value)>,
+    /// Of its C++ runtime. It gives access to the cache, so it is never shown.
+    pub(crate) transceiver_state: Option<String>,
+    pub(crate) takes_transfer_only: bool,
+}
+
+impl std::fmt::Debug for Identity {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.debug_struct("Identity").field("engine", &self.engine).finish_non_exhaustive()
+    }
+}
+
+/// A route that is absent or refused tells nothing. Any other failure spoils the whole answer.
+async fn page(engine: EngineApi<'_>, route: &str) -> Result<String, RequestError> {
+    match engine.get(route).await {
+        Err(RequestError { status: Some(status), .. }) if status.is_client_error() => Ok(String::new()),
+        answer => Ok(String::from_utf8_lossy(&answer?.unwrap_or_default()).into_owned()),
+    }
+}
+
+async fn json(engine: EngineApi<'_>, route: &str) -> Result<Value, RequestError> {
+    Ok(serde_json::from_str(&page(engine, route).await?).unwrap_or_default())
 }
 
 impl Identity {
-    pub(super) async fn ask(engine: EngineApi<'_>, given: Option<Engine>) -> Self {
-        let list: Value = engine.get_json("/v1/models").await.ok().flatten().unwrap_or_default();
+    pub(crate) fn declared(spec: &WorkerSpec) -> Self {
+        Self { engine: spec.engine, ..Self::default() }
+    }
+
+    /// Still good enough to tokenize by, but not to pair by.
+    pub(super) fn outdated(&self) -> Self {
+        Self { incarnation: 0, transceiver_state: None, ..self.clone() }
+    }
+
+    pub(super) async fn ask(
+        engine: EngineApi<'_>,
+        spec: &WorkerSpec,
+        incarnation: u64,
+    ) -> Result<Self, RequestError> {
+        let list = json(engine, "/v1/models").await?;
         let cards = list["data"].as_array().map_or(&[][..], Vec::as_slice);
         let card = cards.iter().find(|card| card["parent"].is_null()).unwrap_or(&Value::Null);
-        let mut kind = given.or_else(|| Engine::of_owner(card["owned_by"].as_str()?));
-        // An API key hides the models, but not the metrics.
-        if let (None, Ok(Some(page))) =
-            (kind, if kind.is_none() { engine.get("/metrics").await } else { Ok(None) })
-        {
-            let page = String::from_utf8_lossy(&page);
-            kind = page.lines().find_map(|line| Engine::of_owner(line.split_once(':')?.0));
-        }
-        Self {
-            engine: kind,
-            root: card["root"]
-                .as_str()
-                .filter(|root| crate::spec::check_model(root).is_ok())
-                .map(str::to_owned),
+        let mut this = Self {
+            incarnation,
+            engine: spec.engine.or_else(|| Engine::of_owner(card["owned_by"].as_str()?)),
+            root: card["root"].as_str().filter(|root| check_model(root).is_ok()).map(str::to_owned),
             context_tokens: card["max_model_len"].as_u64().map(|tokens| tokens as usize),
+            ..Self::default()
+        };
+        // An API key hides the models, but not the metrics.
+        if this.engine.is_none() {
+            this.engine = page(engine, "/metrics")
+                .await?
+                .lines()
+                .find_map(|line| Engine::of_owner(line.split_once(':')?.0));
+        }
+        match (this.engine, spec.role) {
+            (_, Some(Role::Both)) => {}
+            (Some(Engine::Sglang), _) => this.read_sglang(&json(engine, "/server_info").await?),
+            (Some(Engine::Vllm), Some(_)) => this.ask_vllm(engine).await?,
+            (Some(Engine::Trtllm), Some(_)) => this.ask_trtllm(engine).await?,
+            _ => {}
+        }
+        Ok(this)
+    }
+
+    fn note(&mut self, factor: &'static str, value: &Value) {
+        let text =
+            value.as_str().map_or(value.to_string(), |text| text.trim_start_matches("torch.").to_owned());
+        self.factors
+            .extend((!value.is_null()).then(|| (factor, text.chars().take(MAX_FACTOR_CHARS).collect())));
+    }
+
+    async fn ask_vllm(&mut self, engine: EngineApi<'_>) -> Result<(), RequestError> {
+        self.note("version", &json(engine, "/version").await?["version"]);
+        self.note("model", &self.root.clone().into());
+        let metrics = page(engine, "/metrics").await?;
+        let labels = metrics.lines().find_map(|line| line.strip_prefix("vllm:cache_config_info{"));
+        self.note(
+            "kv_cache_dtype",
+            &labels.and_then(|labels| super::reading::label(labels, "cache_dtype")).into(),
+        );
+        // Only in development mode.
+        let config = &json(engine, "/server_info?config_format=json").await?["vllm_config"];
+        let (transfer, speculative) = (&config["kv_transfer_config"], &config["speculative_config"]);
+        self.note("connector", &transfer["kv_connector"]);
+        self.note("transfer_mode", &transfer["kv_connector_extra_config"]["transfer_mode"]);
+        self.note("dtype", &config["model_config"]["dtype"]);
+        self.note("attention_backend", &config["attention_config"]["backend"]);
+        let is_off = config["scheduler_config"]["disable_hybrid_kv_cache_manager"].as_bool();
+        self.note("hybrid_kv_cache_manager", &is_off.map(|is_off| !is_off).into());
+        // Only a drafter that takes hidden states has KV of its own to pass.
+        let method = speculative["method"].as_str().filter(|it| it.contains("eagle") || it.contains("mtp"));
+        self.note("speculative", &config.is_object().then(|| method.unwrap_or("none")).into());
+        Ok(())
+    }
+
+    fn read_sglang(&mut self, info: &Value) {
+        self.role = match info["disaggregation_mode"].as_str() {
+            Some("prefill") => Some(Role::Prefill),
+            Some("decode") => Some(Role::Decode),
+            _ => None,
+        };
+        self.note("version", &info["version"]);
+        self.note("connector", &info["disaggregation_transfer_backend"]);
+        self.note("kv_cache_dtype", &info["kv_cache_dtype"]);
+        self.note("block_size", &info["page_size"]);
+        self.bootstrap_port = info["disaggregation_bootstrap_port"].as_u64();
+        self.prefill_answers_alone = info["prefill_answers_alone"] == true;
+    }
+
+    async fn ask_trtllm(&mut self, engine: EngineApi<'_>) -> Result<(), RequestError> {
+        self.note("version", &json(engine, "/version").await?["version"]);
+        let info = json(engine, "/server_info").await?;
+        self.note("block_size", &info["tokens_per_block"]);
+        let params = &info["disaggregated_params"];
+        let endpoint = params["ctx_info_endpoint"].get(0).unwrap_or(&params["ctx_info_endpoint"]);
+        self.context_info = endpoint.is_string().then(|| (params["ctx_dp_rank"].clone(), endpoint.clone()));
+        if self.context_info.is_none() {
+            let state = json(engine, "/v1/data_transceiver_state").await?;
+            self.transceiver_state = state["data_transceiver_state"].as_str().map(str::to_owned);
+            self.takes_transfer_only = page(engine, "/openapi.json").await?.contains("\"transfer_only\"");
+        }
+        Ok(())
+    }
+
+    pub(crate) fn transceiver(&self, spec: &WorkerSpec) -> Option<Resolution> {
+        let python = self.context_info.as_ref().map(|_| Runtime::Python);
+        transceiver::resolve(
+            python.or(self.transceiver_state.as_ref().map(|_| Runtime::Cpp)),
+            spec.transceiver.as_ref(),
+        )
+    }
+
+    pub(crate) fn role(&self, spec: &WorkerSpec) -> Role {
+        spec.role.or(self.role).unwrap_or(Role::Both)
+    }
+
+    /// What is declared has precedence over what the engine reports.
+    pub(crate) fn profile(&self, spec: &WorkerSpec) -> Profile {
+        let derived = |factor| match factor {
+            "engine" => self.engine.map(|engine| format!("{engine:?}").to_lowercase()),
+            "version" => spec.engine_version.as_ref().map(|it| it.trim_start_matches('v').to_owned()),
+            "connector" => spec.transceiver.as_ref()?.backend_name(),
+            "transceiver_runtime" => Some(format!("{:?}", self.transceiver(spec)?.runtime?).to_uppercase()),
+            _ => None,
+        };
+        let declared = |factor| spec.compat.as_ref()?.get(factor).cloned();
+        Profile {
+            url: spec.url.as_ref().map(ToString::to_string),
+            role: match self.role(spec) {
+                Role::Both => kvatlas_route::Role::Both,
+                Role::Prefill => kvatlas_route::Role::Prefill,
+                Role::Decode => kvatlas_route::Role::Decode,
+            },
+            compat: Compat::of(|factor| {
+                declared(factor).or_else(|| derived(factor)).or_else(|| self.factors.get(factor).cloned())
+            }),
+            is_identified: self.incarnation > 0,
+            needs_prefill: self.engine == Some(Engine::Sglang),
         }
     }
 }

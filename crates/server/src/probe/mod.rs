@@ -9,11 +9,12 @@ use std::time::{Duration, Instant};
 
 use kvatlas_route::Contact;
 use reqwest::Client;
-use tokio::sync::{Notify, watch};
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 pub(crate) use self::identity::Identity;
 use self::reading::Reading;
+use crate::WorkerSpec;
 use crate::engine_api::{EngineApi, RequestError};
 use crate::spec::Engine;
 use crate::worker::Worker;
@@ -39,7 +40,6 @@ pub(crate) struct Probe {
     pace: Pace,
     is_asleep: AtomicBool,
     has_restarted: AtomicBool,
-    check_now: Notify,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -50,19 +50,12 @@ enum LoadRoute {
 
 impl Probe {
     pub(crate) fn new(worker: Arc<Worker>, client: Client, pace: Pace) -> Self {
-        Self {
-            worker,
-            client,
-            pace,
-            is_asleep: false.into(),
-            has_restarted: false.into(),
-            check_now: Notify::new(),
-        }
+        Self { worker, client, pace, is_asleep: false.into(), has_restarted: false.into() }
     }
 
     pub(crate) async fn run(self) {
         loop {
-            let amended = self.worker.url_changed.notified();
+            let amended = self.worker.amended.notified();
             let spec = self.worker.view().spec;
             let Some(url) = &spec.url else {
                 amended.await;
@@ -71,14 +64,14 @@ impl Probe {
             let engine = EngineApi { url, client: &self.client };
             tokio::select! {
                 () = amended => {}
-                () = Box::pin(self.follow_health(engine, spec.engine)) => {}
-                () = Box::pin(self.follow_load(engine, spec.engine)) => {}
+                () = Box::pin(self.follow_health(engine, &spec)) => {}
+                () = Box::pin(self.follow_load(engine)) => {}
             }
         }
     }
 
-    async fn follow_health(&self, engine: EngineApi<'_>, kind: Option<Engine>) {
-        let mut identified = None::<Instant>;
+    async fn follow_health(&self, engine: EngineApi<'_>, spec: &WorkerSpec) {
+        let (mut identified, mut incarnation) = (None::<Instant>, None);
         loop {
             let (contact, cause) = match engine.get("/health").await {
                 Err(error @ RequestError { status: None, .. }) if self.worker.contact() == Contact::Never => {
@@ -93,20 +86,33 @@ impl Probe {
                 _ => (Contact::Answering, None),
             };
             // A worker that was away may have come back as another.
-            let was_away = self.worker.contact() != Contact::Answering
-                || self.has_restarted.swap(false, Ordering::Relaxed);
-            if contact == Contact::Answering
-                && (was_away || identified.is_none_or(|at| at.elapsed() > IDENTITY_INTERVAL))
+            if contact != Contact::Answering
+                || self.has_restarted.swap(false, Ordering::Relaxed)
+                || self.worker.contact() != contact
             {
-                self.worker.note_identity(Box::pin(Identity::ask(engine, kind)).await);
-                identified = Some(Instant::now());
+                incarnation = None;
+            }
+            let is_due = self.worker.is_doubted.swap(false, Ordering::Relaxed)
+                || identified.is_none_or(|at| at.elapsed() > IDENTITY_INTERVAL);
+            if contact == Contact::Answering && (incarnation.is_none() || is_due) {
+                let (number, before) = (
+                    *incarnation.get_or_insert_with(|| fastrand::u64(1..)),
+                    self.worker.identity_and_ranks().0,
+                );
+                let asked = Box::pin(Identity::ask(engine, spec, number)).await;
+                identified = asked.is_ok().then(Instant::now);
+                match asked {
+                    Ok(identity) => self.worker.note_identity(identity),
+                    Err(_) if before.incarnation != number => self.worker.note_identity(before.outdated()),
+                    Err(_) => {}
+                }
             }
             self.worker.note_contact(contact, cause);
             sleep(self.pace.load_interval.min(HEALTH_INTERVAL)).await;
             if contact == Contact::Answering {
                 tokio::select! {
                     () = self.pause(HEALTH_INTERVAL) => {}
-                    () = self.check_now.notified() => {}
+                    () = self.worker.check_now.notified() => {}
                 }
             } else {
                 self.pause(Duration::ZERO).await;
@@ -114,9 +120,15 @@ impl Probe {
         }
     }
 
-    async fn follow_load(&self, engine: EngineApi<'_>, kind: Option<Engine>) {
+    async fn follow_load(&self, engine: EngineApi<'_>) {
         let (mut known_route, mut started) = (None, None);
         loop {
+            let kind = self.worker.identity_and_ranks().0.engine;
+            // Reading TensorRT-LLM's metrics would take them away from their owner.
+            if kind == Some(Engine::Trtllm) || (kind.is_none() && self.worker.contact() == Contact::Never) {
+                sleep(self.pace.load_interval).await;
+                continue;
+            }
             let routes = [LoadRoute::Loads, LoadRoute::Metrics].into_iter().filter(move |&route| {
                 known_route.is_none_or(|known| known == route)
                     && (route, kind) != (LoadRoute::Loads, Some(Engine::Vllm))
@@ -133,7 +145,7 @@ impl Probe {
                         break;
                     }
                     Err(RequestError { status: None, .. }) => {
-                        self.check_now.notify_one();
+                        self.worker.check_now.notify_one();
                         break;
                     }
                     _ => self.is_asleep.store(false, Ordering::Relaxed),
@@ -149,7 +161,7 @@ impl Probe {
     fn pass_on(&self, reading: &Reading, has_restarted: bool) {
         self.has_restarted.fetch_or(has_restarted, Ordering::Relaxed);
         if self.is_asleep.swap(reading.is_asleep, Ordering::Relaxed) != reading.is_asleep || has_restarted {
-            self.check_now.notify_one();
+            self.worker.check_now.notify_one();
         }
         let (streams, router) = (self.worker.streams(), &self.worker.router);
         for stream in &streams {

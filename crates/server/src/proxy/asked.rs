@@ -4,6 +4,7 @@ use axum::body::Body;
 use bytes::Bytes;
 use hyper::body::Incoming;
 use hyper::{HeaderMap, Request};
+use kvatlas_fleet::Prompt;
 use kvatlas_openai::{Endpoint, Members};
 use kvatlas_prompt::{Form, Tokenized};
 
@@ -37,6 +38,8 @@ pub(super) struct Asked {
     pub(super) adapter: Option<String>,
     pub(super) salt: Option<String>,
     pub(super) prompt: Tokenized,
+    /// The client gave the ids itself.
+    pub(super) has_ids: bool,
 }
 
 impl Asked {
@@ -75,7 +78,20 @@ impl Asked {
             let form = if endpoint == Endpoint::Chat { Form::Chat } else { Form::Text };
             Box::pin(proxy.text.tokenize(&base, form, body.clone(), proxy.text.settings.timeout)).await
         };
-        Ok(Self { endpoint, headers: headers::for_worker(head.headers), body, model, adapter, salt, prompt })
+        Ok(Self {
+            endpoint,
+            headers: headers::for_worker(head.headers),
+            body,
+            model,
+            adapter,
+            salt,
+            prompt,
+            has_ids: without_ids.is_some(),
+        })
+    }
+
+    pub(super) fn with_tokens<'a>(&'a self, tokens: &'a [u32]) -> Prompt<'a> {
+        Prompt { tokens, adapter: self.adapter.as_deref(), salt: self.salt.as_deref(), media: &[] }
     }
 
     pub(super) fn members(&self) -> Result<Members<'_>, ApiError> {

@@ -45,6 +45,10 @@ pub(super) fn for_client(mut headers: HeaderMap) -> HeaderMap {
     headers
 }
 
+pub(super) fn is_stream(headers: &HeaderMap) -> bool {
+    headers.get(header::CONTENT_TYPE).is_some_and(|it| it.as_bytes().starts_with(b"text/event-stream"))
+}
+
 /// What is not plain ASCII is percent-encoded.
 pub(super) fn text(text: &str) -> HeaderValue {
     let mut value = String::with_capacity(text.len());

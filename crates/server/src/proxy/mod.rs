@@ -6,11 +6,12 @@ mod exchange;
 mod headers;
 mod leg;
 mod models;
+mod settings;
+mod transfer;
 mod upstream;
+mod warming;
 
-use std::str::FromStr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::response::{IntoResponse, Response};
 use hyper::body::Incoming;
@@ -20,6 +21,8 @@ use kvatlas_openai::Endpoint;
 use self::asked::Asked;
 use self::budget::RetryBudget;
 use self::exchange::Exchange;
+pub use self::settings::{ProxySettings, Resume, Schedule, WarmBy};
+use self::warming::Warming;
 use crate::api::body::BodyBudget;
 use crate::api::error::{ApiError, Code};
 use crate::api::metrics::{Counters, Page};
@@ -30,46 +33,13 @@ use crate::text::Text;
 /// A body is kept until its answer ends, for a retry.
 const BODY_BUDGET_BYTES: usize = 1 << 30;
 
-/// How far the proxy goes when a worker fails.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Resume {
-    Off,
-    /// Tries another worker while nothing has reached the client.
-    Retry,
-    /// Also continues a broken stream.
-    Tokens,
-}
-
-impl FromStr for Resume {
-    type Err = &'static str;
-
-    fn from_str(name: &str) -> Result<Self, Self::Err> {
-        match name {
-            "off" => Ok(Self::Off),
-            "retry" => Ok(Self::Retry),
-            "tokens" => Ok(Self::Tokens),
-            _ => Err("it must be off, retry or tokens"),
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct ProxySettings {
-    pub listen: std::net::SocketAddr,
-    pub resume: Resume,
-    pub max_attempts: usize,
-    pub retry_budget: usize,
-    pub answer_timeout: Duration,
-    pub stall_timeout: Duration,
-    pub drain_timeout: Duration,
-}
-
 pub(crate) struct Proxy {
     settings: ProxySettings,
     registry: Arc<Registry>,
     text: Arc<Text>,
     bodies: BodyBudget,
     retries: RetryBudget,
+    warming: Warming,
     outcomes: Counters,
     faults: Counters,
     attempts: Counters,
@@ -83,11 +53,12 @@ impl Proxy {
         page: &mut Page,
     ) -> Self {
         Self {
-            settings,
             registry,
             text,
             bodies: BodyBudget::new(BODY_BUDGET_BYTES),
             retries: RetryBudget::new(settings.retry_budget),
+            settings,
+            warming: Warming::new(page),
             outcomes: Counters::register(page, "proxy_requests", "Requests that have ended", "outcome"),
             faults: Counters::register(page, "proxy_faults", "Attempts that failed", "fault"),
             attempts: Counters::register(page, "proxy_recoveries", "What was done about them", "action"),

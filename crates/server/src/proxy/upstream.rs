@@ -112,16 +112,18 @@ pub(super) struct Call<'a> {
 
 impl Call<'_> {
     pub(super) async fn send(&self) -> Result<(Parts, Reply), Failure> {
-        // The worker may have closed an idle connection just now, which is no fault of its own.
-        if let Some(link) = Link::take_idle(self.url)
-            && let Ok(answer) = self.send_on(link).await
+        let idle = Link::take_idle(self.url);
+        if let Some(link) = idle
+            && let Some(answer) = self.send_on(link).await?
         {
             return Ok(answer);
         }
-        self.send_on(Box::pin(Link::open(self.url)).await?).await
+        let answer = self.send_on(Box::pin(Link::open(self.url)).await?).await?;
+        answer.ok_or_else(|| Fault::Unreachable.with("it closed the connection at once"))
     }
 
-    async fn send_on(&self, mut link: Link) -> Result<(Parts, Reply), Failure> {
+    /// `None` if the connection closed before the request went out.
+    async fn send_on(&self, mut link: Link) -> Result<Option<(Parts, Reply)>, Failure> {
         let mut request = Request::new(Full::new(self.body.clone()));
         *request.method_mut() = self.method.clone();
         *request.uri_mut() =
@@ -129,9 +131,15 @@ impl Call<'_> {
         *request.headers_mut() = self.headers.clone();
         request.headers_mut().insert(header::HOST, link.host.clone());
         request.headers_mut().extend(self.rank.map(|rank| (super::headers::RANK, HeaderValue::from(rank))));
-        link.sender.ready().await.map_err(broken)?;
-        let (head, body) = link.sender.send_request(request).await.map_err(broken)?.into_parts();
-        Ok((head, Reply { body, link: Some((link, self.url.into())) }))
+        if link.sender.ready().await.is_err() {
+            return Ok(None);
+        }
+        let (head, body) = match link.sender.try_send_request(request).await {
+            Ok(response) => response.into_parts(),
+            Err(error) if error.message().is_some() => return Ok(None),
+            Err(error) => return Err(broken(error.into_error())),
+        };
+        Ok(Some((head, Reply { body, link: Some((link, self.url.into())) })))
     }
 }
 

@@ -61,7 +61,14 @@ impl Dispatcher {
             Kind::Baseline(baseline) => return Self::Rival(Rival::new(baseline, setup)),
         };
         let mut seeds = fastrand::Rng::with_seed(setup.seed);
-        let start = |_| Router::new(Settings { policy, lease_timeout: LEASE_TIMEOUT, seed: seeds.u64(..) });
+        let start = |_| {
+            Router::new(Settings {
+                policy,
+                lease_timeout: LEASE_TIMEOUT,
+                enforces_compat: true,
+                seed: seeds.u64(..),
+            })
+        };
         let replicas: Vec<_> = (0..setup.replicas.get()).map(start).collect();
         for stream in streams {
             replicas.iter().for_each(|router| router.enrol(stream, Arc::default()));

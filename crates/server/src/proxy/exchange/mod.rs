@@ -1,9 +1,11 @@
 //! One request, from its first attempt to the end of its answer.
 //!
-//! The client's connection polls it, so when the client leaves it is
-//! dropped, and its lease, its connection and its buffers with it.
+//! The client's connection polls it, so when the client leaves it is dropped, and its leases, its
+//! connections and its buffers with it.
 
+mod paired;
 mod recovery;
+mod relay;
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -12,35 +14,27 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::response::Response;
 use bytes::Bytes;
-use hyper::header::CONTENT_TYPE;
+use hyper::StatusCode;
 use hyper::http::response::Parts;
-use kvatlas_openai::{Endpoint, Events, Failure, Fault, Flow, Seam, Watcher};
+use kvatlas_openai::{Endpoint, Failure, Fault, Seam, Turn, Watcher};
+use kvatlas_route::Role;
 use tokio::time::timeout;
 
+use self::paired::Prefilling;
+use self::relay::{Relay, Streaming};
 use super::asked::Asked;
-use super::leg::Leg;
-use super::upstream::Reply;
-use super::{Proxy, Resume, headers};
+use super::leg::{Leg, Outgoing};
+use super::{Proxy, Resume, WarmBy, headers};
 use crate::api::error::ApiError;
 use crate::spec::Engine;
 
-/// For the end of a stream after its `[DONE]`, so that the connection can be used again.
-const LAST_BYTES_TIMEOUT: Duration = Duration::from_millis(100);
+/// A short answer can end before its prefill leg has, which should still keep its blocks.
+const LAST_PREFILL_TIMEOUT: Duration = Duration::from_secs(2);
 
-enum Relay {
-    /// With the reason why it cannot be continued.
-    Plain(Watcher, String),
-    Seamed(Box<Seam>),
-}
-
-#[expect(clippy::large_enum_variant, reason = "there is one for each request, and it is mostly the largest")]
 enum State {
     Ready,
-    Streaming {
-        leg: Leg,
-        reply: Reply,
-        events: Events,
-    },
+    Booked(Leg, Outgoing),
+    Streaming(Box<Streaming>),
     /// With the worker's name.
     Failed(String, Failure),
     Ended,
@@ -48,11 +42,18 @@ enum State {
 
 pub(super) struct Exchange {
     proxy: Arc<Proxy>,
-    asked: Asked,
+    asked: Arc<Asked>,
     state: State,
+    prefilling: Option<Prefilling>,
     relay: Relay,
+    /// While a decode worker answers.
+    turn: Option<Turn>,
     attempts: usize,
+    /// This attempt's prefill worker.
+    partner: Option<String>,
     shunned: Vec<String>,
+    /// Either of a pair may be why its transfer failed. They are taken again, in this order, if there are no others.
+    suspects: Vec<String>,
     /// The last failure, for when no other worker is left.
     last_words: Option<String>,
     head: Option<Parts>,
@@ -68,11 +69,15 @@ impl Exchange {
     pub(super) fn new(proxy: Arc<Proxy>, asked: Asked) -> Box<Self> {
         Box::new(Self {
             proxy,
-            asked,
+            asked: asked.into(),
             state: State::Ready,
+            prefilling: None,
             relay: Relay::Plain(Watcher::default(), String::new()),
+            turn: None,
             attempts: 0,
+            partner: None,
             shunned: Vec::new(),
+            suspects: Vec::new(),
             last_words: None,
             head: None,
             out: Vec::new(),
@@ -102,21 +107,54 @@ impl Exchange {
 
     /// Goes on until there is something for the client, or nothing more will come.
     async fn advance(&mut self) {
-        while self.out.is_empty() {
-            self.state = match std::mem::replace(&mut self.state, State::Ended) {
-                State::Ready => self.attempt().await,
-                State::Streaming { leg, reply, events } => self.relay_more(leg, reply, events).await,
-                State::Failed(worker, failure) => Box::pin(self.recover(worker, failure)).await,
-                State::Ended => return,
+        while self.out.is_empty() && !matches!(self.state, State::Ended) {
+            let Some(mut prefilling) = self.prefilling.take() else {
+                self.step().await;
+                continue;
             };
-            self.has_begun |= !self.out.is_empty();
+            // Whichever leg fails, the other is dropped, and so cancelled.
+            let mut has_prefilled = false;
+            let prefill_fails = async {
+                let failure = prefilling.as_mut().await.err();
+                has_prefilled = true;
+                failure
+            };
+            tokio::select! {
+                biased;
+                Some(failure) = prefill_fails => self.state = self.prefill_failed(failure),
+                () = self.step() => {}
+            }
+            match self.state {
+                _ if has_prefilled => {}
+                State::Streaming(_) => self.prefilling = Some(prefilling),
+                State::Ended => drop(tokio::spawn(timeout(LAST_PREFILL_TIMEOUT, prefilling))),
+                _ => {}
+            }
         }
+    }
+
+    async fn step(&mut self) {
+        self.state = match std::mem::replace(&mut self.state, State::Ended) {
+            State::Ready => self.attempt().await,
+            State::Booked(leg, outgoing) => self.send(leg, outgoing).await,
+            State::Streaming(stream) => self.relay_more(stream).await,
+            State::Failed(worker, failure) => Box::pin(self.recover(worker, failure)).await,
+            State::Ended => State::Ended,
+        };
+        self.has_begun |= !self.out.is_empty();
     }
 
     async fn attempt(&mut self) -> State {
         let longer = if let Relay::Seamed(seam) = &self.relay { seam.longer_prompt() } else { None };
-        let leg = match Leg::book(&self.proxy.registry, &self.asked, longer, &self.shunned) {
-            Ok(leg) => leg,
+        let book = |spared: usize| {
+            let is_shunned =
+                |name: &str| self.shunned.iter().chain(&self.suspects[spared..]).any(|it| it == name);
+            Leg::book(&self.proxy.registry, &self.asked, longer, is_shunned)
+        };
+        let (leg, prefill) = match (1..=self.suspects.len())
+            .fold(book(0), |booked, spared| booked.or_else(|_| book(spared)))
+        {
+            Ok(legs) => legs,
             Err(_) if self.attempts > 0 => return self.give_up("no other worker is healthy"),
             Err(error) => {
                 self.whole = Some(Err(error));
@@ -124,30 +162,65 @@ impl Exchange {
             }
         };
         self.attempts += 1;
-        let (endpoint, body) = match self.prepare(&leg) {
-            Ok(prepared) => prepared,
-            Err(why) => return self.give_up(why),
-        };
+        self.partner = prefill.as_ref().map(|leg| leg.worker().to_owned());
+        match (self.prepare(&leg), prefill) {
+            (Err(why), _) => self.give_up(why),
+            (Ok(outgoing), None) => State::Booked(leg, outgoing),
+            (Ok(outgoing), Some(prefill)) => Box::pin(self.prefill(prefill, leg, outgoing)).await,
+        }
+    }
+
+    /// Until the client has something, each attempt decides anew whether its stream can be continued.
+    fn prepare(&mut self, leg: &Leg) -> Result<Outgoing, &'static str> {
+        let (asked, engine, settings) = (&self.asked, leg.identity.engine, &self.proxy.settings);
+        let is_vllm = engine == Some(Engine::Vllm);
+        let returns_ids =
+            is_vllm || (engine, asked.endpoint) == (Some(Engine::Sglang), Endpoint::Completions);
+        let members = (settings.resume == Resume::Tokens).then(|| asked.members().ok()).flatten();
+        if !self.has_begun {
+            self.turn = (leg.role() == Role::Decode).then(Turn::default);
+            let plain = |why: String| Relay::Plain(Watcher::default(), why);
+            self.relay = match &members {
+                None => plain(String::new()),
+                Some(_) if !returns_ids => plain("its engine is not known to stream token ids".into()),
+                Some(members) => match Seam::new(asked.endpoint, members, is_vllm) {
+                    Ok(seam) => Relay::Seamed(seam.into()),
+                    Err(field) => plain(format!("a request with this `{field}` cannot be continued")),
+                },
+            };
+        }
+        if let (Relay::Seamed(seam), Some(members)) = (&mut self.relay, members) {
+            return seam
+                .begin(&members, leg.identity.context_tokens)
+                .map(|(endpoint, body)| Outgoing::new(endpoint, body));
+        }
+        // Only the reply's own ids can prove that the next turn extends it.
+        if let Some(turn) =
+            self.turn.as_mut().filter(|_| is_vllm && settings.warm_by == Some(WarmBy::Transfer))
+            && let Ok(members) = asked.members()
+        {
+            turn.hides_ids = members.small("return_token_ids") != true;
+            return Ok(Outgoing::new(
+                asked.endpoint,
+                members.rewrite(|_| false, &[("return_token_ids", true.into())]),
+            ));
+        }
+        Ok(Outgoing::new(asked.endpoint, asked.body.clone()))
+    }
+
+    async fn send(&mut self, leg: Leg, outgoing: Outgoing) -> State {
         let patience = self.proxy.settings.answer_timeout;
-        let sent = within(patience, leg.send(endpoint, &self.asked.headers, body)).await;
-        let (mut head, reply) = match sent {
+        let (theirs, reply) = match within(patience, leg.send(outgoing, &self.asked.headers)).await {
             Ok(answer) => answer,
             Err(failure) => return failed(&leg, failure),
         };
-        head = {
-            let (mut ours, ()) = Response::new(()).into_parts();
-            (ours.status, ours.headers) = (head.status, headers::for_client(head.headers));
-            ours
-        };
+        let (mut head, ()) = Response::new(()).into_parts();
+        (head.status, head.headers) = (theirs.status, headers::for_client(theirs.headers));
         if head.status.is_success() {
             leg.describe(&self.asked, &mut head.headers);
-            if head
-                .headers
-                .get(CONTENT_TYPE)
-                .is_some_and(|it| it.as_bytes().starts_with(b"text/event-stream"))
-            {
+            if headers::is_stream(&head.headers) {
                 self.head = Some(head);
-                return State::Streaming { leg, reply, events: Events::default() };
+                return State::Streaming(Streaming::new(leg, reply));
             }
         }
         match within(patience, reply.whole()).await {
@@ -156,93 +229,40 @@ impl Exchange {
         }
     }
 
-    /// Until the client has something, each attempt decides anew whether its stream can be continued.
-    fn prepare(&mut self, leg: &Leg) -> Result<(Endpoint, Bytes), &'static str> {
-        let (asked, engine) = (&self.asked, leg.identity.engine);
-        let returns_ids = engine == Some(Engine::Vllm)
-            || (engine, asked.endpoint) == (Some(Engine::Sglang), Endpoint::Completions);
-        let members = (self.proxy.settings.resume == Resume::Tokens).then(|| asked.members().ok()).flatten();
-        if !self.has_begun {
-            let plain = |why: String| Relay::Plain(Watcher::default(), why);
-            self.relay = match &members {
-                None => plain(String::new()),
-                Some(_) if !returns_ids => plain("its engine is not known to stream token ids".into()),
-                Some(members) => match Seam::new(asked.endpoint, members, engine == Some(Engine::Vllm)) {
-                    Ok(seam) => Relay::Seamed(seam.into()),
-                    Err(field) => plain(format!("a request with this `{field}` cannot be continued")),
-                },
-            };
-        }
-        match (&mut self.relay, members) {
-            (Relay::Seamed(seam), Some(members)) => seam
-                .begin(&members, leg.identity.context_tokens)
-                .map(|(endpoint, body)| (endpoint, body.into())),
-            _ => Ok((asked.endpoint, asked.body.clone())),
-        }
-    }
-
     fn take_whole(&mut self, mut leg: Leg, head: Parts, body: Bytes) -> State {
-        let (status, mut watcher) = (head.status, Watcher::default());
-        let read = watcher.read(&body);
-        let failure = match read {
-            _ if !status.is_success() => {
-                let words = read.err().map(|failure| format!(": {}", failure.detail)).unwrap_or_default();
-                Fault::of_status(status.as_u16()).with(format!("it answers {status}{words}"))
-            }
+        if !head.status.is_success() {
+            let failure = refusal(head.status, &body);
+            self.whole = Some(Ok(Response::from_parts(head, body.into())));
+            return failed(&leg, failure);
+        }
+        let mut watcher = Watcher::default();
+        match watcher.read(&body) {
             Err(failure) => return failed(&leg, failure),
             Ok(()) if self.has_begun => {
                 return failed(&leg, Fault::Malformed.with("its answer is not a stream"));
             }
-            Ok(()) => {
-                leg.has_computed = true;
-                leg.compare(watcher.usage);
-                self.whole = Some(Ok(Response::from_parts(head, body.into())));
-                return self.succeed();
-            }
-        };
-        self.whole = Some(Ok(Response::from_parts(head, body.into())));
-        failed(&leg, failure)
-    }
-
-    async fn relay_more(&mut self, mut leg: Leg, mut reply: Reply, mut events: Events) -> State {
-        let settings = &self.proxy.settings;
-        let patience = if leg.has_computed { settings.stall_timeout } else { settings.answer_timeout };
-        let flow = within(patience, reply.next()).await.and_then(|bytes| {
-            events.push(&bytes.ok_or_else(|| Fault::Broken.with("the stream ended early"))?)?;
-            let mut flow = Flow::More;
-            while flow == Flow::More
-                && let Some(event) = events.pop()
-            {
-                flow = match &mut self.relay {
-                    Relay::Plain(watcher, _) => watcher.take(event, &mut self.out),
-                    Relay::Seamed(seam) => seam.take(event, &mut self.out),
-                }?;
-                if !event.starts_with(b":") {
-                    leg.note_first_token();
-                }
-            }
-            Ok(flow)
-        });
-        match flow {
-            Ok(Flow::More) => State::Streaming { leg, reply, events },
-            Ok(Flow::Done) => {
-                let (usage, has_ended) = match &self.relay {
-                    Relay::Plain(watcher, _) => (watcher.usage, true),
-                    Relay::Seamed(seam) => (seam.usage, seam.has_usage),
-                };
-                leg.compare(usage);
-                if has_ended {
-                    tokio::spawn(timeout(LAST_BYTES_TIMEOUT, reply.whole()));
-                }
-                self.succeed()
-            }
-            Err(failure) => failed(&leg, failure),
+            Ok(()) => leg.has_computed = true,
         }
+        leg.compare(watcher.usage);
+        let changed = self.turn.as_mut().and_then(|turn| turn.read(&body));
+        self.whole =
+            Some(Ok(Response::from_parts(head, changed.map_or(body.into(), |it| it.to_string().into()))));
+        self.succeed(Some(&leg))
     }
 
-    fn succeed(&mut self) -> State {
+    /// With the leg that ended the answer, if one did.
+    fn succeed(&mut self, leg: Option<&Leg>) -> State {
         self.proxy.retries.earn();
         self.outcome = Some("answered");
+        if let (Some(turn), Relay::Seamed(seam)) = (&mut self.turn, &self.relay) {
+            turn.ids = seam.longer_prompt().unwrap_or_default().into();
+        }
+        self.proxy.warming.after_turn(
+            &self.proxy,
+            &self.asked,
+            self.turn.take().zip(leg),
+            self.partner.take(),
+        );
         State::Ended
     }
 }
@@ -257,8 +277,11 @@ fn failed(leg: &Leg, failure: Failure) -> State {
     State::Failed(leg.worker().to_owned(), failure)
 }
 
+fn refusal(status: StatusCode, body: &[u8]) -> Failure {
+    let words = Watcher::default().read(body).err().map(|failure| format!(": {}", failure.detail));
+    Fault::of_status(status.as_u16()).with(format!("it answers {status}{}", words.unwrap_or_default()))
+}
+
 async fn within<T>(patience: Duration, work: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
-    timeout(patience, work)
-        .await
-        .unwrap_or_else(|_| Err(Fault::Stalled.with(format!("nothing came for {patience:?}"))))
+    timeout(patience, work).await.unwrap_or_else(|_| Err(Fault::Stalled.with("nothing came in time")))
 }

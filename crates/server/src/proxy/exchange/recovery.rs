@@ -20,6 +20,7 @@ impl Exchange {
         self.last_words = Some(format!("the worker {worker:?} failed ({}): {detail}", fault.name()));
         let (is_free, is_the_workers_fault) = match fault {
             Fault::Refused => {
+                self.whole.get_or_insert(Err(Code::InvalidRequest.with(&detail)));
                 let state = self.give_up("another would refuse it too");
                 self.outcome = Some("refused");
                 return state;
@@ -30,9 +31,18 @@ impl Exchange {
                 (false, true)
             }
         };
-        self.shunned.extend(is_the_workers_fault.then_some(worker));
+        match self.partner.take() {
+            Some(partner) if fault == Fault::Failed && partner != worker => {
+                let pair = [worker, partner];
+                pair.iter()
+                    .filter_map(|name| self.proxy.registry.get(name))
+                    .for_each(|it| it.doubt_identity());
+                self.suspects.extend(pair);
+            }
+            _ => self.shunned.extend(is_the_workers_fault.then_some(worker)),
+        }
         match self.mend().await {
-            Ok(Flow::Done) => return self.succeed(),
+            Ok(Flow::Done) => return self.succeed(None),
             Ok(Flow::More) => {}
             Err(why) => return self.give_up(&why),
         }
