@@ -281,6 +281,31 @@ fn a_held_reply_is_fetched_only_for_a_prompt_that_extends_it_and_from_a_worker_t
 }
 
 #[test]
+fn a_fetch_that_fails_costs_the_client_nothing() {
+    let fleet = split(
+        Make::BidirectionalVllm,
+        &["p1", "d1"],
+        &["--warm-prefill", "--warm-by=transfer", "--resume=off"],
+    );
+    let mut messages = opening(0);
+    take_turn(&fleet, &mut messages, false);
+    fleet.script.prefill_mishaps.lock().unwrap().push_back(Mishap::Status(500));
+    take_turn(&fleet, &mut messages, false);
+    fleet.expect_metric("warmings_total{result=\"failed\"} 1");
+}
+
+#[test]
+fn several_choices_get_no_hand_off_and_each_runtime_gets_an_order_that_it_has() {
+    let fleet = split(Make::Vllm, &["p1", "d1"], &[]);
+    assert!(
+        fleet.post(&chat(json!({"n": 2}))).send().unwrap().status().is_success() && fleet.seen().len() == 1
+    );
+    let fleet = split(Make::CppTrtllm, &["p1", "d1"], &[GENERATION_FIRST]);
+    take_turn(&fleet, &mut opening(0), true);
+    expect_no_broken_rule(&fleet);
+}
+
+#[test]
 fn warming_waits_for_real_prefills_fails_no_request_and_ends_at_shutdown() {
     let mut fleet = split(Make::PatchedTrtllm, &["p1", "d1"], &["--warm-prefill", "--warm-by=transfer"]);
     let occupy = |fleet: &Proxied| {
@@ -312,9 +337,11 @@ fn warming_waits_for_real_prefills_fails_no_request_and_ends_at_shutdown() {
 
 #[test]
 fn warming_that_would_do_nothing_is_refused_at_the_start() {
-    let proxy = "--proxy-listen=127.0.0.1:0";
+    let (proxy, file) = ("--proxy-listen=127.0.0.1:0", tempfile::NamedTempFile::new().unwrap());
+    std::fs::write(&file, "[[workers]]\nname='w'\nmodel='m'\nevents='ipc:///none'\nrole='both'").unwrap();
     for (flags, words) in [
         (&["--warm-prefill"][..], "--proxy-listen"),
+        (&[proxy, "--warm-prefill", "--config", file.path().to_str().unwrap()], "roles"),
         (&[proxy, "--warm-prefill", "--policy=round-robin"], "--policy default"),
         (&[proxy, "--warm-prefill=false", "--warm-by=transfer"], "needs --warm-prefill"),
         (&[proxy, "--warm-prefill", "--warm-by=transfer", GENERATION_FIRST], "--warm-by request"),

@@ -82,6 +82,10 @@ fn play(engine: &Routes, services: &[Kvatlas]) {
     let salted = stored(&tokens, |at| json!(format!("{at:064x}")), Some("s"));
     step(json!([event(20, 4096, salted)]), json!({"cache_salt": "s"}), json!([[0, 64, null, "partial"]]));
     step(json!([]), json!({}), json!([]));
+    let mut child = stored(&tokens[48..64], |_| json!(5), None);
+    child["parent_hash"] = json!(BIG + 2);
+    step(json!([event(21, 4096, child)]), json!({}), json!([[0, 64, null, "partial"]]));
+    step(json!([event(22, 4096, removed(&[5, BIG + 2]))]), json!({}), json!([[0, 32, null, "partial"]]));
     step(
         json!([event(0, 4096, created), event(1, 4096, numbered())]),
         json!({}),
@@ -102,6 +106,18 @@ fn a_url_is_enough_to_follow_windows_tiers_salts_gaps_restarts_and_ranks() {
         || (service.column("blocks"), service.column("state")),
         (json!([0, 1]), json!(["partial", "exact"])),
     );
+}
+
+#[test]
+fn a_restart_that_only_the_events_show_renews_the_factors() {
+    let (engine, service) = (engine(), Kvatlas::start(&[]));
+    service.register("t", json!({"url": engine.url, "role": "prefill", "engine_version": "0.9"}));
+    let version = || service.call("GET", "/v1/workers", "").1["groups"][0]["factors"]["version"].clone();
+    engine.drain_once("/kv_cache_events", json!([event(0, 9, json!({"type": "created"}))]));
+    eventually(version, "0.9");
+    engine.set("/version", json!({"version": "1.3"}));
+    engine.drain_once("/kv_cache_events", json!([event(0, 9, json!({"type": "created"}))]));
+    eventually(version, "1.3");
 }
 
 #[test]

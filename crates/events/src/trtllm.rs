@@ -177,18 +177,19 @@ impl Rank {
                 if old_value != new_value =>
             {
                 let hash = block_hash.handle();
+                let mut old = old_value;
                 if let Some(block) = self.blocks.get_mut(&hash) {
-                    let old = std::mem::replace(&mut block.level, new_value);
+                    old = std::mem::replace(&mut block.level, new_value);
                     block.announce(hash, &mut self.batch);
-                    self.batch.removed(&[hash], location(old));
                 }
+                self.batch.removed(&[hash], location(old));
             }
             Data::Updated { .. } => {}
             Data::Removed { block_hashes } => {
-                for (hash, block) in
-                    block_hashes.iter().filter_map(|hash| self.blocks.remove_entry(&hash.handle()))
-                {
-                    self.batch.removed(&[hash], location(block.level));
+                for hash in block_hashes.iter().map(Hash::handle) {
+                    // After a gap, an index takes the ancestors of a new block to be on the GPU.
+                    let level = self.blocks.remove(&hash).map_or(0, |block| block.level);
+                    self.batch.removed(&[hash], location(level));
                 }
             }
         }

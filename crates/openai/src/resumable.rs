@@ -107,6 +107,13 @@ impl Wishes {
     }
 }
 
+impl Members<'_> {
+    /// One prompt, and one choice for it.
+    pub fn is_single(&self) -> bool {
+        self.raw("prompt").is_none_or(is_one_prompt) && self.get::<u64>("n").unwrap_or(1) == 1
+    }
+}
+
 fn is_one_prompt(json: &str) -> bool {
     let is_list_of_prompts =
         json.strip_prefix('[').is_some_and(|rest| rest.trim_start().starts_with(['[', '"']));

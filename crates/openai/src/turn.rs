@@ -32,7 +32,7 @@ pub struct Turn {
     /// The prompt's and the reply's, as far as the worker sent them.
     pub ids: Vec<u32>,
     /// With which a prefill worker can fetch them from this one.
-    pub kv_transfer_params: Option<Value>,
+    kv_transfer_params: Option<Value>,
     text: String,
     /// Each with its id, name and arguments.
     calls: Vec<[String; 3]>,
@@ -92,6 +92,11 @@ impl Turn {
             let pieces = [&call["id"], &call["function"]["name"], &call["function"]["arguments"]];
             self.calls[at].iter_mut().zip(pieces).for_each(|(to, piece)| append(to, piece));
         }
+    }
+
+    /// `None` also with several choices, since it does not say whose blocks it names.
+    pub fn handle(&mut self) -> Option<Value> {
+        self.kv_transfer_params.take().filter(|_| !self.has_other_choices)
     }
 
     pub fn text(&self) -> &str {

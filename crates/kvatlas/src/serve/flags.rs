@@ -170,7 +170,6 @@ impl Flags {
         let threads = self.threads.map_or((cores / 2).min(4), |threads| threads as usize);
         Ok(Settings {
             listen: Some(self.listen),
-            workers,
             events_listen: self.workers.events_listen,
             policy: self.policy,
             enforces_compat: self.enforce_handshake_compat,
@@ -181,7 +180,8 @@ impl Flags {
                 tokenizers: self.tokenizer.into_iter().collect(),
                 timeout: self.tokenize_timeout,
             },
-            proxy: self.proxy.into_settings(self.policy)?,
+            proxy: self.proxy.into_settings(self.policy, &workers)?,
+            workers,
             state_dir: self.state_dir,
             snapshot_interval: self.snapshot_interval,
             peers: self

@@ -8,8 +8,9 @@ use anyhow::{Result, ensure};
 use clap::ArgAction;
 use clap::builder::BoolishValueParser;
 use kvatlas_route::Policy;
-use kvatlas_server::{ProxySettings, Resume, Schedule, WarmBy};
+use kvatlas_server::{Engine, ProxySettings, Resume, Role, Schedule, WarmBy, WorkerSpec};
 
+use super::workers::Workers;
 use crate::values;
 
 #[derive(Debug, clap::Args)]
@@ -61,9 +62,19 @@ pub(super) struct ProxyFlags {
 }
 
 impl ProxyFlags {
-    pub(super) fn into_settings(self, policy: Policy) -> Result<Option<ProxySettings>> {
+    pub(super) fn into_settings(self, policy: Policy, workers: &Workers) -> Result<Option<ProxySettings>> {
         let transfers = self.warm_by == WarmBy::Transfer;
+        let are_all =
+            |is: fn(&WorkerSpec) -> bool| !workers.is_empty() && workers.iter().all(|(_, spec)| is(spec));
         for (does_nothing, why) in [
+            (
+                self.warm_prefill && are_all(|it| it.role == Some(Role::Both)),
+                "--warm-prefill needs workers with the roles prefill and decode",
+            ),
+            (
+                transfers && are_all(|it| it.engine == Some(Engine::Sglang)),
+                "SGLang cannot transfer a reply back; use --warm-by request",
+            ),
             (
                 self.warm_prefill && self.proxy_listen.is_none(),
                 "--warm-prefill needs --proxy-listen, since only the proxy sees replies",

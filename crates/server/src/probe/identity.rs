@@ -168,7 +168,10 @@ impl Identity {
     pub(crate) fn profile(&self, spec: &WorkerSpec) -> Profile {
         let derived = |factor| match factor {
             "engine" => self.engine.map(|engine| format!("{engine:?}").to_lowercase()),
-            "version" => spec.engine_version.as_ref().map(|it| it.trim_start_matches('v').to_owned()),
+            // It may have been declared long ago, as a hint for hashing.
+            "version" if !self.factors.contains_key("version") => {
+                spec.engine_version.as_ref().map(|it| it.trim_start_matches('v').to_owned())
+            }
             "connector" => spec.transceiver.as_ref()?.backend_name(),
             "transceiver_runtime" => Some(format!("{:?}", self.transceiver(spec)?.runtime?).to_uppercase()),
             _ => None,

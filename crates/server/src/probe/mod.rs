@@ -72,6 +72,7 @@ impl Probe {
 
     async fn follow_health(&self, engine: EngineApi<'_>, spec: &WorkerSpec) {
         let (mut identified, mut incarnation) = (None::<Instant>, None);
+        let mut restarts = 0;
         loop {
             let (contact, cause) = match engine.get("/health").await {
                 Err(error @ RequestError { status: None, .. }) if self.worker.contact() == Contact::Never => {
@@ -85,6 +86,10 @@ impl Probe {
                 }
                 _ => (Contact::Answering, None),
             };
+            let seen_in_events = self.worker.streams().iter().map(|stream| stream.vitals().restarts).sum();
+            if std::mem::replace(&mut restarts, seen_in_events) != restarts {
+                incarnation = None;
+            }
             // A worker that was away may have come back as another.
             if contact != Contact::Answering
                 || self.has_restarted.swap(false, Ordering::Relaxed)

@@ -49,6 +49,8 @@ pub(super) struct Exchange {
     /// While a decode worker answers.
     turn: Option<Turn>,
     attempts: usize,
+    /// Whether a prefill may fetch the turn before from its decode worker.
+    may_fetch: bool,
     /// This attempt's prefill worker.
     partner: Option<String>,
     shunned: Vec<String>,
@@ -75,6 +77,7 @@ impl Exchange {
             relay: Relay::Plain(Watcher::default(), String::new()),
             turn: None,
             attempts: 0,
+            may_fetch: true,
             partner: None,
             shunned: Vec::new(),
             suspects: Vec::new(),

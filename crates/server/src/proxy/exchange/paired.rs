@@ -21,11 +21,16 @@ pub(super) type Prefilling = Pin<Box<dyn Future<Output = Result<Bytes, PrefillFa
 impl Exchange {
     /// Gives the state in which the decode leg is to be sent, or that of a failure.
     pub(super) async fn prefill(&mut self, mut prefill: Leg, mut decode: Leg, outgoing: Outgoing) -> State {
-        decode.follow(&prefill);
         let (proxy, identity, url) = (self.proxy.clone(), prefill.identity.clone(), prefill.url().to_owned());
         let Ok(request) = serde_json::from_slice::<Members>(&outgoing.body) else {
             return self.give_up("the request cannot be read");
         };
+        // A hand-off describes one sequence, except in SGLang.
+        if !request.is_single() && !decode.decision.profile.needs_prefill {
+            self.partner = None;
+            return State::Booked(decode, outgoing);
+        }
+        decode.follow(&prefill);
         let pair = Pair {
             endpoint: outgoing.endpoint,
             request: &request,
@@ -33,7 +38,10 @@ impl Exchange {
             prefill: &identity,
             prefill_url: &url,
             prefill_rank: prefill.rank(),
-            earlier_turn: proxy.warming.earlier_turn(&proxy, &self.asked, &mut prefill),
+            earlier_turn: self
+                .may_fetch
+                .then(|| proxy.warming.earlier_turn(&proxy, &self.asked, &mut prefill))
+                .flatten(),
         };
         let (flow, opening) =
             match transfer::flow_of(identity.engine).and_then(|flow| Ok((flow, flow.open(&pair)?))) {
@@ -47,7 +55,16 @@ impl Exchange {
             self.prefilling = Some(prefilling);
             return State::Booked(decode, second);
         }
-        let answer = match prefilling.await {
+        let answer = prefilling.await;
+        if pair.earlier_turn.is_some() {
+            proxy.warming.count_fetch(answer.is_ok());
+            // That may be no fault of the worker's, and must not cost the client an attempt.
+            if answer.is_err() {
+                (self.attempts, self.may_fetch) = (self.attempts - 1, false);
+                return State::Ready;
+            }
+        }
+        let answer = match answer {
             Ok(answer) => serde_json::from_slice(&answer).unwrap_or_default(),
             Err(failure) => return self.prefill_failed(failure),
         };

@@ -48,11 +48,8 @@ impl Flow for Disaggregated {
         let id = new_id();
         let mut params = json!({"request_type": "context_only", "disagg_request_id": id});
         let decode = match (pair.settings.trtllm_schedule, &pair.prefill.context_info) {
-            (Schedule::ContextFirst, _) => None,
-            (Schedule::GenerationFirst, None) => {
-                return Err(Fault::Failed
-                    .with("--trtllm-schedule generation-first needs `transceiver_runtime: PYTHON`"));
-            }
+            // The C++ runtime has only this order.
+            (Schedule::ContextFirst, _) | (_, None) => None,
             (Schedule::GenerationFirst, Some((rank, endpoint))) => {
                 params["schedule_style"] = 1.into();
                 let mut params = params.clone();

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kvatlas_openai::Turn;
-use kvatlas_route::Profile;
+use kvatlas_route::{Contact, Profile};
 use serde_json::Value;
 
 use super::Skip;
@@ -39,8 +39,8 @@ pub(super) struct Handles {
 }
 
 impl Handles {
-    pub(super) fn keep(&mut self, asked: &Asked, turn: Turn, decode: &Leg) -> Result<(), Skip> {
-        let (mut tokens, params) = (turn.ids, turn.kv_transfer_params.ok_or(Skip::Unsupported)?);
+    pub(super) fn keep(&mut self, asked: &Asked, mut turn: Turn, decode: &Leg) -> Result<(), Skip> {
+        let (params, mut tokens) = (turn.handle().ok_or(Skip::Unsupported)?, turn.ids);
         // The last token has no KV.
         let covered =
             params["remote_num_tokens"].as_u64().map_or(tokens.len().saturating_sub(1), |it| it as usize);
@@ -93,9 +93,10 @@ impl Handles {
 }
 
 impl Handle {
-    /// `None` if its worker has restarted or left, or cannot be paired with this one.
+    /// `None` if its worker is unwell, has restarted or left, or cannot be paired with this one.
     pub(super) fn into_params_for(self, prefill: &Leg, registry: &Registry) -> Option<Value> {
-        let is_there = registry.get(&self.worker)?.identity_and_ranks().0.incarnation == self.incarnation;
+        let worker = registry.get(&self.worker).filter(|it| it.contact() == Contact::Answering)?;
+        let is_there = worker.identity_and_ranks().0.incarnation == self.incarnation;
         (is_there && self.profile.compat.admits(&prefill.decision.profile.compat)).then_some(self.params)
     }
 }

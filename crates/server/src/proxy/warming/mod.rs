@@ -98,12 +98,15 @@ impl Warming {
         });
     }
 
+    pub(super) fn count_fetch(&self, has_worked: bool) {
+        self.results.count(if has_worked { "warmed" } else { Skip::Failed.name() });
+    }
+
     /// What lets a vLLM prefill worker fetch the turn that this prompt extends. It is given out once.
     pub(super) fn earlier_turn(&self, proxy: &Proxy, asked: &Asked, prefill: &mut Leg) -> Option<Value> {
         let handle =
             (proxy.settings.warm_by == Some(WarmBy::Transfer)).then(|| self.handles.lock().take(asked))??;
         let params = handle.into_params_for(prefill, &proxy.registry)?;
-        self.results.count("warmed");
         prefill.expect_more();
         Some(params)
     }
