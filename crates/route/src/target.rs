@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use kvatlas_fleet::{State, Stream};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::Compat;
 use crate::load::Books;
@@ -32,7 +33,8 @@ impl Profile {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
 pub enum Role {
     #[default]
     Both,

@@ -25,6 +25,6 @@ mod worker;
 pub use poll::{Polled, poll_events};
 pub use proxy::{ProxySettings, Resume, Schedule, WarmBy};
 pub use service::{Service, Settings, StartError};
-pub use spec::{Engine, Role, SpecError, WorkerSpec};
+pub use spec::{Engine, SpecError, WorkerSpec};
 pub use text::TextSettings;
 pub use url::{HttpUrl, UrlError};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use kvatlas_fleet::{HashHints, StreamOptions};
 use kvatlas_hash::{Algorithm, KeyStyle};
-use kvatlas_route::FACTORS;
+use kvatlas_route::{FACTORS, Role};
 use kvatlas_stream::{Endpoint, Source};
 use serde::{Deserialize, Serialize};
 use thiserror::Error;
@@ -82,14 +82,6 @@ impl Engine {
             _ => None,
         }
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Role {
-    Both,
-    Prefill,
-    Decode,
 }
 
 #[derive(Clone, Debug, Error, PartialEq, Eq)]

@@ -7,8 +7,8 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::ArgAction;
 use clap::builder::BoolishValueParser;
-use kvatlas_route::Policy;
-use kvatlas_server::{Engine, ProxySettings, Resume, Role, Schedule, WarmBy, WorkerSpec};
+use kvatlas_route::{Policy, Role};
+use kvatlas_server::{Engine, ProxySettings, Resume, Schedule, WarmBy, WorkerSpec};
 
 use super::workers::Workers;
 use crate::values;

@@ -10,7 +10,7 @@ use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use kvatlas_fleet::{Fleet, Report};
-use kvatlas_route::{Health, Load};
+use kvatlas_route::{Health, Load, Role};
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -21,7 +21,6 @@ use super::groups::{self, Group};
 use crate::WorkerSpec;
 use crate::registry::Refusal;
 use crate::reuse::Reuse;
-use crate::spec::Role;
 use crate::transceiver::Resolution;
 use crate::worker::{Origin, Slot, Worker};
 
@@ -103,7 +102,7 @@ struct Hashes {
 fn rows(worker: &Worker, fleet: &Fleet) -> Vec<WorkerRow> {
     let view = worker.view();
     let (discovery_fault, discovery_error) = view.discovery_error.unzip();
-    let (role, profile) = (view.identity.role(&view.spec), view.identity.profile(&view.spec));
+    let profile = view.identity.profile(&view.spec);
     let undiscovered = WorkerRow {
         name: worker.name.clone(),
         rank: 0,
@@ -120,8 +119,8 @@ fn rows(worker: &Worker, fleet: &Fleet) -> Vec<WorkerRow> {
         health: Health::Unheard.name(),
         health_error: view.health_error,
         load: Load::default(),
-        role,
-        group: (role != Role::Both && profile.is_ready()).then(|| groups::hash_of(&profile.compat)),
+        role: profile.role,
+        group: (profile.role != Role::Both && profile.is_ready()).then(|| groups::hash_of(&profile.compat)),
         transceiver: view.identity.transceiver(&view.spec),
         reuse: *worker.reuse.lock(),
         gaps: 0,

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use kvatlas_route::{Compat, Profile};
+use kvatlas_route::{Compat, Profile, Role};
 use serde_json::Value;
 
 use crate::WorkerSpec;
 use crate::engine_api::{EngineApi, RequestError};
-use crate::spec::{Engine, Role, check_model};
+use crate::spec::{Engine, check_model};
 use crate::transceiver::{self, Resolution, Runtime};
 
 const MAX_FACTOR_CHARS: usize = 256;
@@ -160,10 +160,6 @@ impl Identity {
         )
     }
 
-    pub(crate) fn role(&self, spec: &WorkerSpec) -> Role {
-        spec.role.or(self.role).unwrap_or(Role::Both)
-    }
-
     /// What is declared has precedence over what the engine reports.
     pub(crate) fn profile(&self, spec: &WorkerSpec) -> Profile {
         let derived = |factor| match factor {
@@ -179,11 +175,7 @@ impl Identity {
         let declared = |factor| spec.compat.as_ref()?.get(factor).cloned();
         Profile {
             url: spec.url.as_ref().map(ToString::to_string),
-            role: match self.role(spec) {
-                Role::Both => kvatlas_route::Role::Both,
-                Role::Prefill => kvatlas_route::Role::Prefill,
-                Role::Decode => kvatlas_route::Role::Decode,
-            },
+            role: spec.role.or(self.role).unwrap_or_default(),
             compat: Compat::of(|factor| {
                 declared(factor).or_else(|| derived(factor)).or_else(|| self.factors.get(factor).cloned())
             }),

@@ -87,12 +87,11 @@ impl Probe {
                 _ => (Contact::Answering, None),
             };
             let seen_in_events = self.worker.streams().iter().map(|stream| stream.vitals().restarts).sum();
-            if std::mem::replace(&mut restarts, seen_in_events) != restarts {
-                incarnation = None;
-            }
+            let has_restarted = std::mem::replace(&mut restarts, seen_in_events) != restarts;
             // A worker that was away may have come back as another.
             if contact != Contact::Answering
                 || self.has_restarted.swap(false, Ordering::Relaxed)
+                || has_restarted
                 || self.worker.contact() != contact
             {
                 incarnation = None;

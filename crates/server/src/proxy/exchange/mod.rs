@@ -257,7 +257,9 @@ impl Exchange {
     fn succeed(&mut self, leg: Option<&Leg>) -> State {
         self.proxy.retries.earn();
         self.outcome = Some("answered");
-        if let (Some(turn), Relay::Seamed(seam)) = (&mut self.turn, &self.relay) {
+        if self.proxy.settings.warm_by == Some(WarmBy::Transfer)
+            && let (Some(turn), Relay::Seamed(seam)) = (&mut self.turn, &self.relay)
+        {
             turn.ids = seam.longer_prompt().unwrap_or_default().into();
         }
         self.proxy.warming.after_turn(
