@@ -3,8 +3,10 @@ BENCHES = --manifest-path benches/Cargo.toml
 DYNAMO = benches/target/dynamo
 TOKENIZER = benches/target/tokenizer
 PYTHON = target/python
+TOOLS = target/tools
+PAGE = crates/server/src/api/status
 
-.PHONY: demo test lint simulate bench test-gpu python
+.PHONY: demo test lint e2e lint-scripts simulate bench test-gpu python
 
 demo:
 	$(CARGO) run --release --locked -- demo
@@ -21,6 +23,25 @@ lint: python
 	$(CARGO) clippy --workspace --all-targets --locked -- -D warnings
 	$(CARGO) clippy $(BENCHES) --all-targets --locked -- -D warnings
 	RUSTDOCFLAGS='-D warnings' $(CARGO) doc --workspace --no-deps --locked
+
+e2e lint-scripts: export PATH := $(CURDIR)/$(TOOLS)/python/bin:$(PATH):$(CURDIR)/$(TOOLS)/bin
+e2e lint-scripts: export PYTHONDONTWRITEBYTECODE = 1
+
+# The tests' own build, so that nothing is compiled twice.
+e2e: lint-scripts
+	$(CARGO) test --workspace --locked --target-dir target --no-run --quiet
+	cd tests/e2e && pytest $(ARGS)
+
+lint-scripts: $(TOOLS)/installed
+	cd tests/e2e && ruff format --check --no-cache && ruff check --no-cache && mypy --cache-dir ../../target/mypy-e2e .
+	shellcheck tests/e2e/*.sh
+	biome ci --indent-style=space --line-width=120 $(PAGE)/page.js $(PAGE)/page.css deploy
+	tsc --noEmit --allowJs --checkJs --strict --noUncheckedIndexedAccess --skipLibCheck \
+		--target es2023 --module es2022 --moduleDetection force $(PAGE)/page.js
+
+$(TOOLS)/installed: tests/e2e/install.sh tests/e2e/requirements.txt
+	tests/e2e/install.sh $(CURDIR)/$(TOOLS)
+	touch $@
 
 simulate:
 	SCHEDULES=10000 $(CARGO) test --workspace --locked --test fleet simulation -- --nocapture

@@ -7,12 +7,14 @@ mod configuration;
 mod disaggregation;
 mod discovery;
 mod doctor;
+mod dynamo;
 mod engine;
 mod llm;
 mod oracles;
 mod process;
 mod proxied;
 mod proxy;
+mod reload;
 mod resume;
 mod routing;
 mod simulation;
@@ -46,7 +48,7 @@ fn the_demo_predicts_every_hit_and_needs_no_file() {
     let output = process::command(&["demo", "--once"]).current_dir(&folder).output().unwrap();
     let text = String::from_utf8(output.stdout).unwrap();
     assert!(
-        output.status.success() && text.contains("1600 of 1600") && text.contains("curl http://"),
+        output.status.success() && text.contains("1600 of 1600") && text.contains("status page at http://"),
         "{text}"
     );
 }

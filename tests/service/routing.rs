@@ -119,3 +119,41 @@ fn a_worker_that_has_gone_gets_nothing() {
     eventually(|| refusal().0, 503);
     assert_eq!(refusal().1["error"]["code"], "no_healthy_worker");
 }
+
+#[test]
+fn a_release_may_tell_the_hit_that_was_delivered() {
+    let service = Kvatlas::start(&[]);
+    let (mut engine, tokens) = (service.join("a"), crate::engine::prompt(1, 2));
+    engine.serve(&tokens);
+    service.expect(&tokens, &[("a", 32)]);
+    for (query, status) in
+        [("cached_tokens=32", 204), ("cached_tokens=16&prompt_tokens=9", 204), ("cached=1", 400)]
+    {
+        let lease =
+            service.call("POST", "/v1/route", json!({"model": "m", "token_ids": tokens})).1["lease"].take();
+        for _ in 0..2 {
+            let path = format!("/v1/leases/{}?{query}", lease.as_str().unwrap());
+            assert_eq!(service.call("DELETE", &path, "").0, status);
+        }
+    }
+    let reuse = &service.column("reuse")[0];
+    assert_eq!(["exact", "too_high", "other_length", "delivered_tokens"].map(|it| &reuse[it]), [1, 1, 1, 48]);
+    let status = service.call("GET", "/v1/status", "").1;
+    let now = status["history"].as_array().unwrap().last().unwrap();
+    assert_eq!(["routed", "compared", "predicted", "delivered"].map(|it| &now[it]), [99, 66, 64, 48]);
+}
+
+#[test]
+fn a_cordoned_worker_keeps_its_blocks_and_gets_no_request() {
+    let service = Kvatlas::start(&[]);
+    let (mut holder, _other, tokens) = (service.join("a"), service.join("b"), crate::engine::prompt(1, 8));
+    holder.serve(&tokens);
+    for (cordoned, chosen) in [(true, "b"), (false, "a")] {
+        service.register("a", crate::proxied::with(holder.spec(), json!({"cordoned": cordoned})));
+        service.expect(&tokens, &[("a", 128)]);
+        let route = || {
+            service.call("POST", "/v1/route", json!({"model": "m", "token_ids": tokens})).1["worker"].take()
+        };
+        assert_eq!(route(), chosen);
+    }
+}

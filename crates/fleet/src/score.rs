@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 
 use hashbrown::HashMap;
 use kvatlas_events::EngineHash;
-use kvatlas_index::{Index, MediaForm, Prompt, Scratch};
+use kvatlas_index::{BlockKey, Index, Prompt, Scratch};
 use slab::Slab;
 use thiserror::Error;
 
@@ -94,6 +94,35 @@ impl Fleet {
         Ok(read(base.score(name, &Prompt { adapter, ..prompt })))
     }
 
+    /// The hits, in no order, of a prompt that goes on after the blocks of these keys.
+    pub fn score_keys<T>(
+        &self,
+        model: &str,
+        block_size: usize,
+        keys: &[BlockKey],
+        read: impl FnOnce(&[Score]) -> T,
+    ) -> Result<T, ModelError> {
+        let (models, mut rows) = (self.models.read(), Vec::new());
+        let (_, base, _) = resolve(&models, model, None)?;
+        for index in base.shelf.indexes().iter().filter(|index| index.geometry().block_tokens() == block_size)
+        {
+            base.score_in(
+                index,
+                keys.len() * block_size + 1,
+                |scratch| index.search_keys(keys, scratch),
+                &mut rows,
+            );
+        }
+        Ok(read(&rows))
+    }
+
+    /// The base models, by name.
+    pub fn models(&self) -> Vec<String> {
+        let mut models: Vec<_> = self.models.read().keys().cloned().collect();
+        models.sort_unstable();
+        models
+    }
+
     /// The base model that a request's `model` stands for.
     pub fn base_model(&self, model: &str) -> Result<String, ModelError> {
         resolve(&self.models.read(), model, None).map(|(name, ..)| name.to_owned())
@@ -130,7 +159,14 @@ impl Model {
         let has_rehashed = !rows.is_empty();
         let (indexes, forms) = (self.shelf.indexes(), prompt.media_forms());
         for index in &indexes {
-            forms.iter().for_each(|&form| self.score_in(index, prompt, form, &mut rows));
+            for &form in forms {
+                self.score_in(
+                    index,
+                    prompt.tokens.len(),
+                    |scratch| index.search(prompt, form, scratch),
+                    &mut rows,
+                );
+            }
         }
         let merit = |row: &Score| Reverse((row.hit.total(), row.hit.gpu, row.hit.cpu));
         if has_rehashed || indexes.len() * forms.len() > 1 {
@@ -142,14 +178,21 @@ impl Model {
         Scores { rows, model, prompt: *prompt, streams: &self.streams }
     }
 
-    fn score_in<'a>(&'a self, index: &Index, prompt: &Prompt, form: MediaForm, rows: &mut Vec<Score<'a>>) {
+    #[inline]
+    fn score_in<'a, Guard>(
+        &'a self,
+        index: &Index,
+        prompt_tokens: usize,
+        search: impl FnOnce(&mut Scratch) -> Guard,
+        rows: &mut Vec<Score<'a>>,
+    ) {
         let geometry = index.geometry();
-        let (block_size, reusable) = (geometry.block_tokens(), geometry.reusable_blocks(prompt.tokens.len()));
+        let (block_size, reusable) = (geometry.block_tokens(), geometry.reusable_blocks(prompt_tokens));
         let mut layered = Vec::new();
         BUFFERS.with_borrow_mut(|buffers| {
             let (scratch, hashes) = &mut *buffers;
             // A stream's state must not be newer than the blocks that it vouches for.
-            let tree = index.search(prompt, form, scratch);
+            let tree = search(scratch);
             for (holder, held) in scratch.matches() {
                 let Some(stream) = self.streams.get(holder.0 as usize) else { continue };
                 let (status, gpu) = (stream.status.get(), held.min(reusable) * block_size);
@@ -168,10 +211,8 @@ impl Model {
             drop(tree);
             for stream in layered.into_iter().filter(|stream| stream.state().is_scored()) {
                 let inner = stream.inner.read();
-                let (status, hit) = (
-                    stream.status.get(),
-                    inner.ledger.hit(index, scratch.keys(), prompt.tokens.len(), hashes),
-                );
+                let (status, hit) =
+                    (stream.status.get(), inner.ledger.hit(index, scratch.keys(), prompt_tokens, hashes));
                 if status.state.is_scored() && hit.total() > 0 {
                     rows.push(Score { stream, rank: status.rank, state: status.state, hit });
                 }

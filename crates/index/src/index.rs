@@ -64,6 +64,14 @@ impl Index {
         scratch.survivors.follow(self.tree.read().walk(keys));
     }
 
+    /// Like [`Index::search`], for a prompt of which only the keys are known.
+    pub fn search_keys(&self, keys: &[BlockKey], scratch: &mut Scratch) -> impl Sized + use<'_> {
+        keys.clone_into(&mut scratch.keys);
+        let tree = self.tree.read();
+        scratch.survivors.follow(tree.walk(keys));
+        tree
+    }
+
     /// Like [`Index::lookup`], hashing only as much of the prompt as the tree can match.
     /// Writers wait, and so the answer stays true, until the result is dropped.
     pub fn search(&self, prompt: &Prompt, form: MediaForm, scratch: &mut Scratch) -> impl Sized + use<'_> {

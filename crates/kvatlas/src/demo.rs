@@ -1,5 +1,6 @@
-//! `kvatlas demo`: a small router in front of simulated engines, which knows only the HTTP API.
+//! `kvatlas demo`: a small gateway in front of simulated engines, which knows only the HTTP API.
 
+use std::collections::VecDeque;
 use std::io::{Write, stdout};
 use std::net::SocketAddr;
 use std::num::NonZeroU32;
@@ -8,8 +9,9 @@ use std::time::Duration;
 
 use anyhow::Context;
 use kvatlas_server::Service;
-use kvatlas_sim::{BlockPool, Chats, Engine};
+use kvatlas_sim::{BlockPool, Chats, Engine, Turn};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
@@ -19,8 +21,12 @@ const BLOCK_SIZE: NonZeroU32 = NonZeroU32::new(16).expect("not zero");
 /// Few enough that chats are evicted between their turns.
 const BLOCKS_PER_ENGINE: usize = 640;
 const CHATS_AT_ONCE: usize = 16;
+/// A request decodes until so many later ones have come.
+const REQUESTS_AT_ONCE: usize = 6;
 const REQUESTS: usize = 400;
 const SHOWN_EVERY: usize = 25;
+/// Between the requests that keep the status page moving.
+const LATER_PAUSE: Duration = Duration::from_millis(100);
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(clap::Args)]
@@ -41,52 +47,62 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<ExitCode> {
     );
     let settings = crate::serve::Flags::parse_alone(&[format!("--listen={}", flags.listen)])?;
     let service = Service::start(settings.into_settings(Vec::new())?).await?;
-    let api = Api {
+    let mut api = Api {
+        releases: VecDeque::new(),
         url: format!("http://{}", service.address().context("the service has no API")?),
         client: reqwest::Client::builder().no_proxy().build()?,
     };
     let mut engines = Vec::new();
     for number in 0..ENGINES {
-        let engine = Engine::start(BlockPool::new(BLOCK_SIZE, BLOCKS_PER_ENGINE, number as u64)).await?;
+        let engine = Engine::start(BlockPool::new(BLOCK_SIZE, BLOCKS_PER_ENGINE, 0)).await?;
         api.register(number, &engine).await?;
         engines.push(engine);
     }
     let system_prompt: Vec<u32> = (1..=33).collect();
-    let all_exact = send_traffic(&api, &mut engines, &system_prompt).await?;
+    let mut turns = Chats::new(&system_prompt, CHATS_AT_ONCE, 1);
+    let all_exact = send_traffic(&mut api, &mut engines, &mut turns).await?;
 
     let shutdown = crate::shutdown::requested()?;
-    let hint =
-        if flags.once { "Without --once the service stays up for" } else { "Try this, and end with Ctrl-C" };
-    let body = json!({"model": MODEL, "token_ids": system_prompt});
-    writeln!(stdout(), "\n{hint}:\n  curl {}/v1/score -d '{body}'", api.url)?;
-    if !flags.once {
-        shutdown.await;
+    let hint = if flags.once {
+        "Without --once the chats go on, and there is"
+    } else {
+        "The chats go on until Ctrl-C. Try"
+    };
+    let (url, body) = (&api.url, json!({"model": MODEL, "token_ids": system_prompt}));
+    writeln!(stdout(), "\n{hint}:\n  the status page at {url}/\n  curl {url}/v1/score -d '{body}'")?;
+    let go_on = async {
+        for turn in turns.take_while(|_| !flags.once) {
+            api.serve(&turn, &mut engines).await?;
+            sleep(LATER_PAUSE).await;
+        }
+        anyhow::Ok(())
+    };
+    tokio::select! {
+        () = shutdown => {}
+        outcome = go_on => outcome?,
     }
     service.stop().await?;
     Ok(if all_exact { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 /// Returns whether every score was the engine's own figure.
-async fn send_traffic(api: &Api, engines: &mut [Engine], system_prompt: &[u32]) -> anyhow::Result<bool> {
+async fn send_traffic(
+    api: &mut Api,
+    engines: &mut [Engine],
+    turns: &mut impl Iterator<Item = Turn>,
+) -> anyhow::Result<bool> {
     writeln!(
         stdout(),
         "{ENGINES} simulated engines publish over ZMQ. One request in {SHOWN_EVERY} is shown.\n"
     )?;
     writeln!(stdout(), "request  chat  prompt  worker    predicted  actual")?;
     let (mut exact, mut prompt_tokens, mut cached_tokens) = (0, 0, 0);
-    let mut computed = [0; ENGINES];
-    for (turn, request) in Chats::new(system_prompt, CHATS_AT_ONCE, 1).zip(1..=REQUESTS) {
+    for (request, turn) in (1..=REQUESTS).zip(turns) {
         let scores = api.scores(&turn.prompt).await?;
         let is_exact = |&(engine, score): &(&Engine, usize)| engine.pool.cached_tokens(&turn.prompt) == score;
         exact += engines.iter().zip(scores).filter(is_exact).count();
-        // Every engine soon has the system prompt, so only a longer hit says where a chat belongs.
-        let merit =
-            |&at: &usize| (scores[at].saturating_sub(system_prompt.len()), std::cmp::Reverse(computed[at]));
-        let chosen = (0..ENGINES).max_by_key(merit).unwrap_or_default();
-        let actual = engines[chosen].serve(&turn);
-        api.catch_up(chosen, &engines[chosen]).await?;
+        let (chosen, actual) = api.serve(&turn, engines).await?;
         let (chat, length, worker, predicted) = (turn.chat, turn.prompt.len(), name(chosen), scores[chosen]);
-        computed[chosen] += length - actual;
         (prompt_tokens, cached_tokens) = (prompt_tokens + length, cached_tokens + actual);
         if request % SHOWN_EVERY == 0 {
             writeln!(stdout(), "{request:7}  {chat:4}  {length:6}  {worker:8}  {predicted:9}  {actual:6}")?;
@@ -105,6 +121,8 @@ fn name(engine: usize) -> String {
 struct Api {
     url: String,
     client: reqwest::Client,
+    /// What is to be called when each request under way ends.
+    releases: VecDeque<String>,
 }
 
 #[derive(Deserialize)]
@@ -118,7 +136,37 @@ struct Score {
     cached_tokens: usize,
 }
 
+#[derive(Deserialize)]
+struct Route {
+    worker: String,
+    lease: String,
+}
+
 impl Api {
+    /// Returns the engine that was chosen, and its hit.
+    async fn serve(&mut self, turn: &Turn, engines: &mut [Engine]) -> anyhow::Result<(usize, usize)> {
+        let Route { worker, lease } = self.ask("route", &turn.prompt).await?;
+        let chosen = (0..ENGINES).find(|&number| name(number) == worker).context("no engine was chosen")?;
+        let actual = engines[chosen].serve(turn);
+        self.catch_up(chosen, &engines[chosen]).await?;
+        let lease = format!("{}/v1/leases/{lease}", self.url);
+        self.client.post(format!("{lease}/first-token")).send().await?.error_for_status()?;
+        self.releases.push_front(format!("{lease}?cached_tokens={actual}"));
+        for release in self.releases.split_off(self.releases.len().min(REQUESTS_AT_ONCE)) {
+            self.client.delete(release).send().await?.error_for_status()?;
+        }
+        Ok((chosen, actual))
+    }
+
+    async fn ask<T: DeserializeOwned>(&self, route: &str, prompt: &[u32]) -> anyhow::Result<T> {
+        // A visitor may register other workers.
+        let names: Vec<_> = (0..ENGINES).map(name).collect();
+        let request = self.client.post(format!("{}/v1/{route}", self.url));
+        let response =
+            request.json(&json!({"model": MODEL, "token_ids": prompt, "workers": names})).send().await?;
+        Ok(response.error_for_status()?.json().await?)
+    }
+
     async fn register(&self, number: usize, engine: &Engine) -> anyhow::Result<()> {
         let source = engine.publisher.source();
         let replay = source.replay.as_ref().map(ToString::to_string);
@@ -129,9 +177,7 @@ impl Api {
     }
 
     async fn scores(&self, prompt: &[u32]) -> anyhow::Result<[usize; ENGINES]> {
-        let request = self.client.post(format!("{}/v1/score", self.url));
-        let response = request.json(&json!({"model": MODEL, "token_ids": prompt})).send().await?;
-        let Scores { scores } = response.error_for_status()?.json().await?;
+        let Scores { scores } = self.ask("score", prompt).await?;
         let of_engine = |number| scores.iter().find(|score| score.worker == name(number));
         Ok(std::array::from_fn(|number| of_engine(number).map_or(0, |score| score.cached_tokens)))
     }
@@ -142,8 +188,14 @@ impl Api {
             loop {
                 let list: Value =
                     self.client.get(format!("{}/v1/workers", self.url)).send().await?.json().await?;
-                let row = &list["workers"][number];
-                if row["last_seq"].as_u64() == engine.publisher.last_seq() && row["state"] == "exact" {
+                let mut rows = list["workers"]
+                    .as_array()
+                    .into_iter()
+                    .flatten()
+                    .filter(|row| row["name"] == name(number));
+                if rows.any(|row| {
+                    row["last_seq"].as_u64() == engine.publisher.last_seq() && row["state"] == "exact"
+                }) {
                     return Ok(());
                 }
                 sleep(Duration::from_millis(1)).await;

@@ -68,6 +68,13 @@ impl Watcher {
         Ok(())
     }
 
+    /// For a stream that is not ours to judge. Only the few events with a usage are parsed.
+    pub fn note_usage(&mut self, event: &[u8]) {
+        if let Some(json) = memchr::memmem::find(event, b"\"prompt_tokens\"").and_then(|_| sse::data(event)) {
+            self.read(&json).unwrap_or_default();
+        }
+    }
+
     /// Writes an event to `out`, unless it shows a failure.
     pub fn take(&mut self, event: &[u8], out: &mut Vec<u8>) -> Result<Flow, Failure> {
         let flow = match sse::data(event).as_deref() {

@@ -12,7 +12,7 @@ use crate::pairing::holds_nearly_all;
 use crate::policy::{Prospect, worth};
 use crate::prediction::{Marks, Predictions};
 use crate::target::{Pool, Target};
-use crate::{Health, LeaseId, Load, Policy, Profile};
+use crate::{Forecast, Health, LeaseId, Load, Policy, Profile};
 
 pub type Filter<'a> = &'a dyn Fn(&Stream, &Profile) -> bool;
 
@@ -35,6 +35,8 @@ pub struct Decision {
     pub cached_tokens: usize,
     /// The best score of any candidate.
     pub available_tokens: usize,
+    /// `None` if not all of the prompt was scored, or another worker computes it.
+    pub forecast: Option<Forecast>,
     /// If an explanation was asked for: the chosen one, and then the others by their health and cost.
     pub candidates: Vec<Candidate>,
 }

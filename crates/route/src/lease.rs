@@ -4,17 +4,19 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Instant;
 
+use serde::{Deserialize, Serialize};
+
 use crate::prediction::PredictionId;
 
-/// Written as 32 hexadecimal digits. No other router, nor this one after a restart, knows it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// Written as 32 hexadecimal digits. No other router, nor this one after a restart, gives the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct LeaseId {
     pub(crate) router: u64,
     pub(crate) number: u64,
 }
 
 impl LeaseId {
-    /// Counts a router's leases from 0.
+    /// No other lease of its router has the same.
     pub fn number(self) -> u64 {
         self.number
     }
@@ -38,7 +40,7 @@ impl FromStr for LeaseId {
 }
 
 /// How a request ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Ending {
     /// The worker may have computed the prompt, so its events may still be on their way.
     Served,
@@ -46,8 +48,19 @@ pub enum Ending {
     Failed,
 }
 
+/// The tokens of a prompt, and those that the best candidate and the chosen one had cached.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Forecast {
+    pub prompt: u32,
+    pub available: u32,
+    pub chosen: u32,
+}
+
 #[derive(Debug)]
 pub(crate) struct Lease {
+    /// A sibling's lease keeps the id that the sibling gave it.
+    pub(crate) id: LeaseId,
+    pub(crate) forecast: Option<Forecast>,
     pub(crate) pool: usize,
     pub(crate) seat: usize,
     pub(crate) incarnation: u64,

@@ -11,13 +11,16 @@ mod pairing;
 mod policy;
 mod prediction;
 mod router;
+mod sharing;
+mod state;
 mod target;
 
 pub use compat::{Compat, FACTORS};
 pub use decision::{Ask, Candidate, Decision, Filter, RouteError};
-pub use lease::{Ending, LeaseId};
+pub use lease::{Ending, Forecast, LeaseId};
 pub use load::{EngineLoad, Load};
 pub use pairing::Plan;
 pub use policy::Policy;
 pub use router::{Router, Settings, Totals};
+pub use sharing::{BULLETIN_INTERVAL, Bulletin};
 pub use target::{Contact, Health, Profile, Role};

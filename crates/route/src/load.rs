@@ -26,7 +26,7 @@ pub struct EngineLoad {
 /// A target's load at one moment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub struct Load {
-    /// This router's.
+    /// This router's, and those that its siblings share.
     pub leases: u32,
     /// What the engine reports beyond those.
     pub other_requests: u32,

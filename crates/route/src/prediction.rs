@@ -11,6 +11,8 @@ use smallvec::SmallVec;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 const LEAST_STEP_TOKENS: usize = 128;
+/// More than the longest prompt has.
+const MAX_MARKS: usize = 256;
 const PREDICTIONS: usize = 1 << 13;
 const SETS: usize = 1 << 13;
 /// One prefix has at most so many marks, and up to two for each worker.
@@ -39,6 +41,15 @@ impl Marks {
             start = end;
         }
         Self(marks)
+    }
+
+    /// A sibling's.
+    pub(crate) fn heard(marks: &[(u32, u64)]) -> Self {
+        Self(marks.iter().take(MAX_MARKS).copied().collect())
+    }
+
+    pub(crate) fn beyond(&self, held: usize) -> &[(u32, u64)] {
+        &self.0[self.0.partition_point(|&(length, _)| length as usize <= held)..]
     }
 }
 
@@ -96,7 +107,7 @@ impl Predictions {
         (seat, incarnation): (usize, u64),
         now: Instant,
     ) -> Option<PredictionId> {
-        let fresh = &marks.0[marks.0.partition_point(|&(length, _)| length as usize <= held)..];
+        let fresh = marks.beyond(held);
         fresh.first()?;
         self.sets.resize(SETS, Set::default());
         self.ring.resize(PREDICTIONS, None);

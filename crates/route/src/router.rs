@@ -15,13 +15,14 @@ use crate::lease::Lease;
 use crate::load::Books;
 use crate::pairing::holds_nearly_all;
 use crate::prediction::{Marks, Predictions};
+use crate::sharing::{Booking, Notice, Sharing};
+use crate::state::{State, holder_of};
 use crate::target::{Pool, Target};
 use crate::{
-    Ask, Contact, Decision, Ending, EngineLoad, Health, LeaseId, Load, Policy, Profile, Role, RouteError,
+    Ask, Contact, Decision, Ending, EngineLoad, Forecast, Health, LeaseId, Load, Policy, Profile, Role,
+    RouteError,
 };
 
-/// Past this the oldest expires early.
-const MAX_LEASES: usize = 1 << 18;
 /// How far one request moves a pool's idea of the usual one.
 const USUAL_TOKENS_GAIN: f32 = 1.0 / 32.0;
 
@@ -35,7 +36,7 @@ pub struct Settings {
     pub seed: u64,
 }
 
-/// Counts since the router began, but for `leases`.
+/// Counts since the router began, but for `leases`, `shared_leases` and `siblings`.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Totals {
     pub decisions: u64,
@@ -44,29 +45,20 @@ pub struct Totals {
     pub chosen_tokens: u64,
     pub leases: u64,
     pub expired_leases: u64,
+    /// Those of the siblings that are heard.
+    pub shared_leases: u64,
+    pub siblings: u64,
 }
 
 #[derive(Debug)]
 pub struct Router {
     pub(crate) settings: Settings,
     /// Part of each lease's id.
-    name: u64,
+    pub(crate) name: u64,
     /// Clients choose prompts, and so could otherwise crowd out each other's predictions.
-    secret: u64,
+    pub(crate) secret: u64,
     /// No stream's lock may be taken while this is held.
-    state: Mutex<State>,
-}
-
-#[derive(Debug)]
-struct State {
-    pools: Slab<Pool>,
-    models: HashMap<String, usize>,
-    /// By their numbers, which is the order in which they expire.
-    leases: BTreeMap<u64, Lease>,
-    predictions: Predictions,
-    chooser: Chooser,
-    incarnations: u64,
-    totals: Totals,
+    pub(crate) state: Mutex<State>,
 }
 
 impl Router {
@@ -74,6 +66,9 @@ impl Router {
         let mut rng = Rng::with_seed(settings.seed);
         let (name, secret) = (rng.u64(..), rng.u64(..));
         let state = State {
+            name,
+            next_number: 0,
+            sharing: None,
             pools: Slab::new(),
             models: HashMap::new(),
             leases: BTreeMap::new(),
@@ -203,22 +198,45 @@ impl Router {
             Stage::Decode => 0,
             _ => choice.tokens_to_compute as u32,
         };
-        let (number, seat, incarnation) = (state.totals.decisions, choice.seat, target.incarnation);
-        target.books.book(number, tokens_to_compute, now);
+        let (number, seat, incarnation) = (state.next_number, choice.seat, target.incarnation);
         let prediction = marks
-            .and_then(|marks| state.predictions.add(&marks, choice.cached_tokens, (seat, incarnation), now));
+            .as_ref()
+            .and_then(|marks| state.predictions.add(marks, choice.cached_tokens, (seat, incarnation), now));
+        let forecast = (ask.unscored_tokens == 0 && stage != Stage::Decode).then_some(Forecast {
+            prompt: prompt_tokens as u32,
+            available: choice.available_tokens as u32,
+            chosen: choice.cached_tokens as u32,
+        });
+        if let Some(sharing) = &mut state.sharing {
+            sharing.announce(Notice::Booked(Box::new(Booking {
+                number,
+                model: scores.model.to_owned(),
+                worker: target.stream.worker().to_owned(),
+                rank: target.stream.rank(),
+                tokens_to_compute,
+                forecast,
+                marks: marks.map(|marks| marks.beyond(choice.cached_tokens).into()).unwrap_or_default(),
+            })));
+        }
         let decision = Decision {
             stream: target.stream.clone(),
             profile: target.profile.clone(),
             lease: LeaseId { router: self.name, number },
             cached_tokens: choice.cached_tokens,
             available_tokens: choice.available_tokens,
+            forecast,
             candidates: choice.candidates,
         };
-        state.leases.insert(number, Lease { pool: pool_key, seat, incarnation, prediction, booked: now });
-        if state.leases.len() > MAX_LEASES {
-            state.expire_oldest(now);
-        }
+        let lease = Lease {
+            id: decision.lease,
+            pool: pool_key,
+            seat,
+            incarnation,
+            prediction,
+            forecast,
+            booked: now,
+        };
+        state.begin(lease, tokens_to_compute);
         state.totals.decisions += 1;
         if matches!(stage, Stage::Compute | Stage::DecodeAlone) {
             state.totals.prompt_tokens += prompt_tokens as u64;
@@ -228,25 +246,30 @@ impl Router {
         Ok(Some(decision))
     }
 
-    /// Whether or not the lease has ended since.
-    pub fn has_issued(&self, id: LeaseId) -> bool {
-        id.router == self.name && id.number < self.state.lock().totals.decisions
+    /// Whether or not the lease has ended since. If it shares, any other router's may be a sibling's.
+    pub fn may_know(&self, id: LeaseId) -> bool {
+        let state = self.state.lock();
+        if id.router == self.name { id.number < state.next_number } else { state.sharing.is_some() }
+    }
+
+    /// With its stream, while the lease lasts.
+    pub fn forecast(&self, id: LeaseId) -> Option<(Arc<Stream>, Forecast)> {
+        let state = &mut *self.state.lock();
+        let lease = state.leases.get(&state.number_of(id)?)?;
+        Some((holder_of(&mut state.pools, lease)?.stream.clone(), lease.forecast?))
     }
 
     /// The prefill is over. Like a release, this does nothing to a lease that has ended.
     pub fn first_token(&self, id: LeaseId, now: Instant) {
-        let State { leases, pools, predictions, .. } = &mut *self.state.lock();
-        let Some(lease) = leases.get(&id.number).filter(|_| id.router == self.name) else { return };
-        lease.prediction.inspect(|&prediction| predictions.await_events(prediction, now));
-        if let Some(target) = holder_of(pools, lease) {
-            target.books.end_prefill(id.number, true, now);
-        }
+        let mut state = self.state.lock();
+        state.first_token(id, now);
+        state.pass_on(id, Notice::FirstToken(id));
     }
 
     pub fn release(&self, id: LeaseId, ending: Ending, now: Instant) {
-        if id.router == self.name {
-            self.state.lock().release(id.number, ending, now);
-        }
+        let mut state = self.state.lock();
+        state.release(id, ending, now);
+        state.pass_on(id, Notice::Released(id, ending));
     }
 
     /// Takes in what a stream's engine says of its load.
@@ -276,7 +299,11 @@ impl Router {
 
     pub fn totals(&self) -> Totals {
         let state = self.state.lock();
-        Totals { leases: state.leases.len() as u64, ..state.totals }
+        let (siblings, shared) =
+            state.sharing.as_ref().map(Sharing::siblings_and_their_leases).unwrap_or_default();
+        let [leases, shared_leases, siblings] =
+            [state.leases.len() - shared, shared, siblings].map(|count| count as u64);
+        Totals { leases, shared_leases, siblings, ..state.totals }
     }
 
     /// Expires leases, and notices restarts and evictions. Call it after the fleet's upkeep.
@@ -302,56 +329,11 @@ impl Router {
             pool.weigh_evictions(&evicted_last_used, now);
         }
         restarted.iter().for_each(|stream| state.reincarnate(stream));
+        state.forget_silent_siblings(now);
         let is_due =
             |lease: &Lease| now.saturating_duration_since(lease.booked) >= self.settings.lease_timeout;
         while state.leases.first_key_value().is_some_and(|(_, lease)| is_due(lease)) {
             state.expire_oldest(now);
         }
     }
-}
-
-impl State {
-    fn target_of(&mut self, stream: &Stream) -> Option<&mut Target> {
-        let pool = &mut self.pools[*self.models.get(stream.model())?];
-        pool.target(stream.seat()).filter(|target| target.stream.id() == stream.id())
-    }
-
-    fn release(&mut self, number: u64, ending: Ending, now: Instant) {
-        let Some(lease) = self.leases.remove(&number) else { return };
-        match (lease.prediction, ending) {
-            (Some(prediction), Ending::Served) => self.predictions.await_events(prediction, now),
-            (Some(prediction), Ending::Failed) => self.predictions.end_by(prediction, now),
-            (None, _) => {}
-        }
-        let Some(target) = holder_of(&mut self.pools, &lease) else { return };
-        target.books.end_prefill(number, false, now);
-        target.books.release();
-    }
-
-    fn expire_oldest(&mut self, now: Instant) {
-        if let Some((&number, _)) = self.leases.first_key_value() {
-            self.release(number, Ending::Failed, now);
-            self.totals.expired_leases += 1;
-        }
-    }
-
-    fn reincarnate(&mut self, stream: &Stream) {
-        let Some(before) = self.target_of(stream).map(|target| target.incarnation) else { return };
-        self.void_leases(stream, before);
-        self.incarnations += 1;
-        let next = self.incarnations;
-        if let Some(target) = self.target_of(stream) {
-            (target.incarnation, target.books) = (next, Books::default());
-        }
-    }
-
-    fn void_leases(&mut self, stream: &Stream, incarnation: u64) {
-        if self.target_of(stream).is_some_and(|target| target.books.has_leases()) {
-            self.leases.retain(|_, lease| lease.incarnation != incarnation);
-        }
-    }
-}
-
-fn holder_of<'a>(pools: &'a mut Slab<Pool>, lease: &Lease) -> Option<&'a mut Target> {
-    pools.get_mut(lease.pool)?.target(lease.seat).filter(|target| target.incarnation == lease.incarnation)
 }

@@ -1,5 +1,6 @@
 //! The ranks that one model's requests can go to.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -18,6 +19,8 @@ const MAX_PRESSURE: f32 = 2.0;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Profile {
     pub url: Option<String>,
+    /// Where that leads.
+    pub address: Option<SocketAddr>,
     pub role: Role,
     pub compat: Compat,
     /// It has answered the questions about its factors.

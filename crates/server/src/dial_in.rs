@@ -156,8 +156,14 @@ impl Switchboard {
         if rank >= MAX_RANKS {
             return Err(Rejection::Rank);
         }
-        let stream = self.registry.admit(name)?.stream(rank, model, None).ok_or(Refusal::NameTaken)?;
-        let line = Line { key: (name.to_owned(), rank), seat: Arc::new(Mutex::new(Some(stream.clone()))) };
+        let worker = self.registry.admit(name)?;
+        // A registered worker's model is the one that it serves, whatever its topic says.
+        let known = worker.streams().pop().filter(|_| worker.origin() != Origin::DialIn);
+        let stream = worker
+            .stream(rank, known.as_ref().map_or(model, |it| it.model()), None)
+            .ok_or(Refusal::NameTaken)?;
+        let line =
+            Line { key: (worker.name.clone(), rank), seat: Arc::new(Mutex::new(Some(stream.clone()))) };
         if let Some(superseded) = self.speakers.lock().insert(line.key.clone(), line.seat.clone()) {
             superseded.lock().take();
         }

@@ -1,5 +1,6 @@
 //! Asking an engine over HTTP, within limits.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use reqwest::{Client, RequestBuilder, StatusCode};
@@ -34,6 +35,20 @@ impl EngineApi<'_> {
     pub(crate) async fn get(&self, route: &str) -> Result<Option<Vec<u8>>, RequestError> {
         self.read(route, self.client.get(self.url.join(route)).timeout(ANSWER_TIMEOUT), MAX_ANSWER_BYTES)
             .await
+    }
+
+    /// `reached` is told where the URL led, whatever the answer.
+    pub(crate) async fn check_health(&self, reached: impl FnOnce(SocketAddr)) -> Result<(), RequestError> {
+        let route = "/health";
+        let sent = self.client.get(self.url.join(route)).timeout(ANSWER_TIMEOUT).send().await;
+        let response = sent.map_err(|error| self.failure(route, None, root_cause(&error)))?;
+        if let Some(address) = response.remote_addr() {
+            reached(address);
+        }
+        match response.status() {
+            StatusCode::OK => Ok(()),
+            status => Err(self.failure(route, Some(status), format!("the answer is {status}"))),
+        }
     }
 
     /// For a route whose answer is lost if it is not read.

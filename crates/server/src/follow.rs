@@ -75,6 +75,10 @@ impl Follower {
     fn adopt(&mut self, Plan { names, sources }: Plan) -> Result<(), DiscoveryError> {
         self.worker.note_adapter_paths(names.adapters.clone());
         let spec = self.worker.view().spec;
+        if spec.dials_in {
+            self.stand_in(&names);
+            return Ok(());
+        }
         if let (Err(_), Some(Engine::Trtllm), Some(url)) = (&sources, spec.engine.or(names.engine), spec.url)
         {
             self.stand_in(&names);

@@ -1,4 +1,4 @@
-//! Connections to the API and the proxy, and the threads that serve them.
+//! Connections to the API, the proxy and the picker, and the threads that serve them.
 //!
 //! Each thread has a runtime of its own, and a connection stays on one. Nothing is handed between
 //! threads for a request, which would cost more than scoring it.
@@ -32,6 +32,22 @@ const SEND_TIMEOUT: Duration = Duration::from_secs(60);
 const LINGER: Duration = Duration::from_secs(2);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
+/// What is spoken on a connection.
+pub(crate) trait Protocol: Send + Sync + 'static {
+    fn serve(
+        self: &Arc<Self>,
+        socket: TcpStream,
+        stopping: watch::Receiver<bool>,
+    ) -> impl Future<Output = ()> + Send;
+}
+
+impl<H: Handler> Protocol for H {
+    async fn serve(self: &Arc<Self>, socket: TcpStream, stopping: watch::Receiver<bool>) {
+        serve_http1(socket, self, stopping).await
+    }
+}
+
+/// Of HTTP/1 requests.
 pub(crate) trait Handler: Send + Sync + 'static {
     fn answer(self: &Arc<Self>, request: Request<Incoming>) -> impl Future<Output = Response> + Send;
 }
@@ -48,7 +64,7 @@ impl HttpServer {
     pub(crate) fn start(
         address: SocketAddr,
         threads: NonZeroUsize,
-        handler: impl Handler,
+        protocol: impl Protocol,
     ) -> io::Result<Self> {
         let started: io::Result<Vec<_>> = (0..threads.get()).map(start_thread).collect();
         let (runtimes, _threads): (Vec<_>, Vec<_>) = started?.into_iter().unzip();
@@ -63,7 +79,7 @@ impl HttpServer {
         let (address, stopping) = (listener.local_addr()?, watch::Sender::new(false));
         let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS as usize));
         let accepting =
-            accept(listener, runtimes, Arc::new(handler), connections.clone(), stopping.subscribe());
+            accept(listener, runtimes, Arc::new(protocol), connections.clone(), stopping.subscribe());
         let stopped = when_stopping(stopping.subscribe());
         first.spawn(async {
             tokio::select! {
@@ -103,14 +119,14 @@ fn start_thread(number: usize) -> io::Result<(Handle, oneshot::Sender<()>)> {
     Ok((runtime.recv().map_err(io::Error::other)??, keep_alive))
 }
 
-async fn when_stopping(mut stopping: watch::Receiver<bool>) {
+pub(crate) async fn when_stopping(mut stopping: watch::Receiver<bool>) {
     stopping.wait_for(|&stopping| stopping).await.map(drop).unwrap_or_default()
 }
 
 async fn accept(
     listener: TcpListener,
     runtimes: Vec<Handle>,
-    handler: Arc<impl Handler>,
+    protocol: Arc<impl Protocol>,
     connections: Arc<Semaphore>,
     stopping: watch::Receiver<bool>,
 ) {
@@ -118,10 +134,10 @@ async fn accept(
         let Ok(permit) = connections.clone().acquire_owned().await else { return };
         match listener.accept().await.and_then(|(socket, _)| socket.into_std()) {
             Ok(socket) => {
-                let (handler, stopping) = (handler.clone(), stopping.clone());
+                let (protocol, stopping) = (protocol.clone(), stopping.clone());
                 runtime.spawn(async move {
                     if let Ok(socket) = socket.set_nodelay(true).and_then(|()| TcpStream::from_std(socket)) {
-                        serve(socket, &handler, stopping).await;
+                        protocol.serve(socket, stopping).await;
                     }
                     drop(permit);
                 });
@@ -134,7 +150,7 @@ async fn accept(
     }
 }
 
-async fn serve(mut socket: TcpStream, handler: &Arc<impl Handler>, stopping: watch::Receiver<bool>) {
+async fn serve_http1(mut socket: TcpStream, handler: &Arc<impl Handler>, stopping: watch::Receiver<bool>) {
     let service = service_fn(|request| async { Ok::<_, Infallible>(handler.answer(request).await) });
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT);

@@ -2,19 +2,23 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 use kvatlas_capture::{Query, Recorder, Routed};
 use kvatlas_fleet::{Fleet, Scores};
-use kvatlas_route::{Ask, Plan, RouteError, Router};
+use kvatlas_route::{Ask, Forecast, Plan, RouteError, Router};
 use parking_lot::Mutex;
 use thiserror::Error;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tracing::info;
 
+use crate::dependencies::Dependencies;
 use crate::follow::Follower;
+use crate::history::History;
 use crate::probe::{Identity, Pace, Probe};
+use crate::readiness::Readiness;
 use crate::verify::HashingTotals;
 use crate::worker::{Origin, Worker};
 use crate::{SpecError, WorkerSpec};
@@ -33,7 +37,10 @@ pub(crate) struct Registry {
     workers: Mutex<BTreeMap<String, Arc<Worker>>>,
     /// The runtime on which all streams are read.
     ingest: Handle,
-    warm: watch::Sender<bool>,
+    pub(crate) readiness: watch::Sender<Readiness>,
+    pub(crate) dependencies: Dependencies,
+    pub(crate) history: Mutex<History>,
+    generation: AtomicU64,
 }
 
 #[derive(Debug, Error)]
@@ -54,7 +61,6 @@ impl Registry {
         recorder: Option<Arc<Recorder>>,
         client: reqwest::Client,
     ) -> Self {
-        let (workers, warm) = (Mutex::default(), watch::Sender::new(false));
         Self {
             fleet: Arc::new(match recorder.clone() {
                 Some(recorder) => fleet.with_journal(recorder),
@@ -65,9 +71,12 @@ impl Registry {
             pace,
             client,
             hashing: Mutex::default(),
-            workers,
+            workers: Mutex::default(),
             ingest: Handle::current(),
-            warm,
+            readiness: watch::Sender::default(),
+            dependencies: Dependencies::default(),
+            history: Mutex::default(),
+            generation: AtomicU64::new(0),
         }
     }
 
@@ -101,6 +110,7 @@ impl Registry {
         spec: WorkerSpec,
     ) -> Result<Arc<Worker>, Refusal> {
         spec.check(name)?;
+        self.generation.fetch_add(1, Ordering::Relaxed);
         match workers.get(name) {
             Some(worker) if worker.amend(&spec) => return Ok(worker.clone()),
             Some(replaced) => replaced.close(),
@@ -133,8 +143,12 @@ impl Registry {
     /// The worker that an engine which dials in belongs to.
     pub(crate) fn admit(&self, name: &str) -> Result<Arc<Worker>, Refusal> {
         let mut workers = self.workers.lock();
-        match workers.get(name) {
-            Some(worker) if worker.origin() == Origin::DialIn => Ok(worker.clone()),
+        // Older releases of llm-d leave the port out of the topic.
+        let with_port = workers.range(format!("{name}:")..format!("{name};")).map(|(_, worker)| worker);
+        match workers.get(name).or(with_port.take(1).find(|worker| worker.view().spec.dials_in)) {
+            Some(worker) if worker.origin() == Origin::DialIn || worker.view().spec.dials_in => {
+                Ok(worker.clone())
+            }
             Some(_) => Err(Refusal::NameTaken),
             None if workers.len() >= MAX_WORKERS => Err(Refusal::Full),
             None => {
@@ -148,11 +162,17 @@ impl Registry {
     pub(crate) fn remove_if(&self, name: &str, condition: impl FnOnce(&Worker) -> bool) -> bool {
         let mut workers = self.workers.lock();
         let removed = workers.get(name).is_some_and(|worker| condition(worker)).then(|| workers.remove(name));
+        self.generation.fetch_add(1, Ordering::Relaxed);
         drop(workers);
         let Some(worker) = removed.flatten() else { return false };
         worker.close();
         info!(worker = name, "removed");
         true
+    }
+
+    /// It changes, under the workers' lock, whenever a registration does.
+    pub(crate) fn generation(&self) -> u64 {
+        self.generation.load(Ordering::Relaxed)
     }
 
     pub(crate) fn get(&self, name: &str) -> Option<Arc<Worker>> {
@@ -173,9 +193,19 @@ impl Registry {
     }
 
     pub(crate) fn only_model(&self) -> Option<String> {
-        let streams: Vec<_> = self.workers().iter().flat_map(|worker| worker.streams()).collect();
-        let first = streams.first()?.model();
-        streams.iter().all(|stream| stream.model() == first).then(|| first.to_owned())
+        <[_; 1]>::try_from(self.fleet.models()).ok().map(|[model]| model)
+    }
+
+    /// Counts what an engine says of a request against what was predicted.
+    pub(crate) fn compare(
+        &self,
+        worker: &str,
+        forecast: Forecast,
+        prompt_tokens: Option<usize>,
+        delivered: Option<usize>,
+    ) {
+        self.get(worker).inspect(|worker| worker.reuse.lock().count(forecast, prompt_tokens, delivered));
+        self.history.lock().reuse.count(forecast, prompt_tokens, delivered);
     }
 
     /// Call it while the scores are held, so that no batch comes between them and their record.
@@ -193,17 +223,21 @@ impl Registry {
         }
     }
 
-    pub(crate) fn is_warm(&self) -> bool {
-        *self.warm.borrow()
+    /// Why it is not ready.
+    pub(crate) fn obstacle(&self) -> Option<&'static str> {
+        self.readiness.borrow().obstacle()
     }
 
-    /// Ready once the warm start is over, whatever came of it.
+    pub(crate) fn is_warm(&self) -> bool {
+        self.readiness.borrow().is_warm
+    }
+
     pub(crate) fn warmed(&self) -> impl Future<Output = ()> + use<> {
-        let mut warm = self.warm.subscribe();
-        async move { warm.wait_for(|&warm| warm).await.map(drop).unwrap_or_default() }
+        let mut readiness = self.readiness.subscribe();
+        async move { readiness.wait_for(|it| it.is_warm).await.map(drop).unwrap_or_default() }
     }
 
     pub(crate) fn end_warm_start(&self) {
-        self.warm.send_replace(true);
+        self.readiness.send_modify(|it| it.is_warm = true);
     }
 }

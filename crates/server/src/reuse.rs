@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use kvatlas_route::Forecast;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
 use prometheus_client::metrics::MetricType;
@@ -11,7 +12,7 @@ use utoipa::ToSchema;
 
 use crate::registry::Registry;
 
-/// Of the proxied requests whose prompt was known whole and whose answer told its usage.
+/// Of the requests whose prompt was known whole and whose answer told its usage.
 #[derive(Clone, Copy, Debug, Default, Serialize, ToSchema)]
 pub(crate) struct Reuse {
     /// Requests whose `cached_tokens` was the predicted one.
@@ -20,38 +21,33 @@ pub(crate) struct Reuse {
     too_low: u64,
     /// Requests for which the engine counted another number of prompt tokens.
     other_length: u64,
-    prompt_tokens: u64,
+    pub(crate) prompt_tokens: u64,
     /// What the best candidate had.
     available_tokens: u64,
     /// What the chosen one was predicted to have.
-    chosen_tokens: u64,
-    delivered_tokens: u64,
-}
-
-/// In tokens.
-#[derive(Clone, Copy)]
-pub(crate) struct Prediction {
-    pub(crate) prompt: usize,
-    pub(crate) available: usize,
-    pub(crate) chosen: usize,
+    pub(crate) chosen_tokens: u64,
+    pub(crate) delivered_tokens: u64,
 }
 
 impl Reuse {
     pub(crate) fn count(
         &mut self,
-        predicted: Prediction,
+        predicted: Forecast,
         prompt_tokens: Option<usize>,
         delivered: Option<usize>,
     ) {
-        self.other_length += u64::from(prompt_tokens.is_some_and(|tokens| tokens != predicted.prompt));
-        let Some(delivered) = delivered else { return };
+        self.other_length +=
+            u64::from(prompt_tokens.is_some_and(|tokens| tokens != predicted.prompt as usize));
+        let Some(delivered) = delivered.map(|tokens| u32::try_from(tokens).unwrap_or(u32::MAX)) else {
+            return;
+        };
         self.exact += u64::from(predicted.chosen == delivered);
         self.too_high += u64::from(predicted.chosen > delivered);
         self.too_low += u64::from(predicted.chosen < delivered);
-        self.prompt_tokens += predicted.prompt as u64;
-        self.available_tokens += predicted.available as u64;
-        self.chosen_tokens += predicted.chosen as u64;
-        self.delivered_tokens += delivered.min(u32::MAX as usize) as u64;
+        self.prompt_tokens += u64::from(predicted.prompt);
+        self.available_tokens += u64::from(predicted.available);
+        self.chosen_tokens += u64::from(predicted.chosen);
+        self.delivered_tokens += u64::from(delivered);
     }
 
     fn requests(&self) -> [(&'static str, u64); 4] {

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use kvatlas_capture::{Recording, Rotation, Tally};
 use kvatlas_fleet::{Fleet, Limits, UPKEEP_INTERVAL, Verification, VerifyMode};
 use kvatlas_hash::{Backend, BackendChoice};
+use kvatlas_kubernetes::Cluster;
 use kvatlas_route::{Policy, Router};
 use kvatlas_stream::{Endpoint, Listener};
 use thiserror::Error;
@@ -23,13 +24,16 @@ use crate::api::metrics::Page;
 use crate::dial_in::Switchboard;
 use crate::heap::HeapTrimmer;
 use crate::http::HttpServer;
+use crate::picker::Grpc;
 use crate::probe::Pace;
 use crate::proxy::Proxy;
 use crate::registry::Registry;
+use crate::roster::Roster;
+use crate::store::Store;
 use crate::text::Text;
 use crate::warm::{StateDir, WarmStart};
 use crate::worker::Origin;
-use crate::{HttpUrl, ProxySettings, TextSettings, WorkerSpec};
+use crate::{HttpUrl, PickerSettings, PodSettings, ProxySettings, StoreSettings, TextSettings, WorkerSpec};
 
 const API_DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 /// Engines are asked for their load at full pace until so long after the last decision.
@@ -58,6 +62,10 @@ pub struct Settings {
     pub record: Option<(PathBuf, Rotation)>,
     pub text: TextSettings,
     pub proxy: Option<ProxySettings>,
+    pub picker: Option<PickerSettings>,
+    pub drain_timeout: Duration,
+    pub pods: Option<PodSettings>,
+    pub store: Option<StoreSettings>,
 }
 
 #[derive(Debug, Error)]
@@ -68,6 +76,8 @@ pub enum StartError {
     Unprotected(SocketAddr),
     #[error("cannot use {setting}: {cause}")]
     Setting { setting: String, cause: String },
+    #[error("cannot use {0}")]
+    Worker(String),
 }
 
 fn unusable<E: ToString>(setting: String) -> impl FnOnce(E) -> StartError {
@@ -80,8 +90,10 @@ pub struct Service {
     registry: Arc<Registry>,
     state_dir: Option<Arc<StateDir>>,
     http: Option<HttpServer>,
-    /// With the time that its requests get at the end.
-    proxy: Option<(HttpServer, Duration)>,
+    /// The proxy and the picker.
+    request_paths: Vec<HttpServer>,
+    drain_timeout: Duration,
+    configured: Roster,
     recording: Option<Recording>,
     tasks: JoinSet<()>,
     _verifier: Option<std::sync::mpsc::Sender<()>>,
@@ -117,6 +129,8 @@ impl Service {
             lease_timeout,
             seed: fastrand::u64(..),
         });
+        let store = settings.store.map(Store::new).transpose().map_err(unusable("--store".to_owned()))?;
+        let router = store.iter().fold(router, |router, store| store.attach(router, token.as_deref()));
         let is_routing = watch::Sender::new(false);
         let registry = Arc::new(Registry::new(
             Fleet::verifying(settings.limits, settings.verification),
@@ -126,13 +140,19 @@ impl Service {
         ));
         let verifier = verifies.then(|| crate::verify::start(registry.clone(), backend)).transpose();
         let _verifier = verifier.map_err(unusable("--verify".to_owned()))?;
-        for (name, spec) in settings.workers {
-            registry
-                .register(&name, Origin::Config, spec)
-                .map_err(unusable(format!("the worker {name:?}")))?;
-        }
+        let mut configured = Roster::new(registry.clone(), Origin::Config);
+        configured.replace(settings.workers).map_err(StartError::Worker)?;
 
         let (mut tasks, switchboard) = (JoinSet::new(), Switchboard::new(registry.clone()));
+        if let Some(pods) = settings.pods {
+            let cluster =
+                Cluster::new(pods.selection.clone()).await.map_err(unusable("Kubernetes".to_owned()))?;
+            registry.readiness.send_modify(|it| it.awaits_pods = true);
+            tasks.spawn(crate::pods::follow(cluster, pods, registry.clone()));
+        }
+        if let Some(store) = store {
+            tasks.spawn(store.run(registry.clone()));
+        }
         for endpoint in &settings.events_listen {
             let bound = Listener::bind(endpoint).await;
             let listener = bound.map_err(unusable(format!("--events-listen {endpoint}")))?;
@@ -148,18 +168,24 @@ impl Service {
         }
         let mut page = Page::with_prefix("kvatlas");
         let text = Arc::new(Text::new(settings.text, settings.threads.get(), registry.clone(), &mut page));
-        let serve_proxy = |given: ProxySettings| {
-            let (listen, drain_timeout) = (given.listen, given.drain_timeout);
-            HttpServer::start(
-                listen,
-                settings.threads,
-                Proxy::new(given, registry.clone(), text.clone(), &mut page),
-            )
-            .inspect(|http| info!(address = %http.address(), "proxying"))
-            .map(|http| (http, drain_timeout))
-            .map_err(unusable(format!("--proxy-listen {listen}")))
-        };
-        let proxy = settings.proxy.map(serve_proxy).transpose()?;
+        let mut request_paths = Vec::new();
+        if let Some(given @ ProxySettings { listen, .. }) = settings.proxy {
+            let proxy = Proxy::new(given, registry.clone(), text.clone(), &mut page);
+            let server = HttpServer::start(listen, settings.threads, proxy)
+                .map_err(unusable(format!("--proxy-listen {listen}")))?;
+            info!(address = %server.address(), "proxying");
+            request_paths.push(server);
+        }
+        if let Some(given @ PickerSettings { listen, .. }) = settings.picker {
+            let made = Grpc::new(given, registry.clone(), text.clone(), &mut page).await;
+            let (grpc, reporting) =
+                made.map_err(unusable("--ext-proc-cert and --ext-proc-key".to_owned()))?;
+            let server = HttpServer::start(listen, settings.threads, grpc)
+                .map_err(unusable(format!("--ext-proc-listen {listen}")))?;
+            info!(address = %server.address(), "picking endpoints");
+            tasks.spawn(reporting);
+            request_paths.push(server);
+        }
         let serve = |listen| {
             HttpServer::start(listen, settings.threads, Api::new(registry.clone(), text, page, token.clone()))
                 .inspect(|http| info!(address = %http.address(), "listening"))
@@ -176,12 +202,29 @@ impl Service {
         if let Some(folder) = &state_dir {
             tasks.spawn(save_regularly(folder.clone(), registry.clone(), settings.snapshot_interval));
         }
-        Ok(Self { registry, state_dir, http, proxy, recording, tasks, _verifier })
+        let drain_timeout = settings.drain_timeout;
+        Ok(Self {
+            registry,
+            state_dir,
+            http,
+            request_paths,
+            drain_timeout,
+            configured,
+            recording,
+            tasks,
+            _verifier,
+        })
     }
 
     /// Where the API is served.
     pub fn address(&self) -> Option<SocketAddr> {
         self.http.as_ref().map(HttpServer::address)
+    }
+
+    /// Takes the workers of a configuration that was read again, or why it could not be.
+    pub fn reconfigure(&mut self, workers: Result<Vec<(String, WorkerSpec)>, String>) {
+        let outcome = workers.and_then(|workers| self.configured.replace(workers));
+        self.registry.dependencies.note("config", outcome.err());
     }
 
     pub fn recorded(&self) -> Option<Tally> {
@@ -190,9 +233,11 @@ impl Service {
 
     /// Finishes the requests under way, the capture and a last snapshot.
     pub async fn stop(mut self) -> io::Result<()> {
-        for (server, patience) in self.proxy.into_iter().chain(self.http.map(|api| (api, API_DRAIN_TIMEOUT)))
-        {
-            server.stop(patience).await;
+        self.registry.readiness.send_modify(|it| it.is_stopping = true);
+        futures_util::future::join_all(self.request_paths.into_iter().map(|it| it.stop(self.drain_timeout)))
+            .await;
+        if let Some(api) = self.http {
+            api.stop(API_DRAIN_TIMEOUT).await;
         }
         self.tasks.shutdown().await;
         let recorded = self.recording.map_or(Ok(()), Recording::finish);
@@ -214,7 +259,9 @@ async fn keep_up(registry: Arc<Registry>, is_routing: watch::Sender<bool>) {
         let now = Instant::now();
         registry.fleet.upkeep(now);
         registry.router.upkeep(now);
-        if std::mem::replace(&mut decisions, registry.router.totals().decisions) != decisions {
+        let totals = registry.router.totals();
+        registry.history.lock().upkeep(totals, now);
+        if std::mem::replace(&mut decisions, totals.decisions) != decisions {
             last_routed = Some(now);
         }
         let routes = last_routed.is_some_and(|then| now - then < ROUTING_AFTERGLOW);

@@ -62,6 +62,26 @@ pub struct WorkerSpec {
     pub hash_seed: Option<String>,
     /// The path of each adapter, by its name.
     pub lora_paths: Option<BTreeMap<String, String>>,
+    /// Its events come through `--events-listen`, under its name. Goes with `url`.
+    #[serde(default)]
+    pub dials_in: bool,
+    /// It is followed and scored, but no request is routed to it.
+    #[serde(default)]
+    pub cordoned: bool,
+    /// What `POST /register` was told.
+    pub dynamo: Option<DynamoRank>,
+    /// For an engine that does not tell its sockets.
+    #[serde(skip)]
+    pub usual_source: Option<Source>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct DynamoRank {
+    pub(crate) instance_id: u64,
+    pub(crate) dp_rank: u32,
+    pub(crate) routing_group: String,
+    pub(crate) block_size: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -94,6 +114,8 @@ pub enum SpecError {
     NoAddress,
     #[error("`model` is needed when there is no `url` to learn it from")]
     NoModel,
+    #[error("a worker with `dials_in` has no `events`")]
+    DialsIn,
     #[error("`{0}` needs `events`")]
     NeedsEvents(&'static str),
     #[error("`{field}` is {endpoint}, which cannot be dialled; give the engine's host and its real port")]
@@ -136,6 +158,7 @@ impl WorkerSpec {
         match self {
             Self { url: None, events: None, .. } => Err(SpecError::NoAddress),
             Self { url: None, model: None, .. } => Err(SpecError::NoModel),
+            Self { events: Some(_), dials_in: true, .. } => Err(SpecError::DialsIn),
             Self { events: None, replay: Some(_), .. } => Err(SpecError::NeedsEvents("replay")),
             Self { events: None, ranks: Some(_), .. } => Err(SpecError::NeedsEvents("ranks")),
             _ => self.sources().map(drop),
@@ -174,7 +197,8 @@ impl WorkerSpec {
     pub(crate) fn follows_like(&self, other: &Self) -> bool {
         let is_discovered = self.events.is_none() || self.model.is_none();
         (&self.model, self.sources(), self.options()) == (&other.model, other.sources(), other.options())
-            && (!is_discovered || (&self.url, self.engine) == (&other.url, other.engine))
+            && (!is_discovered
+                || (&self.url, self.engine, self.dials_in) == (&other.url, other.engine, other.dials_in))
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::error::Error;
 use std::fmt;
+use std::net::SocketAddr;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -27,6 +28,17 @@ impl HttpUrl {
 
     pub(crate) fn port(&self) -> u16 {
         self.0.port().unwrap_or(80)
+    }
+
+    /// `None` if it has a host name.
+    pub(crate) fn literal_address(&self) -> Option<SocketAddr> {
+        Some(SocketAddr::new(self.host().parse().ok()?, self.port()))
+    }
+
+    pub(crate) fn at(&self, address: SocketAddr) -> Self {
+        let mut url = self.0.clone();
+        url.set_ip_host(address.ip()).unwrap_or_default();
+        Self(url)
     }
 
     pub(crate) fn join(&self, route: &str) -> String {

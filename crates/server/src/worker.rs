@@ -1,13 +1,14 @@
 //! A known worker and its streams.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use kvatlas_events::{Signal, Wants};
 use kvatlas_fleet::{Fleet, State, Stream};
-use kvatlas_route::{Contact, Router};
+use kvatlas_route::{Contact, Profile, Router};
 use kvatlas_stream::Source;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -16,10 +17,10 @@ use tokio::task::AbortHandle;
 use tracing::{debug, info, warn};
 use utoipa::ToSchema;
 
-use crate::WorkerSpec;
 use crate::probe::Identity;
 use crate::registry::Registry;
 use crate::reuse::Reuse;
+use crate::{HttpUrl, WorkerSpec};
 
 /// How a worker came to be known.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -28,6 +29,7 @@ pub(crate) enum Origin {
     Api,
     Config,
     DialIn,
+    Kubernetes,
 }
 
 #[derive(Debug)]
@@ -61,6 +63,8 @@ pub(crate) struct WorkerView {
     pub(crate) discovery_error: Option<(&'static str, String)>,
     pub(crate) identity: Arc<Identity>,
     contact: Contact,
+    /// Where its URL leads.
+    address: Option<SocketAddr>,
     /// Why its last health check failed.
     pub(crate) health_error: Option<String>,
 }
@@ -69,6 +73,12 @@ pub(crate) struct WorkerView {
 pub(crate) struct Slot {
     pub(crate) stream: Arc<Stream>,
     pub(crate) source: Option<Source>,
+}
+
+impl WorkerView {
+    fn contact_for_routing(&self) -> Contact {
+        if self.spec.cordoned { Contact::Failing } else { self.contact }
+    }
 }
 
 impl Inner {
@@ -83,6 +93,7 @@ impl Worker {
         let view = WorkerView {
             origin,
             identity: Identity::declared(&spec).into(),
+            address: spec.url.as_ref().and_then(HttpUrl::literal_address),
             spec,
             slots: BTreeMap::new(),
             discovery_error: None,
@@ -139,6 +150,17 @@ impl Worker {
         }
     }
 
+    pub(crate) fn address(&self) -> Option<SocketAddr> {
+        self.inner.lock().view.address
+    }
+
+    pub(crate) fn note_address(&self, address: SocketAddr) {
+        let view = &mut self.inner.lock().view;
+        if view.address.replace(address) != Some(address) {
+            self.enrol(view, view.slots.values().map(|slot| &slot.stream));
+        }
+    }
+
     /// Has it asked again at once, as after a transfer that failed.
     pub(crate) fn doubt_identity(&self) {
         self.is_doubted.store(true, Ordering::Relaxed);
@@ -161,14 +183,16 @@ impl Worker {
             _ => {}
         }
         view.health_error = cause;
-        view.slots.values().for_each(|slot| self.router.report_contact(&slot.stream, contact));
+        view.slots
+            .values()
+            .for_each(|slot| self.router.report_contact(&slot.stream, view.contact_for_routing()));
     }
 
     fn enrol<'a>(&self, view: &WorkerView, streams: impl IntoIterator<Item = &'a Arc<Stream>>) {
-        let profile = Arc::new(view.identity.profile(&view.spec));
+        let profile = Arc::new(Profile { address: view.address, ..view.identity.profile(&view.spec) });
         for stream in streams {
             self.router.enrol(stream, profile.clone());
-            self.router.report_contact(stream, view.contact);
+            self.router.report_contact(stream, view.contact_for_routing());
         }
     }
 
@@ -185,6 +209,7 @@ impl Worker {
         if is_same {
             if view.spec.url != spec.url {
                 (view.contact, view.health_error) = (Contact::Never, None);
+                view.address = spec.url.as_ref().and_then(HttpUrl::literal_address);
             }
             if (&view.spec.url, view.spec.role, view.spec.engine) != (&spec.url, spec.role, spec.engine) {
                 view.identity = Identity::declared(spec).into();

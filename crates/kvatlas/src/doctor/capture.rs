@@ -6,11 +6,11 @@ use std::path::Path;
 
 use anyhow::Result;
 use kvatlas_capture::Place;
+use kvatlas_diagnosis::{Finding, Hashes, Row, SAME_TOKENS};
 use kvatlas_events::{Decoder, EngineHash, Event};
 use kvatlas_hash::{Backend, BackendChoice};
 
-use super::symptoms::{Hashes, Row, SAME_TOKENS};
-use super::{Diagnosis, Finding};
+use super::Diagnosis;
 use crate::playback::{Playback, Track};
 use crate::reading::Reader;
 use crate::values::PromptFile;

@@ -4,15 +4,13 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use kvatlas_diagnosis::{Finding, Listing, Row, SAME_TOKENS};
 use kvatlas_server::{HttpUrl, Service};
 use reqwest::{Client, RequestBuilder, StatusCode, redirect};
-use serde::Deserialize;
 use serde_json::Value;
 use tokio::task::JoinSet;
 
-use super::groups::Group;
-use super::symptoms::{Row, SAME_TOKENS};
-use super::{Diagnosis, Finding};
+use super::Diagnosis;
 use crate::values::PromptFile;
 use crate::verified::HashFlags;
 
@@ -20,13 +18,6 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(70);
 const MAX_ENGINES_ASKED: usize = 4;
 const MAX_ANSWER_BYTES: usize = 64 << 20;
-
-#[derive(Deserialize)]
-struct WorkerList {
-    workers: Vec<Row>,
-    #[serde(default)]
-    groups: Vec<Group>,
-}
 
 struct Api {
     client: Client,
@@ -92,13 +83,8 @@ impl Api {
 
     async fn examine(&self, prompt: Option<PromptFile>) -> Result<Diagnosis> {
         let list = self.call(self.client.get(format!("{}/v1/workers", self.url))).await?;
-        let WorkerList { workers: rows, groups } = serde_json::from_value(list)?;
-        let mut findings: Vec<_> = rows.iter().flat_map(Row::findings).collect();
-        findings.extend(groups.iter().filter_map(|group| group.finding(&groups)));
-        if rows.is_empty() {
-            let fix = "give --worker or --events-listen, or PUT /v1/workers/NAME";
-            findings.push(Finding::new("no_workers", "no worker is registered", fix));
-        }
+        let listing: Listing = serde_json::from_value(list)?;
+        let (mut findings, Listing { workers: rows, groups, .. }) = (listing.findings(), listing);
         // An engine that has stored a block has prefix caching on.
         let silent = rows.iter().filter(|row| row.block_size.is_none());
         let engines: BTreeSet<_> =

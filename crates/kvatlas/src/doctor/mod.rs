@@ -1,10 +1,7 @@
 //! `kvatlas doctor`: why scores are low, and what to change.
 
 mod capture;
-mod groups;
 mod live;
-mod reuse;
-mod symptoms;
 
 use std::io::{Write, stdout};
 use std::path::{Path, PathBuf};
@@ -12,6 +9,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
+use kvatlas_diagnosis::{Finding, Group};
 use serde::Serialize;
 use serde_json::json;
 
@@ -45,26 +43,12 @@ pub(crate) struct Flags {
 }
 
 #[derive(Serialize)]
-struct Finding {
-    code: String,
-    worker: Option<String>,
-    cause: String,
-    fix: &'static str,
-}
-
-impl Finding {
-    fn new(code: &str, cause: impl Into<String>, fix: &'static str) -> Self {
-        Self { code: code.to_owned(), worker: None, cause: cause.into(), fix }
-    }
-}
-
-#[derive(Serialize)]
 struct Diagnosis {
     /// How many were looked at.
     streams: usize,
     findings: Vec<Finding>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    groups: Vec<groups::Group>,
+    groups: Vec<Group>,
 }
 
 pub(crate) async fn run(flags: Flags) -> Result<ExitCode> {

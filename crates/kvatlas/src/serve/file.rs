@@ -14,27 +14,40 @@ use super::workers::{WorkerFlags, Workers};
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
-/// The settings of the command line, the environment and the file, and the file's `[[workers]]`.
-pub(super) fn merge(path: &Path, given: &ArgMatches) -> anyhow::Result<(Flags, Workers)> {
+pub(super) struct Merged {
+    /// Of the command line, the environment and the file.
+    pub(super) flags: Flags,
+    pub(super) tables: Workers,
+    /// The file's, apart from those that name workers.
+    pub(super) other_settings: Vec<String>,
+}
+
+pub(super) fn merge(text: &str, given: &ArgMatches) -> anyhow::Result<Merged> {
     let is_unset =
         |key: &str| given.value_source(key).is_none_or(|source| source == ValueSource::DefaultValue);
-    let (from_file, workers) =
-        read(path, is_unset).with_context(|| format!("cannot use --config {path:?}"))?;
-    let arguments = std::env::args_os().skip(1).chain(from_file.into_iter().map(Into::into));
-    Ok((Flags::try_parse_from(arguments).map_err(first_line)?, workers))
+    let (mut from_file, tables) = parse(text, is_unset)?;
+    let arguments = std::env::args_os().skip(1).chain(from_file.iter().map(Into::into));
+    let flags = Flags::try_parse_from(arguments).map_err(first_line)?;
+    from_file.retain(|flag| !flag.starts_with("--worker=") && !flag.starts_with("--model="));
+    from_file.sort();
+    Ok(Merged { flags, tables, other_settings: from_file })
 }
 
 /// The workers that the file names, whatever the environment says.
 pub(crate) fn read_workers(path: &Path) -> anyhow::Result<(WorkerFlags, Workers)> {
-    let (arguments, tables) =
-        read(path, |_| true).with_context(|| format!("cannot use --config {path:?}"))?;
+    let parsed = read_text(path).and_then(|text| parse(&text, |_| true));
+    let (arguments, tables) = parsed.with_context(|| format!("cannot use --config {path:?}"))?;
     Ok((Flags::parse_alone(&arguments).map_err(first_line)?.workers, tables))
 }
 
-fn read(path: &Path, is_wanted: impl Fn(&str) -> bool) -> anyhow::Result<(Vec<String>, Workers)> {
+pub(super) fn read_text(path: &Path) -> anyhow::Result<String> {
     let mut text = String::new();
     std::fs::File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_string(&mut text)?;
     ensure!(text.len() as u64 <= MAX_FILE_BYTES, "it is longer than {MAX_FILE_BYTES} bytes");
+    Ok(text)
+}
+
+fn parse(text: &str, is_wanted: impl Fn(&str) -> bool) -> anyhow::Result<(Vec<String>, Workers)> {
     // The parser's own report quotes the line, which may hold the token.
     let mut table: Table = text.parse().map_err(|error: toml::de::Error| {
         let before = text.bytes().take(error.span().map_or(0, |span| span.start));
@@ -66,7 +79,9 @@ fn as_flags(arg: &Arg, value: Value) -> anyhow::Result<Vec<String>> {
         let text = match item {
             Value::Boolean(flag) if takes("BOOL") => flag.to_string(),
             _ if takes("BOOL") => bail!("it must be true or false, without quotes"),
-            Value::Integer(number) if takes("COUNT") || takes("SIZE") || takes("SEED") => number.to_string(),
+            Value::Integer(number) if ["COUNT", "SIZE", "SEED", "PORT"].into_iter().any(takes) => {
+                number.to_string()
+            }
             _ if takes("COUNT") => bail!("it must be a whole number, without quotes"),
             Value::String(text) => text,
             other => bail!("it must be a string, but its type is {}", other.type_str()),

@@ -11,9 +11,11 @@ use clap::{Arg, ArgAction, CommandFactory, Parser};
 use kvatlas_fleet::{Limits, Verification, VerifyMode};
 use kvatlas_hash::BackendChoice;
 use kvatlas_route::Policy;
-use kvatlas_server::{Settings, TextSettings};
+use kvatlas_server::{Settings, StoreSettings, TextSettings};
 use tracing::Level;
 
+use super::picker::PickerFlags;
+use super::pods::PodFlags;
 use super::proxy::ProxyFlags;
 use super::workers::{WorkerFlags, Workers};
 use crate::logging::Format;
@@ -34,6 +36,9 @@ pub(crate) struct Flags {
 
     #[command(flatten)]
     pub(crate) workers: WorkerFlags,
+
+    #[command(flatten)]
+    pods: PodFlags,
 
     /// How a worker is chosen: default, round-robin or least-load
     #[arg(long, value_name = "NAME", default_value = "default")]
@@ -63,6 +68,21 @@ pub(crate) struct Flags {
     #[command(flatten)]
     proxy: ProxyFlags,
 
+    #[command(flatten)]
+    picker: PickerFlags,
+
+    /// How long the proxy's and the picker's requests may go on after SIGTERM
+    #[arg(long, value_name = "TIME", default_value = "20s", value_parser = values::duration)]
+    drain_timeout: Duration,
+
+    /// Share leases and predictions with other replicas through this Valkey or Redis
+    #[arg(long, value_name = "URL", hide_env_values = true)]
+    store: Option<String>,
+
+    /// The channel that those replicas use
+    #[arg(long, value_name = "NAME", default_value = "kvatlas")]
+    store_channel: String,
+
     /// Write events, queries and decisions to this capture, which then holds prompts
     #[arg(long, value_name = "FILE")]
     record: Option<PathBuf>,
@@ -78,7 +98,7 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = values::duration)]
     snapshot_interval: Duration,
 
-    /// Another replica's API, to start from. Repeatable; the first that answers is used
+    /// Another replica's API, or a name for several, to start from. Repeatable; the first that answers is used
     #[arg(long, value_name = "URL", value_delimiter = ',', hide_env_values = true)]
     peer: Vec<String>,
 
@@ -127,7 +147,7 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "SEED", value_delimiter = ',')]
     hash_seed: Vec<String>,
 
-    /// Threads for each of the API, the proxy and tokenizing. By default half of the cores, from 1 to 4
+    /// Threads for each of the API, the proxy, the picker and tokenizing. By default half of the cores, from 1 to 4
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u64).range(1..=MAX_THREADS))]
     threads: Option<u64>,
 
@@ -148,6 +168,10 @@ impl Flags {
     }
 
     pub(crate) fn into_settings(self, tables: Workers) -> anyhow::Result<Settings> {
+        ensure!(
+            !self.workers.has_idle_model() || self.pods.are_given(),
+            "--model has no --worker to apply to"
+        );
         let workers = self.workers.named(tables)?;
         let is_missing = |source: &String| source.starts_with(['/', '.', '~']) && !Path::new(source).is_dir();
         if let Some((model, source)) = self.tokenizer.iter().find(|(_, source)| is_missing(source)) {
@@ -170,6 +194,10 @@ impl Flags {
         let threads = self.threads.map_or((cores / 2).min(4), |threads| threads as usize);
         Ok(Settings {
             listen: Some(self.listen),
+            pods: self.pods.into_settings(self.workers.model, !self.workers.events_listen.is_empty())?,
+            picker: self.picker.into_settings()?,
+            drain_timeout: self.drain_timeout,
+            store: self.store.map(|url| StoreSettings { url, channel: self.store_channel }),
             events_listen: self.workers.events_listen,
             policy: self.policy,
             enforces_compat: self.enforce_handshake_compat,

@@ -2,12 +2,16 @@
 
 mod file;
 mod flags;
+mod picker;
+mod pods;
 mod proxy;
+mod reload;
 mod workers;
 
 use std::cmp::Ordering;
 use std::process::ExitCode;
 
+use anyhow::Context;
 use clap::ArgMatches;
 use kvatlas_server::Service;
 use tracing::{error, info, warn};
@@ -17,9 +21,13 @@ pub(crate) use self::flags::Flags;
 pub(crate) use self::workers::WorkerFlags;
 
 pub(crate) async fn run(flags: Flags, given: &ArgMatches) -> anyhow::Result<ExitCode> {
-    let (mut flags, tables) = match &flags.config {
-        Some(path) => file::merge(path, given)?,
-        None => (flags, Vec::new()),
+    let (mut flags, tables, config) = match flags.config {
+        Some(path) => {
+            let read = file::read_text(&path).and_then(|text| Ok((file::merge(&text, given)?, text)));
+            let (merged, text) = read.with_context(|| format!("cannot use --config {path:?}"))?;
+            (merged.flags, merged.tables, Some((path, text)))
+        }
+        None => (flags, Vec::new(), None),
     };
     // These two are one setting. A value from the file has no source here, which ranks lowest.
     match given.value_source("token").cmp(&given.value_source("token_file")) {
@@ -33,8 +41,14 @@ pub(crate) async fn run(flags: Flags, given: &ArgMatches) -> anyhow::Result<Exit
     }
     raise_file_limit();
     let shutdown = crate::shutdown::requested()?;
-    let service = Service::start(flags.into_settings(tables)?).await?;
-    shutdown.await;
+    let mut service = Service::start(flags.into_settings(tables)?).await?;
+    match config {
+        Some((path, text)) => tokio::select! {
+            () = shutdown => {}
+            never = reload::follow(&path, text, given, &mut service) => match never {},
+        },
+        None => shutdown.await,
+    }
     info!("stopping");
     Ok(match service.stop().await {
         Ok(()) => ExitCode::SUCCESS,

@@ -39,10 +39,6 @@ pub(super) struct ProxyFlags {
     #[arg(long, value_name = "TIME", default_value = "2m", value_parser = values::duration)]
     stall_timeout: Duration,
 
-    /// How long the proxy's requests may go on after SIGTERM
-    #[arg(long, value_name = "TIME", default_value = "20s", value_parser = values::duration)]
-    drain_timeout: Duration,
-
     /// After each turn, bring its reply to the prefill worker of the next
     #[arg(long, value_name = "BOOL", action = ArgAction::Set, value_parser = BoolishValueParser::new())]
     #[arg(num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true")]
@@ -102,7 +98,6 @@ impl ProxyFlags {
             retry_budget: self.retry_budget.get(),
             answer_timeout: self.answer_timeout,
             stall_timeout: self.stall_timeout,
-            drain_timeout: self.drain_timeout,
             warm_by: self.warm_prefill.then_some(self.warm_by),
             trtllm_schedule: self.trtllm_schedule,
             trtllm_auth_key: self.trtllm_auth_key,

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, bail};
 use kvatlas_server::{HttpUrl, WorkerSpec};
 use kvatlas_stream::Endpoint;
 
@@ -14,9 +14,9 @@ pub(crate) struct WorkerFlags {
     #[arg(long, value_name = "URL", value_delimiter = ',', hide_env_values = true)]
     worker: Vec<String>,
 
-    /// The model of every --worker
+    /// The model of every --worker and pod
     #[arg(long, value_name = "NAME")]
-    model: Option<String>,
+    pub(super) model: Option<String>,
 
     /// Bind for engines that dial in with the topic kv@NAME@MODEL. Repeatable
     #[arg(long, value_name = "ENDPOINT", value_delimiter = ',')]
@@ -24,9 +24,12 @@ pub(crate) struct WorkerFlags {
 }
 
 impl WorkerFlags {
+    pub(super) fn has_idle_model(&self) -> bool {
+        self.model.is_some() && self.worker.is_empty()
+    }
+
     /// With the `[[workers]]` of a configuration file.
     pub(super) fn named(&self, tables: Workers) -> anyhow::Result<Workers> {
-        ensure!(self.model.is_none() || !self.worker.is_empty(), "--model has no --worker to apply to");
         let mut workers = Vec::new();
         // Addresses are parsed here, since clap's errors would quote any password in them.
         for (text, number) in self.worker.iter().zip(1..) {

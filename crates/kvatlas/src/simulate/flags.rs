@@ -51,6 +51,10 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "COUNT", default_value = "1", value_parser = value_parser!(u16).range(1..=64))]
     replicas: u16,
 
+    /// Let those replicas share their leases, as through a --store that takes no time
+    #[arg(long)]
+    share_leases: bool,
+
     /// The tokens that one of a trace's hash_ids stands for
     #[arg(long, value_name = "TOKENS", default_value = "512")]
     pub(super) tokens_per_id: NonZeroU32,
@@ -109,6 +113,7 @@ impl Flags {
             batch_slowdown: self.batch_slowdown,
             event_delay: self.event_delay,
             replicas: count(self.replicas),
+            shares_leases: self.share_leases,
             seed: self.seed,
         })
     }

@@ -84,8 +84,9 @@ fn describe_model(setup: &Setup) -> String {
         "These figures come from a model, not from engines. Each worker has an LRU cache in blocks of {block_size} \
          tokens, and prefills one request at a time at {prefill_tokens_per_second} tokens a second. An output token \
          takes {output_token_time:?}, and {} more for each other request. Events reach the index after \
-         {event_delay:?}. Replicas of kvatlas: {replicas}. TTFT is the time to the first token.",
-        percent(*batch_slowdown)
+         {event_delay:?}. Replicas of kvatlas: {replicas}{}. TTFT is the time to the first token.",
+        percent(*batch_slowdown),
+        if setup.shares_leases { ", sharing their leases" } else { "" }
     )
 }
 

@@ -15,7 +15,7 @@ use tokio::time::timeout;
 
 use super::error::{ApiError, Code};
 
-const BODY_TIMEOUT: Duration = Duration::from_secs(30);
+pub(crate) const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 pub(crate) const MAX_TOKENS: usize = 1 << 21;
 /// Room for the longest ids, with white space between them.
 pub(crate) const MAX_JSON_BYTES: usize = MAX_TOKENS * 16;
@@ -33,6 +33,7 @@ thread_local! {
 /// For all bodies that are being read or answered.
 pub(crate) struct BodyBudget(Arc<Semaphore>);
 
+#[derive(Default)]
 pub(crate) struct WholeBody {
     /// Most bodies arrive in one piece, which need not be copied.
     only_piece: Bytes,
@@ -81,45 +82,50 @@ impl BodyBudget {
 
     /// A body that announces more than `limit` bytes is refused before any of it is read.
     pub(crate) async fn read(&self, mut body: Body, limit: usize) -> Result<WholeBody, ApiError> {
-        let too_large = || Code::TooLarge.with(format!("the body is longer than {limit} bytes"));
         if body.size_hint().lower() > limit as u64 {
-            return Err(too_large());
+            return Err(too_large(limit));
         }
-        let mut whole = WholeBody { only_piece: Bytes::new(), joined: Vec::new(), share: None };
+        let mut whole = WholeBody::default();
         let reading = async {
             while let Some(frame) = body.frame().await {
                 let broken = |error| Code::InvalidRequest.with(format!("the body broke off: {error}"));
                 let Ok(data) = frame.map_err(broken)?.into_data() else { continue };
-                if whole.len() + data.len() > limit {
-                    return Err(too_large());
-                }
                 // Such a body is answered at once, so stalled ones cannot crowd it out.
-                if whole.is_empty() && body.is_end_stream() {
+                if whole.is_empty() && body.is_end_stream() && data.len() <= limit {
                     whole.only_piece = data;
                     break;
                 }
-                if whole.joined.is_empty() {
-                    whole.joined = SPARE_BUFFERS.with_borrow_mut(Vec::pop).unwrap_or_default();
-                }
-                // Charged for what it holds, so that announcing a length reserves nothing.
-                let holds = whole.joined.capacity().max(whole.len() + data.len());
-                let owed =
-                    holds.saturating_sub(whole.share.as_ref().map_or(0, OwnedSemaphorePermit::num_permits));
-                let share = self.0.clone().try_acquire_many_owned(owed as u32);
-                let share =
-                    share.map_err(|_| Code::Overloaded.with("too many large bodies are under way"))?;
-                match &mut whole.share {
-                    Some(held) => held.merge(share),
-                    None => whole.share = Some(share),
-                }
-                whole.joined.extend_from_slice(&data);
+                self.append(&mut whole, &data, limit)?;
             }
             Ok(())
         };
-        let late = |_| Code::BodyTimeout.with(format!("the body did not arrive within {BODY_TIMEOUT:?}"));
-        timeout(BODY_TIMEOUT, reading).await.map_err(late)??;
+        timeout(BODY_TIMEOUT, reading).await.unwrap_or_else(|_| Err(ApiError::body_timeout()))?;
         Ok(whole)
     }
+
+    pub(crate) fn append(&self, whole: &mut WholeBody, data: &[u8], limit: usize) -> Result<(), ApiError> {
+        if whole.len() + data.len() > limit {
+            return Err(too_large(limit));
+        }
+        if whole.joined.capacity() == 0 {
+            whole.joined = SPARE_BUFFERS.with_borrow_mut(Vec::pop).unwrap_or_default();
+        }
+        // Charged for what it holds, so that announcing a length reserves nothing.
+        let holds = whole.joined.capacity().max(whole.len() + data.len());
+        let owed = holds.saturating_sub(whole.share.as_ref().map_or(0, OwnedSemaphorePermit::num_permits));
+        let share = self.0.clone().try_acquire_many_owned(owed as u32);
+        let share = share.map_err(|_| Code::Overloaded.with("too many large bodies are under way"))?;
+        match &mut whole.share {
+            Some(held) => held.merge(share),
+            None => whole.share = Some(share),
+        }
+        whole.joined.extend_from_slice(data);
+        Ok(())
+    }
+}
+
+fn too_large(limit: usize) -> ApiError {
+    Code::TooLarge.with(format!("the body is longer than {limit} bytes"))
 }
 
 /// Parses a JSON object. An error names the field.

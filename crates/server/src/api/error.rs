@@ -11,7 +11,8 @@ use serde::Serialize;
 use utoipa::ToSchema;
 use utoipa::openapi::{self, Content, Ref, RefOr, ResponseBuilder};
 
-use crate::registry::Registry;
+use super::body::BODY_TIMEOUT;
+use crate::registry::{Refusal, Registry};
 
 /// A message may quote the request. Past this its middle is left out.
 const MAX_MESSAGE_CHARS: usize = 900;
@@ -39,6 +40,10 @@ pub(crate) enum Code {
 impl Code {
     pub(crate) fn name(self) -> &'static str {
         self.meaning().0
+    }
+
+    pub(crate) fn status(self) -> StatusCode {
+        self.meaning().1
     }
 
     fn meaning(self) -> (&'static str, StatusCode) {
@@ -87,6 +92,14 @@ impl ApiError {
         Code::WarmingUp.with("the warm start is still under way")
     }
 
+    pub(crate) fn body_timeout() -> Self {
+        Code::BodyTimeout.with(format!("the body did not arrive within {BODY_TIMEOUT:?}"))
+    }
+
+    pub(crate) fn into_body(self) -> ErrorBody {
+        ErrorBody { error: ErrorDetail { code: self.code.name(), message: self.message } }
+    }
+
     pub(crate) fn of_route(error: RouteError, model: &str) -> Self {
         let code = if matches!(error, RouteError::Incompatible(_)) {
             Code::NoCompatiblePair
@@ -98,10 +111,18 @@ impl ApiError {
 
     pub(crate) fn of_model(error: ModelError, registry: &Registry) -> Self {
         match error {
-            ModelError::Unknown(_) if !registry.is_warm() => Self::warming_up(),
-            ModelError::Unknown(_) => Code::UnknownModel.with(error),
+            ModelError::Unknown(_) => registry
+                .obstacle()
+                .map_or_else(|| Code::UnknownModel.with(error), |why| Code::WarmingUp.with(why)),
             _ => Code::InvalidRequest.with(error),
         }
+    }
+}
+
+impl From<Refusal> for ApiError {
+    fn from(refusal: Refusal) -> Self {
+        if matches!(refusal, Refusal::Full) { Code::TooManyWorkers } else { Code::InvalidRequest }
+            .with(refusal)
     }
 }
 
@@ -120,9 +141,7 @@ struct ErrorDetail {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let (code, status) = self.code.meaning();
-        let body = ErrorBody { error: ErrorDetail { code, message: self.message } };
-        (status, Extension(self.code), Json(body)).into_response()
+        (self.code.status(), Extension(self.code), Json(self.into_body())).into_response()
     }
 }
 

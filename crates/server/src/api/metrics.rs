@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::extract::State;
-use axum::http::header;
+use axum::http::{HeaderMap, header};
 use axum::response::IntoResponse;
 use kvatlas_events::SkipReason;
 use kvatlas_fleet::Report;
@@ -83,18 +83,41 @@ impl Metrics {
 }
 
 /// Metrics for Prometheus.
-#[utoipa::path(get, path = "/metrics", responses((status = 200, description = "OpenMetrics text"), ApiError))]
-pub(super) async fn metrics(State(shared): State<Arc<Shared>>) -> Result<impl IntoResponse, ApiError> {
+#[utoipa::path(get, path = "/metrics", responses((status = 200, description = "OpenMetrics if it is accepted, or else text"), ApiError))]
+pub(super) async fn metrics(
+    State(shared): State<Arc<Shared>>,
+    headers: HeaderMap,
+) -> Result<impl IntoResponse, ApiError> {
+    let mut accepted = headers.get_all(header::ACCEPT).iter().filter_map(|kinds| kinds.to_str().ok());
+    let is_open = accepted.any(|kinds| kinds.contains("application/openmetrics-text"));
     // A large fleet takes milliseconds, for which scoring should not wait.
     let encoded = tokio::task::spawn_blocking(move || {
         let mut page = String::new();
-        text::encode(&mut page, &shared.metrics.all).map(|()| page)
+        text::encode(&mut page, &shared.metrics.all)
+            .map(|()| if is_open { page } else { in_older_format(&page) })
     });
     let page = encoded
         .await
         .map_err(|error| Code::Internal.with(error))?
         .map_err(|error| Code::Internal.with(error))?;
-    Ok(([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], page))
+    let kind =
+        if is_open { "application/openmetrics-text; version=1.0.0" } else { "text/plain; version=0.0.4" };
+    Ok(([(header::CONTENT_TYPE, format!("{kind}; charset=utf-8"))], page))
+}
+
+/// There a counter is described under the name of its samples.
+fn in_older_format(page: &str) -> String {
+    let (mut older, mut lines) = (String::with_capacity(page.len()), page.split_inclusive('\n').peekable());
+    while let Some(line) = lines.next().filter(|&line| line != "# EOF\n") {
+        let is_counter = |next: &&str| next.starts_with("# TYPE ") && next.ends_with(" counter\n");
+        match line.strip_prefix("# HELP ").and_then(|rest| rest.split_once(' ')) {
+            Some((name, help)) if lines.next_if(is_counter).is_some() => {
+                older += &format!("# HELP {name}_total {help}# TYPE {name}_total counter\n");
+            }
+            _ => older += line,
+        }
+    }
+    older
 }
 
 /// A value, and the label that sets it apart from the stream's others of that name.
@@ -160,7 +183,9 @@ type TargetMetric = (&'static str, &'static str, fn(Health, Load) -> Sample);
 
 const TARGET_GAUGES: &[TargetMetric] = &[
     ("stream_health", "1 for the worker's health", |health, _| (Some(("health", health.name())), 1)),
-    ("stream_leases", "This replica's requests under way", |_, load| (None, load.leases.into())),
+    ("stream_leases", "Requests under way, of this replica and its siblings", |_, load| {
+        (None, load.leases.into())
+    }),
     ("stream_other_requests", "Those that the engine reports besides", |_, load| {
         (None, load.other_requests.into())
     }),
@@ -189,6 +214,8 @@ impl Collector for FleetMetrics {
                 slots().filter_map(|(_, slot)| fleet.sibling_with_other_hashes(&slot.stream)).count(),
             ),
             ("leases", "Requests booked and not yet released", routed.leases as usize),
+            ("shared_leases", "Those of the other replicas", routed.shared_leases as usize),
+            ("siblings", "Other replicas that are heard through the store", routed.siblings as usize),
             ("index_bytes", "Heap that all blocks take, at most", fleet.memory_bytes()),
             ("index_limit_bytes", "The memory limit", fleet.limits().memory_bytes),
         ] {
@@ -198,6 +225,12 @@ impl Collector for FleetMetrics {
                 None,
                 MetricType::Gauge,
             )?)?;
+        }
+        let help = "0 while something that the service relies on has a fault";
+        let mut family = encoder.encode_descriptor("dependency_up", help, None, MetricType::Gauge)?;
+        for (name, fault) in self.0.dependencies.all() {
+            ConstGauge::new(u64::from(fault.is_none()))
+                .encode(family.encode_family(&[("dependency", name)])?)?;
         }
         let hashing = *self.0.hashing.lock();
         for (name, help, value) in [

@@ -1,6 +1,7 @@
 //! The HTTP API, which `docs/api.md` describes.
 
 pub(crate) mod body;
+mod dynamo;
 pub(crate) mod error;
 mod groups;
 pub(crate) mod metrics;
@@ -8,6 +9,7 @@ mod openapi;
 mod route;
 mod score;
 mod snapshot;
+mod status;
 mod tokenize;
 mod workers;
 
@@ -46,6 +48,7 @@ struct Shared {
     metrics: Metrics,
     bodies: BodyBudget,
     snapshots: Arc<Semaphore>,
+    dynamo: dynamo::Directory,
 }
 
 impl Api {
@@ -58,6 +61,7 @@ impl Api {
             metrics,
             bodies: BodyBudget::new(BODY_BUDGET_BYTES),
             snapshots: snapshots.into(),
+            dynamo: dynamo::Directory::default(),
         });
         let router = Router::new()
             .route("/v1/score", post(score::score))
@@ -69,6 +73,14 @@ impl Api {
             .route("/v1/workers/{name}", put(workers::register).delete(workers::remove))
             .route("/v1/workers/{name}/blocks", delete(workers::reset))
             .route("/v1/snapshot", get(snapshot::snapshot))
+            .route("/v1/status", get(status::status))
+            .route("/", get(status::page))
+            .route("/register", post(dynamo::instances::register))
+            .route("/unregister", post(dynamo::instances::unregister))
+            .route("/workers", get(dynamo::instances::list))
+            .route("/query", post(dynamo::query::by_tokens))
+            .route("/query_by_hash", post(dynamo::query::by_hashes))
+            .route("/health", get(dynamo::health))
             .route("/healthz", get(healthz))
             .route("/readyz", get(readyz))
             .route("/metrics", get(metrics::metrics))
@@ -90,9 +102,9 @@ impl Api {
 
 impl Handler for Api {
     async fn answer(self: &Arc<Self>, request: Request<Incoming>) -> Response {
-        // Probes carry no credentials, and learn nothing.
-        let is_probe = matches!(request.uri().path(), "/healthz" | "/readyz");
-        let response = if is_probe || self.admits(request.headers()) {
+        // Probes and a browser's first request carry no credentials, and learn nothing.
+        let is_open = matches!(request.uri().path(), "/" | "/health" | "/healthz" | "/readyz");
+        let response = if is_open || self.admits(request.headers()) {
             let Ok(response) = self.router.call(request).await;
             response
         } else {
@@ -120,10 +132,10 @@ async fn healthz() -> (StatusCode, &'static str) {
     (StatusCode::OK, "ok\n")
 }
 
-/// Whether the warm start is over.
+/// Whether the warm start is over, and any pods are listed.
 #[utoipa::path(get, path = "/readyz", security(()), responses((status = 200, description = "It is"), ApiError))]
 async fn readyz(State(shared): State<Arc<Shared>>) -> Result<&'static str, ApiError> {
-    shared.require_warm().map(|()| "ok\n")
+    shared.registry.obstacle().map_or(Ok("ok\n"), |why| Err(Code::WarmingUp.with(why)))
 }
 
 async fn no_route(uri: Uri) -> ApiError {

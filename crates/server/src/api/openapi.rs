@@ -5,7 +5,7 @@ use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 
 use super::error::{ApiError, ErrorBody};
-use super::{metrics, route, score, snapshot, tokenize, workers};
+use super::{dynamo, metrics, route, score, snapshot, status, tokenize, workers};
 
 #[derive(OpenApi)]
 #[openapi(
@@ -21,6 +21,14 @@ use super::{metrics, route, score, snapshot, tokenize, workers};
         workers::remove,
         workers::reset,
         snapshot::snapshot,
+        status::status,
+        status::page,
+        dynamo::instances::register,
+        dynamo::instances::unregister,
+        dynamo::instances::list,
+        dynamo::query::by_tokens,
+        dynamo::query::by_hashes,
+        dynamo::health,
         super::healthz,
         super::readyz,
         metrics::metrics,

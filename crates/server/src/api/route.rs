@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use axum::extract::rejection::PathRejection;
-use axum::extract::{Path, Request, State};
-use axum::http::StatusCode;
+use axum::extract::{Path, Query, Request, State};
+use axum::http::{StatusCode, Uri};
 use axum::response::Response;
 use kvatlas_fleet::{Scores, Stream};
 use kvatlas_prompt::Shortfall;
 use kvatlas_route::{Ask, Candidate, Decision, Ending, LeaseId, Profile, RouteError};
-use serde::Serialize;
-use utoipa::ToSchema;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
 
 use super::Shared;
 use super::error::{ApiError, Code};
@@ -114,21 +114,40 @@ pub(super) async fn first_token(
     Ok(StatusCode::NO_CONTENT)
 }
 
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct Usage {
+    /// As the engine told them, to be compared with the prediction.
+    cached_tokens: Option<usize>,
+    prompt_tokens: Option<usize>,
+}
+
 /// Say that a request is over.
-#[utoipa::path(delete, path = "/v1/leases/{id}", params(("id" = String, Path)),
+#[utoipa::path(delete, path = "/v1/leases/{id}", params(("id" = String, Path), Usage),
     responses((status = 204, description = "Also if the lease had ended before"), ApiError))]
 pub(super) async fn release(
     State(shared): State<Arc<Shared>>,
     id: Result<Path<String>, PathRejection>,
+    uri: Uri,
 ) -> Result<StatusCode, ApiError> {
-    shared.registry.router.release(issued(&shared, id)?, Ending::Served, Instant::now());
+    let (id, registry) = (issued(&shared, id)?, &shared.registry);
+    if uri.query().is_some() {
+        let Query(Usage { cached_tokens, prompt_tokens }) =
+            Query::try_from_uri(&uri).map_err(|error| Code::InvalidRequest.with(error))?;
+        if let Some((stream, forecast)) = registry.router.forecast(id) {
+            registry.compare(stream.worker(), forecast, prompt_tokens, cached_tokens);
+        }
+    }
+    registry.router.release(id, Ending::Served, Instant::now());
     Ok(StatusCode::NO_CONTENT)
 }
 
 fn issued(shared: &Shared, id: Result<Path<String>, PathRejection>) -> Result<LeaseId, ApiError> {
     let text = id.map(|Path(text)| text).unwrap_or_default();
-    text.parse().ok().filter(|&id| shared.registry.router.has_issued(id)).ok_or_else(|| {
-        Code::UnknownLease
-            .with(format!("this process gave no lease {text:?}; each replica knows only its own"))
+    text.parse().ok().filter(|&id| shared.registry.router.may_know(id)).ok_or_else(|| {
+        Code::UnknownLease.with(format!(
+            "this process gave no lease {text:?}; without --store each replica knows only its own"
+        ))
     })
 }

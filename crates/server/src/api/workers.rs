@@ -19,12 +19,12 @@ use super::body::parse_object;
 use super::error::{ApiError, Code};
 use super::groups::{self, Group};
 use crate::WorkerSpec;
-use crate::registry::Refusal;
+use crate::registry::Registry;
 use crate::reuse::Reuse;
 use crate::transceiver::Resolution;
 use crate::worker::{Origin, Slot, Worker};
 
-const MAX_SPEC_BYTES: usize = 64 << 10;
+pub(super) const MAX_SPEC_BYTES: usize = 64 << 10;
 
 type Name = Result<Path<String>, PathRejection>;
 
@@ -35,6 +35,20 @@ pub(super) struct WorkerList {
     /// Only in the list of all workers.
     #[serde(skip_serializing_if = "Option::is_none")]
     groups: Option<Vec<Group>>,
+    /// Also only there: each of `kubernetes`, `store`, `config` and `certificate` that is in use, with its fault or null.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    dependencies: Option<BTreeMap<&'static str, Option<String>>>,
+}
+
+impl WorkerList {
+    pub(super) fn of(registry: &Registry) -> Self {
+        let all = registry.workers();
+        Self {
+            workers: all.iter().flat_map(|worker| rows(worker, &registry.fleet)).collect(),
+            groups: Some(groups::of(&all)),
+            dependencies: Some(registry.dependencies.all()),
+        }
+    }
 }
 
 #[derive(Clone, Serialize, ToSchema)]
@@ -117,7 +131,7 @@ fn rows(worker: &Worker, fleet: &Fleet) -> Vec<WorkerRow> {
         error: discovery_error.clone(),
         discovery_fault,
         health: Health::Unheard.name(),
-        health_error: view.health_error,
+        health_error: view.spec.cordoned.then(|| "it is cordoned".to_owned()).or(view.health_error),
         load: Load::default(),
         role: profile.role,
         group: (profile.role != Role::Both && profile.is_ready()).then(|| groups::hash_of(&profile.compat)),
@@ -183,11 +197,7 @@ fn rows(worker: &Worker, fleet: &Fleet) -> Vec<WorkerRow> {
 /// List every stream.
 #[utoipa::path(get, path = "/v1/workers", responses((status = 200, description = "By name", body = WorkerList), ApiError))]
 pub(super) async fn list(State(shared): State<Arc<Shared>>) -> Json<WorkerList> {
-    let all = shared.registry.workers();
-    Json(WorkerList {
-        workers: all.iter().flat_map(|worker| rows(worker, &shared.registry.fleet)).collect(),
-        groups: Some(groups::of(&all)),
-    })
+    Json(WorkerList::of(&shared.registry))
 }
 
 /// Register a worker.
@@ -201,11 +211,8 @@ pub(super) async fn register(
     body: Body,
 ) -> Result<Json<WorkerList>, ApiError> {
     let spec = parse_object(&shared.bodies.read(body, MAX_SPEC_BYTES).await?)?;
-    match shared.registry.register(&text_of(name)?, Origin::Api, spec) {
-        Ok(worker) => Ok(Json(WorkerList { workers: rows(&worker, &shared.registry.fleet), groups: None })),
-        Err(refusal @ Refusal::Full) => Err(Code::TooManyWorkers.with(refusal)),
-        Err(refusal) => Err(Code::InvalidRequest.with(refusal)),
-    }
+    let worker = shared.registry.register(&text_of(name)?, Origin::Api, spec)?;
+    Ok(Json(WorkerList { workers: rows(&worker, &shared.registry.fleet), groups: None, dependencies: None }))
 }
 
 /// Forget a worker.

@@ -83,7 +83,11 @@ pub(crate) async fn plan(spec: &WorkerSpec, client: &Client) -> Result<Plan, Dis
     let engine = EngineApi { url: spec.url.as_ref().ok_or(SpecError::NoAddress)?, client };
     let sources = match given {
         Some(sources) => Ok(sources),
+        None if spec.dials_in => Ok(Sources::new()),
         None => match engine.sources(spec.engine).await {
+            Err(DiscoveryError::NoRoute) => {
+                spec.usual_source.clone().map(|source| [(0, source)].into()).ok_or(DiscoveryError::NoRoute)
+            }
             Err(error @ DiscoveryError::Request(RequestError { status: None, .. })) => return Err(error),
             outcome => outcome,
         },

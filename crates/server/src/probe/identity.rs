@@ -175,6 +175,7 @@ impl Identity {
         let declared = |factor| spec.compat.as_ref()?.get(factor).cloned();
         Profile {
             url: spec.url.as_ref().map(ToString::to_string),
+            address: None,
             role: spec.role.or(self.role).unwrap_or_default(),
             compat: Compat::of(|factor| {
                 declared(factor).or_else(|| derived(factor)).or_else(|| self.factors.get(factor).cloned())

@@ -74,7 +74,10 @@ impl Probe {
         let (mut identified, mut incarnation) = (None::<Instant>, None);
         let mut restarts = 0;
         loop {
-            let (contact, cause) = match engine.get("/health").await {
+            let (contact, cause) = match engine
+                .check_health(|address| self.worker.note_address(address))
+                .await
+            {
                 Err(error @ RequestError { status: None, .. }) if self.worker.contact() == Contact::Never => {
                     (Contact::Never, Some(error.to_string()))
                 }

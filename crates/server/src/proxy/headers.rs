@@ -2,20 +2,15 @@
 
 use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
 
-pub(super) const RANK: HeaderName = HeaderName::from_static("x-data-parallel-rank");
+use crate::steering::{RANK_HEADER, is_steering_header};
+
+pub(super) const RANK: HeaderName = HeaderName::from_static(RANK_HEADER);
 
 fn is_hop_by_hop(name: &str) -> bool {
     matches!(
         name,
         "connection" | "keep-alive" | "te" | "trailer" | "transfer-encoding" | "upgrade" | "content-length"
     ) || name.starts_with("proxy-")
-}
-
-/// Sidecars and engines take these as an address to dial, or as the router's word.
-fn steers_a_worker(name: &str) -> bool {
-    ["x-prefiller-", "x-encoder-", "x-data-parallel-", "x-trtllm-disagg-"]
-        .iter()
-        .any(|start| name.starts_with(start))
 }
 
 fn remove(headers: &mut HeaderMap, is_unwanted: impl Fn(&str) -> bool) {
@@ -35,7 +30,7 @@ fn remove(headers: &mut HeaderMap, is_unwanted: impl Fn(&str) -> bool) {
 /// Answers are read on their way, and so must not be compressed.
 pub(super) fn for_worker(mut headers: HeaderMap) -> HeaderMap {
     remove(&mut headers, |name| {
-        steers_a_worker(name) || matches!(name, "host" | "expect" | "accept-encoding")
+        is_steering_header(name) || matches!(name, "host" | "expect" | "accept-encoding")
     });
     headers
 }

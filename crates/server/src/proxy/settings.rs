@@ -33,7 +33,6 @@ pub struct ProxySettings {
     pub retry_budget: usize,
     pub answer_timeout: Duration,
     pub stall_timeout: Duration,
-    pub drain_timeout: Duration,
     pub warm_by: Option<WarmBy>,
     pub trtllm_schedule: Schedule,
     pub trtllm_auth_key: Option<String>,

@@ -10,13 +10,16 @@ use std::time::Duration;
 use kvatlas_fleet::{Record, SnapshotError, SnapshotReader, SnapshotWriter};
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 use tracing::{info, warn};
 
 pub(crate) use self::disk::StateDir;
 use crate::registry::Registry;
 use crate::worker::{Origin, Slot, Worker};
 use crate::{HttpUrl, WorkerSpec};
+
+/// Among however many peers, the next gets at least this part of the time that is left.
+const MAX_SHARES: usize = 4;
 
 /// A worker in a snapshot, as JSON. The field names are part of that format.
 #[derive(Serialize, Deserialize)]
@@ -40,11 +43,15 @@ impl WarmStart {
     /// A peer comes first, since its registrations are newer than the disk's.
     pub(crate) async fn run(self) {
         let this = Arc::new(self);
+        // Blocks are restored only for workers that are known by then.
+        let mut readiness = this.registry.readiness.subscribe();
+        timeout(this.timeout, readiness.wait_for(|it| !it.awaits_pods)).await.map(drop).ok();
         let deadline = Instant::now() + this.timeout;
-        for (at, url) in this.peers.iter().enumerate() {
+        let peers = peer::replicas_behind(&this.peers, this.timeout / 4).await;
+        for (at, url) in peers.iter().enumerate() {
             let (own, peer) = (this.clone(), url.to_string());
             // A peer that never answers must leave time for the rest.
-            let patience = (deadline - Instant::now()) / (this.peers.len() - at) as u32;
+            let patience = (deadline - Instant::now()) / (peers.len() - at).min(MAX_SHARES) as u32;
             let asked = peer::download(&this.registry.client, url, this.token.as_deref(), patience, deadline);
             let outcome = match asked.await {
                 Ok(body) => match spawn_blocking(move || own.restore(body)).await {

@@ -5,8 +5,10 @@ use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 use reqwest::{Client, Response, StatusCode};
+use tokio::net::lookup_host;
 use tokio::runtime::Handle;
 use tokio::time::{Instant, timeout, timeout_at};
+use tracing::info;
 
 use crate::HttpUrl;
 use crate::url::root_cause;
@@ -19,6 +21,21 @@ pub(super) struct Download {
     chunk: Bytes,
     deadline: Instant,
     runtime: Handle,
+}
+
+/// A headless Service's name has an address for each replica. They come in random order, so that
+/// replicas which start together do not all ask one.
+pub(super) async fn replicas_behind(peers: &[HttpUrl], patience: Duration) -> Vec<HttpUrl> {
+    let look_up = |peer| async move {
+        let found = timeout(patience, lookup_host((HttpUrl::host(peer), peer.port()))).await;
+        let found = found.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()));
+        let found = found.inspect_err(|cause| info!(%peer, %cause, "no replica has this name"));
+        let mut replicas: Vec<_> = found.into_iter().flatten().map(|address| peer.at(address)).collect();
+        fastrand::shuffle(&mut replicas);
+        // A name with one address may be that of a proxy, which needs it.
+        if replicas.len() == 1 { vec![peer.clone()] } else { replicas }
+    };
+    futures_util::future::join_all(peers.iter().map(look_up)).await.concat()
 }
 
 /// The answer must begin within `patience`, and end by `deadline`.

@@ -62,12 +62,13 @@ impl Dispatcher {
         };
         let mut seeds = fastrand::Rng::with_seed(setup.seed);
         let start = |_| {
-            Router::new(Settings {
+            let router = Router::new(Settings {
                 policy,
                 lease_timeout: LEASE_TIMEOUT,
                 enforces_compat: true,
                 seed: seeds.u64(..),
-            })
+            });
+            if setup.shares_leases { router.sharing(setup.seed, || ()) } else { router }
         };
         let replicas: Vec<_> = (0..setup.replicas.get()).map(start).collect();
         for stream in streams {
@@ -83,13 +84,22 @@ impl Dispatcher {
         }
     }
 
+    /// The store takes no time.
+    fn exchange_bulletins(&self, now: Instant) {
+        for bulletin in self.replicas().iter().filter_map(Router::take_bulletin) {
+            self.replicas().iter().for_each(|router| router.hear(&bulletin, now));
+        }
+    }
+
     /// With the worker's seat.
     pub(super) fn book(&mut self, scores: &Scores, now: Instant) -> Option<(usize, Booking)> {
         match self {
             Self::Ours { replicas, turn } => {
                 *turn = (*turn + 1) % replicas.len();
                 let decision = replicas[*turn].route(scores, Ask::default(), now).ok()?;
-                Some((decision.stream.seat(), Booking::Lease(*turn, decision.lease)))
+                let booking = Booking::Lease(*turn, decision.lease);
+                self.exchange_bulletins(now);
+                Some((decision.stream.seat(), booking))
             }
             Self::Rival(rival) => rival.book(scores).map(|booking| (booking.worker, Booking::Rival(booking))),
         }
@@ -98,7 +108,10 @@ impl Dispatcher {
     pub(super) fn first_token(&mut self, booking: &Booking, now: Instant) {
         match (self, booking) {
             (Self::Rival(rival), Booking::Rival(booking)) => rival.first_token(booking),
-            (ours, &Booking::Lease(replica, lease)) => ours.replicas()[replica].first_token(lease, now),
+            (ours, &Booking::Lease(replica, lease)) => {
+                ours.replicas()[replica].first_token(lease, now);
+                ours.exchange_bulletins(now);
+            }
             _ => {}
         }
     }
@@ -107,7 +120,8 @@ impl Dispatcher {
         match (self, booking) {
             (Self::Rival(rival), Booking::Rival(booking)) => rival.release(booking),
             (ours, Booking::Lease(replica, lease)) => {
-                ours.replicas()[replica].release(lease, Ending::Served, now)
+                ours.replicas()[replica].release(lease, Ending::Served, now);
+                ours.exchange_bulletins(now);
             }
             _ => {}
         }
@@ -118,6 +132,7 @@ impl Dispatcher {
     }
 
     pub(super) fn upkeep(&self, now: Instant) {
+        self.exchange_bulletins(now);
         self.replicas().iter().for_each(|router| router.upkeep(now));
     }
 }

@@ -39,8 +39,10 @@ pub struct Setup {
     /// The share by which each other request on a worker lengthens `output_token_time`.
     pub batch_slowdown: f64,
     pub event_delay: Duration,
-    /// Routers that take turns, and know of each other through the engines' load alone.
+    /// Routers that take turns.
     pub replicas: NonZeroUsize,
+    /// Otherwise they know of each other through the engines' load alone.
+    pub shares_leases: bool,
     pub seed: u64,
 }
 

@@ -16,16 +16,18 @@ use axum::response::Response;
 use bytes::Bytes;
 use hyper::StatusCode;
 use hyper::http::response::Parts;
+use kvatlas_fleet::Stream;
 use kvatlas_openai::{Endpoint, Failure, Fault, Seam, Turn, Watcher};
-use kvatlas_route::Role;
+use kvatlas_route::{Ask, Profile, Role, RouteError};
 use tokio::time::timeout;
 
 use self::paired::Prefilling;
 use self::relay::{Relay, Streaming};
 use super::asked::Asked;
-use super::leg::{Leg, Outgoing};
+use super::sending::Outgoing;
 use super::{Proxy, Resume, WarmBy, headers};
-use crate::api::error::ApiError;
+use crate::api::error::{ApiError, Code};
+use crate::leg::Leg;
 use crate::spec::Engine;
 
 /// A short answer can end before its prefill leg has, which should still keep its blocks.
@@ -150,9 +152,17 @@ impl Exchange {
     async fn attempt(&mut self) -> State {
         let longer = if let Relay::Seamed(seam) = &self.relay { seam.longer_prompt() } else { None };
         let book = |spared: usize| {
-            let is_shunned =
-                |name: &str| self.shunned.iter().chain(&self.suspects[spared..]).any(|it| it == name);
-            Leg::book(&self.proxy.registry, &self.asked, longer, is_shunned)
+            let admits = |stream: &Stream, profile: &Profile| {
+                profile.url.is_some()
+                    && self.shunned.iter().chain(&self.suspects[spared..]).all(|it| it != stream.worker())
+            };
+            let (gist, ask) = (&self.asked.gist, Ask { admits: Some(&admits), ..Ask::default() });
+            Leg::book(&self.proxy.registry, gist, longer, ask)?.map_err(|error| match error {
+                RouteError::NoCandidate => {
+                    Code::NoHealthyWorker.with(format!("no worker of the model {:?} has a `url`", gist.model))
+                }
+                _ => ApiError::of_route(error, &gist.model),
+            })
         };
         let (leg, prefill) = match (1..=self.suspects.len())
             .fold(book(0), |booked, spared| booked.or_else(|_| book(spared)))

@@ -9,8 +9,9 @@ use hyper::header::CONTENT_TYPE;
 use kvatlas_openai::{Events, Failure, Fault, Members, Watcher};
 
 use super::{Exchange, State, failed, refusal, within};
+use crate::leg::Leg;
 use crate::proxy::headers;
-use crate::proxy::leg::{Leg, Outgoing};
+use crate::proxy::sending::Outgoing;
 use crate::proxy::transfer::{self, HandOver, Opening, Pair};
 
 /// With the worker's name, and its answer if that is an error.

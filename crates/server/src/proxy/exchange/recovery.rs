@@ -65,7 +65,7 @@ impl Exchange {
             (Resume::Retry, _) => Err("the answer had begun, and --resume is not tokens".into()),
             (Resume::Tokens, Relay::Plain(_, why)) => Err(why.clone()),
             (Resume::Tokens, Relay::Seamed(seam)) => {
-                let model = match self.proxy.registry.fleet.base_model(&self.asked.model) {
+                let model = match self.proxy.registry.fleet.base_model(&self.asked.gist.model) {
                     Ok(base) if seam.needs_decoding() => {
                         self.proxy.text.model(&base, TOKENIZER_PATIENCE).await
                     }

@@ -7,7 +7,7 @@ use kvatlas_openai::{Events, Failure, Fault, Flow, Seam, Watcher, is_comment};
 use tokio::time::{Instant, timeout};
 
 use super::{Exchange, State, failed, within};
-use crate::proxy::leg::Leg;
+use crate::leg::Leg;
 use crate::proxy::upstream::Reply;
 
 /// For the end of a stream after its `[DONE]`, so that the connection can be used again.

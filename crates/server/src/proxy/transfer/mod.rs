@@ -9,7 +9,7 @@ use kvatlas_openai::{Endpoint, Failure, Fault, Members};
 use serde_json::Value;
 
 use super::ProxySettings;
-use super::leg::Outgoing;
+use super::sending::Outgoing;
 use crate::probe::Identity;
 use crate::spec::Engine;
 

@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 use sha2::Sha256;
 
 use super::{Flow, HandOver, Opening, Pair};
-use crate::proxy::leg::Outgoing;
+use crate::proxy::sending::Outgoing;
 use crate::proxy::{ProxySettings, Schedule};
 
 pub(in crate::proxy) const PARAMS: &str = "disaggregated_params";

@@ -12,8 +12,8 @@ use kvatlas_route::{Contact, Profile};
 use serde_json::Value;
 
 use super::Skip;
+use crate::leg::Leg;
 use crate::proxy::asked::Asked;
-use crate::proxy::leg::Leg;
 use crate::registry::Registry;
 
 /// The engine keeps the blocks for 480 s.
@@ -44,8 +44,8 @@ impl Handles {
         // The last token has no KV.
         let covered =
             params["remote_num_tokens"].as_u64().map_or(tokens.len().saturating_sub(1), |it| it as usize);
-        if asked.prompt.shortfall.is_some()
-            || !tokens.starts_with(&asked.prompt.ids)
+        if asked.gist.prompt.shortfall.is_some()
+            || !tokens.starts_with(&asked.gist.prompt.ids)
             || !(1..=tokens.len()).contains(&covered)
         {
             return Err(Skip::NotTokenized);
@@ -53,7 +53,7 @@ impl Handles {
         tokens.truncate(covered);
         self.tokens += covered;
         self.oldest_first.push_back(Handle {
-            scope: (asked.model.clone(), asked.adapter.clone(), asked.salt.clone()),
+            scope: (asked.gist.model.clone(), asked.gist.adapter.clone(), asked.gist.salt.clone()),
             tokens,
             params,
             worker: decode.worker().into(),
@@ -78,12 +78,13 @@ impl Handles {
 
     pub(super) fn take(&mut self, asked: &Asked) -> Option<Handle> {
         self.trim();
-        let ids = &asked.prompt.ids;
+        let ids = &asked.gist.prompt.ids;
         let is_extended = |Handle { scope, tokens, .. }: &Handle| {
             // Chats share their starts, so the end tells them apart sooner.
             ids.len() > tokens.len()
                 && ids.get(tokens.len() - 1) == tokens.last()
-                && (&scope.0, &scope.1, &scope.2) == (&asked.model, &asked.adapter, &asked.salt)
+                && (&scope.0, &scope.1, &scope.2)
+                    == (&asked.gist.model, &asked.gist.adapter, &asked.gist.salt)
                 && ids.starts_with(tokens)
         };
         let handle = self.oldest_first.remove(self.oldest_first.iter().rposition(is_extended)?)?;

@@ -12,8 +12,9 @@ use serde_json::json;
 use tokio::time::sleep;
 
 use super::Skip;
+use crate::leg::Leg;
 use crate::proxy::asked::Asked;
-use crate::proxy::leg::{Leg, Outgoing};
+use crate::proxy::sending::Outgoing;
 use crate::proxy::transfer::trtllm;
 use crate::proxy::{Proxy, WarmBy};
 use crate::spec::Engine;
@@ -72,7 +73,7 @@ impl Job {
         let (Self { asked, turn, .. }, text) = (self, &self.proxy.text);
         let tokenize = |form, body| text.tokenize(self.source.model(), form, body, text.settings.timeout);
         let members = asked.members().map_err(|_| Skip::NoReply)?;
-        if asked.has_ids {
+        if asked.gist.has_ids {
             let reply = tokenize(
                 Form::Text,
                 json!({"prompt": turn.text(), "add_special_tokens": false}).to_string().into(),
@@ -83,7 +84,7 @@ impl Job {
                 turn.one_token_request(asked.endpoint, &members, Some(&ids)).ok_or(Skip::NoReply)?;
             return Ok((
                 request.into(),
-                Tokenized { ids: [&asked.prompt.ids[..], &ids].concat(), ..Tokenized::default() },
+                Tokenized { ids: [&asked.gist.prompt.ids[..], &ids].concat(), ..Tokenized::default() },
             ));
         }
         let request =
@@ -98,7 +99,7 @@ impl Job {
         self.proxy
             .registry
             .fleet
-            .score(&self.asked.model, self.asked.with_tokens(ids), read)
+            .score(&self.asked.gist.model, self.asked.gist.with_tokens(ids), read)
             .map_err(|_| Skip::NoWorker)
     }
 
@@ -113,7 +114,7 @@ impl Job {
                 scores.rows.iter().find(|it| it.stream.id() == self.source.id()).map_or(0, |it| it.hit.gpu)
             };
             let held = self.score(&next.ids, of_source)?;
-            if held > self.asked.prompt.ids.len() && held == std::mem::replace(&mut before, held) {
+            if held > self.asked.gist.prompt.ids.len() && held == std::mem::replace(&mut before, held) {
                 return Ok(&next.ids[..held]);
             }
             if began.elapsed() > EVENT_PATIENCE {
@@ -164,8 +165,8 @@ impl Job {
             "first_gen_tokens": [0], "transfer_only": true,
         });
         let signature = trtllm::signature(&self.proxy.settings, &params);
-        let mut body = json!({"model": self.asked.model, "prompt": ids, "max_tokens": 1, "stream": false, trtllm::PARAMS: params});
-        if let Some(salt) = &self.asked.salt {
+        let mut body = json!({"model": self.asked.gist.model, "prompt": ids, "max_tokens": 1, "stream": false, trtllm::PARAMS: params});
+        if let Some(salt) = &self.asked.gist.salt {
             body["cache_salt"] = salt.as_str().into();
         }
         Ok(Outgoing { signature, ..Outgoing::new(Endpoint::Completions, body.to_string()) })

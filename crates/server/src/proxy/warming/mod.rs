@@ -15,9 +15,9 @@ use tokio::time::timeout;
 use self::handles::Handles;
 use self::job::Job;
 use super::asked::Asked;
-use super::leg::Leg;
 use super::{Proxy, WarmBy};
 use crate::api::metrics::{Counters, Page};
+use crate::leg::Leg;
 use crate::spec::Engine;
 
 const MAX_JOBS: usize = 256;

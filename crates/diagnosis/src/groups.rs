@@ -9,7 +9,7 @@ use super::Finding;
 
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default)]
-pub(super) struct Group {
+pub struct Group {
     model: String,
     hash: String,
     factors: BTreeMap<String, Option<String>>,
@@ -19,7 +19,7 @@ pub(super) struct Group {
 }
 
 impl Group {
-    pub(super) fn finding(&self, all: &[Self]) -> Option<Finding> {
+    pub(crate) fn finding(&self, all: &[Self]) -> Option<Finding> {
         let siblings = || all.iter().filter(|other| other.model == self.model);
         let partners = || siblings().filter(|other| self.compatible.contains(&other.hash));
         let (workers, missing) =

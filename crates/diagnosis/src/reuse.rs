@@ -1,4 +1,4 @@
-//! What the proxy's comparisons with the engine's answers show.
+//! What the comparisons of predictions with the engine's answers show.
 
 use serde::Deserialize;
 
@@ -10,7 +10,7 @@ const LEAST_REQUESTS: u64 = 20;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub(super) struct Reuse {
+pub struct Reuse {
     exact: u64,
     too_high: u64,
     too_low: u64,
@@ -21,7 +21,7 @@ pub(super) struct Reuse {
 }
 
 impl Reuse {
-    pub(super) fn finding(&self) -> Option<Finding> {
+    pub(crate) fn finding(&self) -> Option<Finding> {
         let Self {
             exact,
             too_high,

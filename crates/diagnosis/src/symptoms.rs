@@ -10,46 +10,46 @@ use super::reuse::Reuse;
 const TURN_EVENTS_ON: &str = r#"start the engine with --kv-events-config '{"enable_kv_cache_events":true,"publisher":"zmq","endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5657"}' (SGLang: without the first key)"#;
 const BIND_OR_LISTEN: &str = r#"set "endpoint":"tcp://*:PORT" in --kv-events-config, since an engine dials any other address; or let it dial kvatlas with --events-listen"#;
 const ADD_REPLAY: &str = r#"add "replay_endpoint":"tcp://*:5657" to --kv-events-config, and `replay` to a worker that is not discovered"#;
-pub(super) const SAME_TOKENS: &str = "give kvatlas the engine's own tokens: doctor --prompt compares a text with its /tokenize; check the chat template, BOS, adapter and salt";
+pub const SAME_TOKENS: &str = "give kvatlas the engine's own tokens: doctor --prompt compares a text with its /tokenize; check the chat template, BOS, adapter and salt";
 
 /// The fields of a row of `GET /v1/workers` that matter here.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub(super) struct Row {
-    pub(super) name: String,
-    pub(super) model: Option<String>,
-    pub(super) state: String,
-    pub(super) block_size: Option<usize>,
-    pub(super) caveats: BTreeMap<String, String>,
-    pub(super) error: Option<String>,
-    pub(super) discovery_fault: Option<String>,
-    pub(super) events: Option<String>,
-    pub(super) replay: Option<String>,
-    pub(super) gaps: u64,
-    pub(super) unreadable_batches: u64,
-    pub(super) hashes: Hashes,
-    pub(super) rank: u32,
-    pub(super) reuse: Reuse,
-    pub(super) transceiver: serde_json::Value,
-    pub(super) registration: Registration,
+pub struct Row {
+    pub name: String,
+    pub model: Option<String>,
+    pub state: String,
+    pub block_size: Option<usize>,
+    pub caveats: BTreeMap<String, String>,
+    pub error: Option<String>,
+    pub discovery_fault: Option<String>,
+    pub events: Option<String>,
+    pub replay: Option<String>,
+    pub gaps: u64,
+    pub unreadable_batches: u64,
+    pub hashes: Hashes,
+    pub rank: u32,
+    pub reuse: Reuse,
+    pub transceiver: serde_json::Value,
+    pub registration: Registration,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub(super) struct Hashes {
-    pub(super) mismatched: u64,
-    pub(super) first_mismatched_batch: Option<u64>,
-    pub(super) differ_from: Option<String>,
+pub struct Hashes {
+    pub mismatched: u64,
+    pub first_mismatched_batch: Option<u64>,
+    pub differ_from: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub(super) struct Registration {
-    pub(super) url: Option<String>,
+pub struct Registration {
+    pub url: Option<String>,
 }
 
 impl Row {
-    pub(super) fn findings(&self) -> Vec<Finding> {
+    pub fn findings(&self) -> Vec<Finding> {
         let caveats =
             self.caveats.iter().filter_map(|(name, why)| Some(Finding::new(name, why, fix_for(name)?)));
         let findings = [

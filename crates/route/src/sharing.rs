@@ -1,0 +1,175 @@
+//! Leases and predictions that replicas tell each other.
+//!
+//! Nothing is ever repaired. After a loss or a silence a sibling's leases are forgotten, and the
+//! engines' own reports count those requests instead.
+
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use hashbrown::HashMap;
+use serde::{Deserialize, Serialize};
+
+use crate::lease::Lease;
+use crate::prediction::Marks;
+use crate::state::State;
+use crate::{Ending, Forecast, LeaseId, Router};
+
+/// A replica must send a bulletin this often, even an empty one.
+pub const BULLETIN_INTERVAL: Duration = Duration::from_secs(1);
+const SILENCE: Duration = Duration::from_secs(3);
+const MAX_UNSENT_NOTICES: usize = 1 << 14;
+const MAX_SIBLINGS: usize = 1024;
+
+/// What one router has done since its last one. Replicas of different releases read each other's,
+/// so the names of all fields in it must stay.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Bulletin {
+    router: u64,
+    number: u64,
+    notices: Vec<Notice>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Notice {
+    Booked(Box<Booking>),
+    FirstToken(LeaseId),
+    Released(LeaseId, Ending),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Booking {
+    pub(crate) number: u64,
+    pub(crate) model: String,
+    pub(crate) worker: String,
+    pub(crate) rank: u32,
+    pub(crate) tokens_to_compute: u32,
+    pub(crate) forecast: Option<Forecast>,
+    pub(crate) marks: Vec<(u32, u64)>,
+}
+
+pub(crate) struct Sharing {
+    router: u64,
+    unsent: Vec<Notice>,
+    next_bulletin: u64,
+    wake: Box<dyn Fn() + Send>,
+    siblings: HashMap<u64, Sibling>,
+}
+
+struct Sibling {
+    last_bulletin: u64,
+    heard: Instant,
+    /// From its numbers to ours.
+    leases: HashMap<u64, u64>,
+}
+
+impl fmt::Debug for Sharing {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Sharing").finish_non_exhaustive()
+    }
+}
+
+impl Sharing {
+    pub(crate) fn announce(&mut self, notice: Notice) {
+        if self.unsent.len() == MAX_UNSENT_NOTICES {
+            // The skipped number tells the siblings.
+            self.unsent.clear();
+            self.next_bulletin += 1;
+        }
+        self.unsent.push(notice);
+        if self.unsent.len() == 1 {
+            (self.wake)();
+        }
+    }
+
+    pub(crate) fn note_end(&mut self, id: LeaseId, ending: Ending) {
+        if id.router == self.router {
+            self.announce(Notice::Released(id, ending));
+        } else if let Some(sibling) = self.siblings.get_mut(&id.router) {
+            sibling.leases.remove(&id.number);
+        }
+    }
+
+    pub(crate) fn own_number(&self, id: LeaseId) -> Option<u64> {
+        self.siblings.get(&id.router)?.leases.get(&id.number).copied()
+    }
+
+    pub(crate) fn siblings_and_their_leases(&self) -> (usize, usize) {
+        (self.siblings.len(), self.siblings.values().map(|sibling| sibling.leases.len()).sum())
+    }
+}
+
+impl Router {
+    /// Replicas find each other's predictions only if they have the same `secret`. `wake` is called,
+    /// under the router's lock, once there is something for [`Router::take_bulletin`].
+    pub fn sharing(mut self, secret: u64, wake: impl Fn() + Send + 'static) -> Self {
+        self.secret = secret;
+        self.state.get_mut().sharing = Some(Sharing {
+            router: self.name,
+            unsent: Vec::new(),
+            next_bulletin: 0,
+            wake: Box::new(wake),
+            siblings: HashMap::new(),
+        });
+        self
+    }
+
+    /// `None` unless it shares.
+    pub fn take_bulletin(&self) -> Option<Bulletin> {
+        let mut state = self.state.lock();
+        let sharing = state.sharing.as_mut()?;
+        sharing.next_bulletin += 1;
+        let notices = std::mem::take(&mut sharing.unsent);
+        Some(Bulletin { router: self.name, number: sharing.next_bulletin, notices })
+    }
+
+    /// Takes in a sibling's bulletin. Its own are ignored.
+    pub fn hear(&self, &Bulletin { router, number, ref notices }: &Bulletin, now: Instant) {
+        let state = &mut *self.state.lock();
+        state.forget_siblings(|name, it| name == router && it.last_bulletin.wrapping_add(1) != number, now);
+        let Some(Sharing { siblings, .. }) = state.sharing.as_mut().filter(|_| router != self.name) else {
+            return;
+        };
+        if siblings.len() == MAX_SIBLINGS && !siblings.contains_key(&router) {
+            return;
+        }
+        let leases = siblings.remove(&router).map(|sibling| sibling.leases).unwrap_or_default();
+        siblings.insert(router, Sibling { last_bulletin: number, heard: now, leases });
+        for notice in notices {
+            match *notice {
+                Notice::Booked(ref booking) => state.copy(router, booking, now).unwrap_or_default(),
+                Notice::FirstToken(id) => state.first_token(id, now),
+                Notice::Released(id, ending) => state.release(id, ending, now),
+            }
+        }
+    }
+}
+
+impl State {
+    pub(crate) fn forget_silent_siblings(&mut self, now: Instant) {
+        self.forget_siblings(|_, sibling| now.saturating_duration_since(sibling.heard) >= SILENCE, now);
+    }
+
+    fn forget_siblings(&mut self, is_lost: impl Fn(u64, &Sibling) -> bool, now: Instant) {
+        let Some(sharing) = &mut self.sharing else { return };
+        let lost = sharing.siblings.extract_if(|&name, sibling| is_lost(name, sibling));
+        for number in lost.flat_map(|(_, sibling)| sibling.leases.into_values()).collect::<Vec<_>>() {
+            self.end(number, Ending::Served, now);
+        }
+    }
+
+    /// `None` if its worker is unknown here, or it has been copied before.
+    fn copy(&mut self, router: u64, booking: &Booking, now: Instant) -> Option<()> {
+        let pool = *self.models.get(&booking.model)?;
+        let mut targets = self.pools[pool].targets.iter().flatten();
+        let target =
+            targets.find(|it| it.stream.worker() == booking.worker && it.stream.rank() == booking.rank)?;
+        let (seat, incarnation) = (target.stream.seat(), target.incarnation);
+        let leases = &mut self.sharing.as_mut()?.siblings.get_mut(&router)?.leases;
+        leases.try_insert(booking.number, self.next_number).ok()?;
+        let prediction = self.predictions.add(&Marks::heard(&booking.marks), 0, (seat, incarnation), now);
+        let (id, forecast) = (LeaseId { router, number: booking.number }, booking.forecast);
+        let lease = Lease { id, pool, seat, incarnation, prediction, forecast, booked: now };
+        self.begin(lease, booking.tokens_to_compute);
+        Some(())
+    }
+}

@@ -1,0 +1,73 @@
+//! What routing needs to know of an OpenAI request.
+
+use bytes::Bytes;
+use kvatlas_fleet::Prompt;
+use kvatlas_openai::{Endpoint, Members};
+use kvatlas_prompt::{Form, Tokenized};
+
+use crate::api::body::{MAX_TOKENS, parse_object};
+use crate::api::error::{ApiError, Code};
+use crate::registry::Registry;
+use crate::text::Text;
+use crate::token_json;
+
+#[derive(Default)]
+pub(crate) struct Gist {
+    pub(crate) model: String,
+    pub(crate) adapter: Option<String>,
+    pub(crate) salt: Option<String>,
+    pub(crate) prompt: Tokenized,
+    /// The client gave the ids itself.
+    pub(crate) has_ids: bool,
+}
+
+impl Gist {
+    /// A text is left for [`Gist::tokenize`]. `inspect` sees the other fields.
+    pub(crate) fn parse(
+        body: &[u8],
+        endpoint: Option<Endpoint>,
+        registry: &Registry,
+        inspect: impl FnOnce(&Members),
+    ) -> Result<Self, ApiError> {
+        let mut ids = Vec::new();
+        let without_ids = (endpoint == Some(Endpoint::Completions))
+            .then(|| token_json::extract(body, br#""prompt""#, &mut ids, MAX_TOKENS))
+            .flatten();
+        let members: Members = parse_object(without_ids.as_deref().unwrap_or(body))?;
+        inspect(&members);
+        let model = match members.raw("model").map(|_| members.get("model")) {
+            Some(model) => model.ok_or_else(|| Code::InvalidRequest.with("`model` must be a string"))?,
+            None => registry.only_model().ok_or_else(|| Code::InvalidRequest.with("`model` is missing"))?,
+        };
+        let has_ids = without_ids.is_some();
+        Ok(Self {
+            model,
+            adapter: members.get("lora_path"),
+            salt: members.get("cache_salt").filter(|salt: &String| !salt.is_empty()),
+            prompt: Tokenized { ids: if has_ids { ids } else { Vec::new() }, ..Tokenized::default() },
+            has_ids,
+        })
+    }
+
+    pub(crate) async fn tokenize(
+        &mut self,
+        body: &Bytes,
+        endpoint: Endpoint,
+        registry: &Registry,
+        text: &Text,
+    ) -> Result<(), ApiError> {
+        if !self.has_ids {
+            let base = registry
+                .fleet
+                .base_model(&self.model)
+                .map_err(|error| ApiError::of_model(error, registry))?;
+            let form = if endpoint == Endpoint::Chat { Form::Chat } else { Form::Text };
+            self.prompt = Box::pin(text.tokenize(&base, form, body.clone(), text.settings.timeout)).await;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn with_tokens<'a>(&'a self, tokens: &'a [u32]) -> Prompt<'a> {
+        Prompt { tokens, adapter: self.adapter.as_deref(), salt: self.salt.as_deref(), media: &[] }
+    }
+}

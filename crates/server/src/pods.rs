@@ -1,0 +1,63 @@
+//! Pods as workers.
+
+use std::sync::Arc;
+
+use kvatlas_kubernetes::{Cluster, Member, Selection};
+use kvatlas_route::Role;
+use kvatlas_stream::{Endpoint, Source};
+
+use crate::WorkerSpec;
+use crate::registry::Registry;
+use crate::roster::Roster;
+use crate::worker::Origin;
+
+pub struct PodSettings {
+    pub selection: Selection,
+    pub model: Option<String>,
+    /// The event and replay ports of a pod's first serving port, if they are not to be learned.
+    pub ports: Option<(u16, Option<u16>)>,
+    pub dial_in: bool,
+}
+
+pub(crate) async fn follow(cluster: Cluster, settings: PodSettings, registry: Arc<Registry>) {
+    let mut roster = Roster::new(registry.clone(), Origin::Kubernetes);
+    let tell = |members: Option<Vec<Member>>, fault: Option<String>| {
+        let refusal = members.and_then(|members| {
+            let outcome =
+                roster.replace(members.into_iter().map(|it| (it.name.clone(), settings.spec_of(it))));
+            registry.readiness.send_if_modified(|it| std::mem::take(&mut it.awaits_pods));
+            outcome.err()
+        });
+        registry.dependencies.note("kubernetes", fault.or(refusal));
+    };
+    match cluster.follow(tell).await {}
+}
+
+impl PodSettings {
+    fn spec_of(&self, member: Member) -> WorkerSpec {
+        let at = |port: u16| {
+            Some(Endpoint::Tcp {
+                host: member.address.ip().to_string(),
+                port: port.checked_add(member.position)?,
+            })
+        };
+        let source = |(events, replay): (u16, Option<u16>)| {
+            Some(Source { events: at(events)?, replay: replay.and_then(at) })
+        };
+        let (events, replay) = self.ports.and_then(source).map(|it| (it.events, it.replay)).unzip();
+        WorkerSpec {
+            model: self.model.clone().or(member.model),
+            url: format!("http://{}", member.address).parse().ok(),
+            events,
+            replay: replay.flatten(),
+            usual_source: member.usual_ports.and_then(source),
+            dials_in: self.dial_in,
+            cordoned: !member.takes_requests,
+            role: member.role.map(|role| match role {
+                kvatlas_kubernetes::Role::Prefill => Role::Prefill,
+                kvatlas_kubernetes::Role::Decode => Role::Decode,
+            }),
+            ..WorkerSpec::default()
+        }
+    }
+}

@@ -1,0 +1,21 @@
+//! Whether this replica should be sent requests.
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Readiness {
+    /// The warm start is over, whatever came of it.
+    pub(crate) is_warm: bool,
+    /// No deadline ends this, or a rollout would replace good replicas with ones that know no worker.
+    pub(crate) awaits_pods: bool,
+    pub(crate) is_stopping: bool,
+}
+
+impl Readiness {
+    pub(crate) fn obstacle(&self) -> Option<&'static str> {
+        match self {
+            Self { is_stopping: true, .. } => Some("the service is stopping"),
+            Self { awaits_pods: true, .. } => Some("Kubernetes has not listed the pods yet"),
+            Self { is_warm: false, .. } => Some("the warm start is still under way"),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,75 @@
+# Envoy on port 8000, in front of `kvatlas serve --ext-proc-listen 127.0.0.1:9002`.
+static_resources:
+  listeners:
+    - name: gateway
+      address: { socket_address: { address: 0.0.0.0, port_value: 8000 } }
+      # With BUFFERED bodies this is also the largest request.
+      per_connection_buffer_limit_bytes: 4194304
+      filter_chains:
+        - filters:
+            - name: envoy.filters.network.http_connection_manager
+              typed_config:
+                "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
+                stat_prefix: gateway
+                normalize_path: true
+                path_with_escaped_slashes_action: REJECT_REQUEST
+                # So that clients cannot set Envoy's own x-envoy-* headers.
+                use_remote_address: true
+                # An answer that is not a stream is silent until it is whole.
+                stream_idle_timeout: 600s
+                route_config:
+                  virtual_hosts:
+                    - name: engines
+                      domains: ["*"]
+                      routes:
+                        # The engines' other routes can load adapters and empty caches.
+                        - match: { safe_regex: { regex: "/v1/(chat/completions|completions|embeddings|models)" } }
+                          route: { cluster: engines, timeout: 0s }
+                http_filters:
+                  - name: envoy.filters.http.ext_proc
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.ext_proc.v3.ExternalProcessor
+                      grpc_service: { envoy_grpc: { cluster_name: kvatlas } }
+                      # Without the picker, a client's own destination header would be followed.
+                      failure_mode_allow: false
+                      message_timeout: 30s
+                      processing_mode:
+                        request_header_mode: SEND
+                        request_body_mode: FULL_DUPLEX_STREAMED
+                        request_trailer_mode: SEND
+                        response_header_mode: SEND
+                        response_body_mode: FULL_DUPLEX_STREAMED
+                        response_trailer_mode: SEND
+                      metadata_options:
+                        forwarding_namespaces: { untyped: [envoy.lb, envoy.lb.subset_hint] }
+                        receiving_namespaces: { untyped: [envoy.lb] }
+                  - name: envoy.filters.http.router
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
+  clusters:
+    - name: engines
+      type: ORIGINAL_DST
+      lb_policy: CLUSTER_PROVIDED
+      original_dst_lb_config: { use_http_header: true, http_header_name: x-gateway-destination-endpoint }
+      connect_timeout: 3s
+      circuit_breakers: &roomy
+        thresholds: [{ max_connections: 40000, max_pending_requests: 40000, max_requests: 40000 }]
+      typed_extension_protocol_options:
+        envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+          "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+          # The engines close an idle connection after 5 s, and a request sent just then would fail.
+          common_http_protocol_options: { idle_timeout: 4s }
+          explicit_http_config: { http_protocol_options: {} }
+    - name: kvatlas
+      type: STATIC
+      connect_timeout: 1s
+      circuit_breakers: *roomy
+      typed_extension_protocol_options:
+        envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+          "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+          explicit_http_config: { http2_protocol_options: {} }
+      load_assignment:
+        cluster_name: kvatlas
+        endpoints:
+          - lb_endpoints:
+              - endpoint: { address: { socket_address: { address: 127.0.0.1, port_value: 9002 } } }

@@ -1,0 +1,55 @@
+{{- define "kvatlas.container" -}}
+{{- $isSidecar := eq .Values.mode "sidecar" -}}
+{{- $hasTls := and (not $isSidecar) .Values.picker.tlsSecret -}}
+{{- $settings := dict "listen" "0.0.0.0:8080" "ext_proc_listen" (ternary "127.0.0.1:9002" "0.0.0.0:9002" $isSidecar) -}}
+{{- $_ := set $settings "peer" (printf "http://%s-peers.%s.svc:8080" (include "kvatlas.name" .) .Release.Namespace) -}}
+{{- range $key, $value := .Values.discovery }}{{ if $value }}{{ $_ := set $settings (print "kube_" $key) $value }}{{ end }}{{ end -}}
+{{- if .Values.storeSecret }}{{ $_ := set $settings "store_channel" (printf "%s/%s" .Release.Namespace .Release.Name) }}{{ end -}}
+{{- if $hasTls }}{{ $_ := merge $settings (dict "ext_proc_cert" "/tls/tls.crt" "ext_proc_key" "/tls/tls.key") }}{{ end -}}
+{{- range $key, $value := .Values.settings }}{{ $_ := set $settings $key $value }}{{ end -}}
+name: kvatlas
+image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+args:
+  - serve
+  {{- range $key, $value := $settings }}
+  {{- range ternary $value (list $value) (kindIs "slice" $value) }}
+  {{- /* Helm would write a large number with an exponent. */}}
+  - {{ printf "--%s=%s" (replace "_" "-" $key) (ternary (toJson .) (toString .) (kindIs "float64" .)) | quote }}
+  {{- end }}
+  {{- end }}
+env:
+  - name: KVATLAS_TOKEN
+    valueFrom: { secretKeyRef: { name: {{ include "kvatlas.tokenSecret" . | quote }}, key: token } }
+  {{- with .Values.storeSecret }}
+  - name: KVATLAS_STORE
+    valueFrom: { secretKeyRef: { name: {{ quote . }}, key: url } }
+  {{- end }}
+  - { name: HF_HOME, value: /cache }
+  {{- with .Values.env }}{{ toYaml . | nindent 2 }}{{ end }}
+ports:
+  - { name: api, containerPort: 8080 }
+  {{- if not $isSidecar }}
+  - { name: picker, containerPort: 9002 }
+  {{- end }}
+readinessProbe:
+  httpGet: { path: /readyz, port: api }
+  periodSeconds: 2
+livenessProbe:
+  httpGet: { path: /healthz, port: api }
+  timeoutSeconds: 5
+{{- if $isSidecar }}
+# So it starts before Envoy, and stops after it.
+restartPolicy: Always
+{{- else }}
+# Callers learn a moment late that a pod is leaving.
+lifecycle: { preStop: { sleep: { seconds: 5 } } }
+{{- end }}
+resources: {{ toYaml .Values.resources | nindent 2 }}
+securityContext: {{ include "kvatlas.confinement" . | nindent 2 }}
+volumeMounts:
+  - { name: cache, mountPath: /cache }
+  {{- if $hasTls }}
+  - { name: tls, mountPath: /tls, readOnly: true }
+  {{- end }}
+  {{- with .Values.volumeMounts }}{{ toYaml . | nindent 2 }}{{ end }}
+{{- end -}}

@@ -1,0 +1,24 @@
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ include "kvatlas.name" . }}
+  labels: {{ include "kvatlas.labels" . | nindent 4 }}
+spec:
+  selector: {{ include "kvatlas.selector" . | nindent 4 }}
+  ports:
+    - { name: api, port: 8080 }
+    {{- if eq .Values.mode "standalone" }}
+    - { name: picker, port: 9002, appProtocol: http2 }
+    {{- end }}
+---
+# Its name has the address of each replica that is ready.
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ include "kvatlas.name" . }}-peers
+  labels: {{ include "kvatlas.labels" . | nindent 4 }}
+spec:
+  clusterIP: None
+  selector: {{ include "kvatlas.selector" . | nindent 4 }}
+  ports:
+    - { name: api, port: 8080 }

@@ -1,0 +1,189 @@
+"""A stand-in for vLLM: its HTTP routes, a cache that never evicts, and its events over real libzmq."""
+
+import json
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from email.message import Message
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
+
+import msgpack
+import zmq
+
+from harness import PATIENCE, Scene
+
+BLOCK = 16
+
+
+def prompt(first: int, blocks: int) -> list[int]:
+    """Whole blocks, and one more token."""
+    return list(range(first, first + BLOCK * blocks + 1))
+
+
+@dataclass
+class Seen:
+    headers: Message
+    body: bytes
+    answer: bytes = b""
+
+
+class Engine:
+    def __init__(
+        self,
+        scene: Scene,
+        host: str = "127.0.0.1",
+        port: int = 0,
+        *,
+        events_port: int | None = None,
+        dials: str | None = None,
+        topic: str = "",
+    ) -> None:
+        """With `events_port` it is an old release, which does not tell its sockets."""
+        self.seen: list[Seen] = []
+        self.tokenize: Callable[[Any], list[int]] = lambda _: []
+        # A request with the header x-hold waits for these, before and after its first token.
+        self.may_begin, self.may_end = threading.Event(), threading.Event()
+        self.running, self.hangs_up_on_get = 0, False
+        self._cache: set[int] = set()
+        self._batches: list[bytes] = []
+        self._lock, self._topic, self._is_open = threading.Lock(), topic.encode(), True
+        self._tells_sockets = events_port is None
+        context: zmq.SyncContext = zmq.Context.instance()
+        self._publisher, self._replayer = context.socket(zmq.XPUB), context.socket(zmq.ROUTER)
+        self._publisher.bind(f"tcp://{host}:{events_port or 0}")
+        self._replayer.bind(f"tcp://{host}:{events_port + 1 if events_port else 0}")
+        self.events, self.replay = (it.getsockopt_string(zmq.LAST_ENDPOINT) for it in (self._publisher, self._replayer))
+        if dials:
+            self._publisher.connect(dials)
+            assert self._publisher.poll(PATIENCE * 1000)
+        self._server = _Server((host, port), self)
+        self.address = f"{host}:{self._server.server_address[1]}"
+        self.url = f"http://{self.address}"
+        self._replaying = threading.Thread(target=self._answer_replays)
+        self._replaying.start()
+        threading.Thread(target=self._server.serve_forever, args=(0.02,)).start()
+        scene.callback(self._close)
+
+    def _close(self) -> None:
+        self._is_open = False
+        self.may_begin.set()
+        self.may_end.set()
+        self._server.shutdown()
+        self._server.server_close()
+        self._replaying.join()
+        with self._lock:
+            self._publisher.close(0)
+        self._replayer.close(0)
+
+    def _answer_replays(self) -> None:
+        while self._is_open:
+            if self._replayer.poll(20):
+                client, _, first = self._replayer.recv_multipart()
+                # It keeps few, so that a late replica is exact only by a warm start.
+                start = max(int.from_bytes(first), len(self._batches) - 8)
+                for seq, batch in [*list(enumerate(self._batches))[start:], (2**64 - 1, b"")]:
+                    self._replayer.send_multipart([client, b"", self._topic, seq.to_bytes(8), batch])
+
+    def serve(self, tokens: list[int]) -> int:
+        """Caches a prompt, and returns its hit."""
+        hashes = [hash(tuple(tokens[:end])) % 2**64 for end in range(BLOCK, len(tokens) + 1, BLOCK)]
+        with self._lock:
+            held = sum(it in self._cache for it in hashes)
+            if held < len(hashes) and self._is_open:
+                self._cache.update(hashes)
+                event = {
+                    "type": "BlockStored",
+                    "block_hashes": hashes[held:],
+                    "parent_block_hash": hashes[held - 1] if held else None,
+                    "token_ids": tokens[held * BLOCK : len(hashes) * BLOCK],
+                    "block_size": BLOCK,
+                    "medium": "GPU",
+                }
+                self._batches.append(msgpack.packb([time.time(), [event], 0]))
+                self._publisher.send_multipart([self._topic, (len(self._batches) - 1).to_bytes(8), self._batches[-1]])
+        return BLOCK * min(held, max(len(tokens) - 1, 0) // BLOCK)
+
+    def last_seq(self) -> int | None:
+        return len(self._batches) - 1 if self._batches else None
+
+    def describe(self, path: str) -> str | None:
+        pages = {
+            "/health": "",
+            "/metrics": f'vllm:num_requests_running{{engine="0"}} {self.running}\n'
+            'vllm:num_requests_waiting{engine="0"} 0\n',
+            "/v1/models": json.dumps({"data": [{"id": "m", "owned_by": "vllm"}]}),
+        }
+        if self._tells_sockets:
+            source = {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": self.events}
+            pages["/kv_event_sources"] = json.dumps({"0": {**source, "replay_endpoint": self.replay}})
+        return pages.get(path)
+
+    def complete(self, request: Any, is_held: bool) -> Iterator[str]:
+        tokens = request["prompt"] if isinstance(request.get("prompt"), list) else self.tokenize(request)
+        if is_held:
+            self.may_begin.wait(PATIENCE)
+        usage = {"prompt_tokens": len(tokens), "prompt_tokens_details": {"cached_tokens": self.serve(tokens)}}
+        last = json.dumps({"choices": [{"text": "é" * request.get("max_tokens", 1)}], "usage": usage})
+        if not request.get("stream"):
+            yield last
+            return
+        yield 'data: {"choices":[{"text":"first"}]}\n\n'
+        if is_held:
+            self.may_end.wait(PATIENCE)
+        yield f"data: {last}\n\n"
+        yield "data: [DONE]\n\n"
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 256
+
+    def __init__(self, address: tuple[str, int], engine: Engine) -> None:
+        super().__init__(address, _Handler)
+        self.engine = engine
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: _Server
+
+    def log_message(self, format: str, *args: Any) -> None:
+        pass
+
+    def _begin(self, status: int, kind: str = "application/json") -> None:
+        self.wfile.write(f"HTTP/1.1 {status} X\r\ncontent-type: {kind}\r\nconnection: close\r\n\r\n".encode())
+
+    def _body(self) -> bytes:
+        if "content-length" in self.headers:
+            return self.rfile.read(int(self.headers["content-length"]))
+        body = b""
+        while size := int(self.rfile.readline(), 16):
+            body += self.rfile.read(size + 2)[:-2]
+        self.rfile.readline()
+        return body
+
+    def do_GET(self) -> None:
+        if self.server.engine.hangs_up_on_get:
+            return
+        page = self.server.engine.describe(self.path)
+        self._begin(404 if page is None else 200)
+        self.wfile.write((page or "").encode())
+
+    def do_POST(self) -> None:
+        engine, seen = self.server.engine, Seen(self.headers, self._body())
+        engine.seen.append(seen)
+        try:
+            request = json.loads(seen.body)
+        except ValueError:
+            return self._begin(400)
+        engine.running += 1
+        try:
+            for piece in engine.complete(request, "x-hold" in self.headers):
+                if not seen.answer:
+                    self._begin(200, "text/event-stream" if request.get("stream") else "application/json")
+                seen.answer += piece.encode()
+                self.wfile.write(piece.encode())
+        except ConnectionError:
+            pass
+        finally:
+            engine.running -= 1

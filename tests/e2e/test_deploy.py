@@ -1,0 +1,140 @@
+"""The files under deploy, before their validators."""
+
+import json
+import re
+import subprocess
+from urllib.parse import quote
+
+import pytest
+import yaml
+
+from engine import Engine, prompt
+from gateway import start_envoy
+from harness import CHART, ROOT, Kvatlas, call, eventually, free_port, make_certificate, run
+
+ALERTS = CHART / "files/alerts.yaml"
+PEERS = [{"namespaceSelector": {"matchLabels": {"team": "a"}}}]
+VALUES = {
+    "defaults": {},
+    "sidecar": {
+        "discovery": {"pool": "chat", "preset": "llm-d", "selector": "a in (b,c)", "namespace": "default"},
+        "settings": {"silent_tier_blocks": 12345678, "hash_seed": ["1", 2], "enforce_handshake_compat": False},
+        "storeSecret": "valkey",
+        "monitoring": {"dashboard": True},
+    },
+    "standalone": {
+        "mode": "standalone",
+        "replicas": 1,
+        "picker": {"tlsSecret": "picker"},
+        "env": [{"name": "HF_TOKEN", "value": "x"}],
+        "volumes": [{"name": "more", "emptyDir": {}}],
+        "volumeMounts": [{"name": "more", "mountPath": "/more"}],
+        "networkPolicy": {"api": PEERS, "ingress": [{"ports": [{"port": 5557}]}], "egress": [{"to": PEERS}]},
+    },
+}
+
+
+@pytest.mark.parametrize("name", VALUES)
+def test_the_chart_installs_and_its_pod_is_restricted(scene, cluster, name):
+    values = json.dumps(VALUES[name])
+    run("helm", "lint", "--strict", CHART, "--values", scene.write("values.json", values))
+    labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+    cluster.call("POST", "/api/v1/namespaces", {"metadata": {"name": name, "labels": labels}})
+    release = cluster.install(name, VALUES[name])
+    assert cluster.install(name, VALUES[name]).token == release.token
+
+    rendered = run("helm", "template", "copy", CHART, f"--namespace={name}", "--values=-", text=values)
+    for item in [*yaml.safe_load_all(rendered), {"apiVersion": "v1", "kind": "Pod", "spec": release.pod}]:
+        item.setdefault("metadata", {"name": "pod"})
+        root = "/api/v1" if item["apiVersion"] == "v1" else f"/apis/{item['apiVersion']}"
+        plural, namespace = re.sub("y$", "ie", item["kind"].lower()) + "s", item["metadata"].get("namespace", name)
+        cluster.call("POST", f"{root}/namespaces/{namespace}/{plural}?dryRun=All&fieldValidation=Strict", item)
+
+    make_certificate(scene.folder, "tls")
+    flags = [flag.replace("=/tls/", "=") for flag in release.flags]
+    service = Kvatlas(scene, *flags, "--ext-proc-listen=127.0.0.1:0", token=release.token, env=release.env)
+    for probe in ("livenessProbe", "readinessProbe"):
+        path = release.container[probe]["httpGet"]["path"]
+        eventually(lambda path=path: call("GET", service.url + path).status, 200)
+
+
+def test_the_chart_refuses_a_misspelt_value_and_ships_its_alerts():
+    for wrong in ("mode=sidecars", "discovery.selektor=a", "replica=2"):
+        assert subprocess.run(["helm", "template", CHART, "--set", wrong], capture_output=True, check=False).returncode
+    rendered = run("helm", "template", CHART, "--set", "monitoring.prometheusOperator=true")
+    specs = {item["kind"]: item.get("spec") for item in yaml.safe_load_all(rendered)}
+    assert specs["PrometheusRule"] == yaml.safe_load(ALERTS.read_text())
+    assert specs["PodMonitor"]["selector"] == specs["Deployment"]["selector"]
+
+
+def test_the_image_file_and_envoys_configuration_are_valid():
+    run("hadolint", "--failure-threshold=style", ROOT / "deploy/Dockerfile")
+    run("envoy", "--mode", "validate", "--config-path", CHART / "files/envoy.yaml")
+
+
+def test_each_alert_fires_for_its_fault_and_none_without(scene):
+    stream = '{job="j",worker="w",model="m"'
+    faults = {
+        "KvatlasDown": ('up{job="kvatlas"}', "1x60", "0x60"),
+        "KvatlasNoWorkers": ("kvatlas_workers", "1x60", "0x60"),
+        "KvatlasNoHealthyWorker": ('kvatlas_stream_health{model="n",health="unhealthy"}', "_", "1x60"),
+        "KvatlasStreamNotScored": (f'kvatlas_stream_state{stream},state="down"}}', "_", "1x60"),
+        "KvatlasLosingEvents": ("kvatlas_stream_gaps_total", "5x60", "0+1x60"),
+        "KvatlasUnreadableEvents": ("kvatlas_stream_unreadable_batches_total", "5x60", "0+1x60"),
+        "KvatlasHitsNotDelivered": ('kvatlas_reuse_tokens_total{kind="delivered"}', "0+9x60", "0+7x60"),
+        "KvatlasRoutingWithoutTokens": ("kvatlas_tokenize_fallbacks_total", "0+1x60", "0+6x60"),
+        "KvatlasIndexFull": ("kvatlas_index_bytes", "80x60", "95x60"),
+        "KvatlasDependencyFault": ("kvatlas_dependency_up", "1x60", "0x60"),
+    }
+    constants = {
+        f'kvatlas_stream_health{stream},health="healthy"}}': "1x60",
+        'kvatlas_reuse_tokens_total{kind="chosen"}': "0+10x60",
+        "kvatlas_tokenize_seconds_count": "0+10x60",
+        "kvatlas_index_limit_bytes": "100x60",
+    }
+    assert list(faults) == [rule["alert"] for rule in yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]]
+
+    def case(alert):
+        series = {it: bad if name == alert else good for name, (it, good, bad) in faults.items()} | constants
+        firing = [{"labels": f'{{alertname="{alert}"}}', "value": 1}] if alert else []
+        query = {"expr": 'count by (alertname) (ALERTS{alertstate="firing"})', "eval_time": "50m"}
+        return {
+            "interval": "1m",
+            "input_series": [{"series": name, "values": values} for name, values in series.items()],
+            "promql_expr_test": [{**query, "exp_samples": firing}],
+        }
+
+    run("promtool", "check", "rules", ALERTS)
+    tests = {"rule_files": [str(ALERTS)], "tests": [case(alert) for alert in (None, *faults)]}
+    run("promtool", "test", "rules", scene.write("tests.yaml", json.dumps(tests)))
+
+
+def test_prometheus_reads_the_metrics_and_answers_every_panel(scene):
+    engine, name = Engine(scene), 'a "b" \\n <c>'
+    flags = "--ext-proc-listen=127.0.0.1:0", "--proxy-listen=127.0.0.1:0", f"--tokenizer=m={scene.folder}"
+    service = Kvatlas(scene, *flags, f"--store=redis://127.0.0.1:{free_port()}", token="secret")
+    service.call("PUT", f"/v1/workers/{quote(name)}", {"url": engine.url})
+    eventually(lambda: service.column("state"), {name: "idle"})
+    for url in (start_envoy(scene, service), f"http://{service.logged('proxying')['address']}"):
+        for text in (prompt(1, 4), "a text"):
+            assert call("POST", f"{url}/v1/completions", {"model": "m", "prompt": text}).status == 200
+    service.call("GET", "/nowhere")
+    page = service.call("GET", "/metrics").body.decode()
+    run("promtool", "check", "metrics", text=page)
+    panels = json.loads((CHART / "files/dashboard.json").read_text())["panels"]
+    queries = [target["expr"] for panel in panels for target in panel["targets"]]
+    used = set(re.findall(r"kvatlas_\w+", " ".join(queries) + ALERTS.read_text()))
+    assert used <= set(re.findall(r"^kvatlas_\w+", page, re.MULTILINE))
+
+    target = {"targets": [service.url.removeprefix("http://")]}
+    job = {"job_name": "j", "scrape_interval": "1s", "bearer_token": "secret", "static_configs": [target]}
+    config, address = scene.write("prometheus.yaml", json.dumps({"scrape_configs": [job]})), f"127.0.0.1:{free_port()}"
+    scene.start("prometheus", f"--config.file={config}", f"--web.listen-address={address}", "--storage.tsdb.path=data")
+
+    def results(query):
+        query = query.replace("$job", "j").replace("$__rate_interval", "1m")
+        answer = call("GET", f"http://{address}/api/v1/query?query={quote(query, safe='')}")
+        return answer.json()["data"]["result"] if answer.status == 200 else []
+
+    eventually(lambda: [query for query in queries if not results(query)], [])
+    assert results("kvatlas_stream_state")[0]["metric"]["worker"] == name
