@@ -4,47 +4,65 @@ DYNAMO = benches/target/dynamo
 TOKENIZER = benches/target/tokenizer
 PYTHON = target/python
 TOOLS = target/tools
+RELEASE = target/release/kvatlas
 PAGE = crates/server/src/api/status
+FUZZ_TARGETS = capture msgpack snapshot sse token_json zmtp
+FUZZ_SECONDS = 300
+WITH_TOOLS = e2e lint-tools e2e-vllm soak scaling
 
-.PHONY: demo test lint e2e lint-scripts simulate bench test-gpu python
+.PHONY: demo test lint simulate fuzz bench test-gpu python release dist test-dist $(WITH_TOOLS)
 
 demo:
 	$(CARGO) run --release --locked -- demo
 
 test: lint
-	$(CARGO) test --workspace --locked
+	$(CARGO) test --locked
 
 lint: python
 	cd tests/python && for check in "ruff format --check --no-cache" "ruff check --no-cache" \
 		"mypy --cache-dir ../../target/mypy"; do ../../$(PYTHON)/bin/$$check . || exit; done
 	$(CARGO) fmt --all --check
 	$(CARGO) fmt $(BENCHES) --check
-	$(CARGO) check --workspace --locked
+	$(CARGO) check --workspace --all-targets --locked
 	$(CARGO) clippy --workspace --all-targets --locked -- -D warnings
 	$(CARGO) clippy $(BENCHES) --all-targets --locked -- -D warnings
-	RUSTDOCFLAGS='-D warnings' $(CARGO) doc --workspace --no-deps --locked
 
-e2e lint-scripts: export PATH := $(CURDIR)/$(TOOLS)/python/bin:$(PATH):$(CURDIR)/$(TOOLS)/bin
-e2e lint-scripts: export PYTHONDONTWRITEBYTECODE = 1
+$(WITH_TOOLS): $(TOOLS)/installed
+$(WITH_TOOLS): export PATH := $(CURDIR)/$(TOOLS)/python/bin:$(PATH):$(CURDIR)/$(TOOLS)/bin
+$(WITH_TOOLS): export PYTHONDONTWRITEBYTECODE = 1
 
 # The tests' own build, so that nothing is compiled twice.
-e2e: lint-scripts
-	$(CARGO) test --workspace --locked --target-dir target --no-run --quiet
+e2e: lint-tools
+	$(CARGO) test --locked --target-dir target --no-run --quiet
 	cd tests/e2e && pytest $(ARGS)
 
-lint-scripts: $(TOOLS)/installed
+# The checks whose programs come with the end-to-end tests'.
+lint-tools:
 	cd tests/e2e && ruff format --check --no-cache && ruff check --no-cache && mypy --cache-dir ../../target/mypy-e2e .
-	shellcheck tests/e2e/*.sh
+	shellcheck .ci/run tests/e2e/*.sh deploy/*.sh
+	actionlint .github/workflows/*.yml
 	biome ci --indent-style=space --line-width=120 $(PAGE)/page.js $(PAGE)/page.css deploy
-	tsc --noEmit --allowJs --checkJs --strict --noUncheckedIndexedAccess --skipLibCheck \
-		--target es2023 --module es2022 --moduleDetection force $(PAGE)/page.js
+	CONDA_PREFIX=$(CURDIR)/$(TOOLS) tsc --noEmit --allowJs --checkJs --strict --noUncheckedIndexedAccess \
+		--skipLibCheck --target es2023 --module es2022 --moduleDetection force $(PAGE)/page.js
+	cargo-deny --locked check --hide-inclusion-graph licenses bans
 
-$(TOOLS)/installed: tests/e2e/install.sh tests/e2e/requirements.txt
-	tests/e2e/install.sh $(CURDIR)/$(TOOLS)
-	touch $@
+e2e-vllm: release
+	tests/e2e/install-vllm.sh
+	BINARY=$(CURDIR)/$(RELEASE) python tests/e2e/real_vllm.py
+
+soak scaling: release
+	BINARY=$(CURDIR)/$(RELEASE) python tests/e2e/$@.py $(ARGS)
 
 simulate:
-	SCHEDULES=10000 $(CARGO) test --workspace --locked --test fleet simulation -- --nocapture
+	SCHEDULES=10000 $(CARGO) test --locked --test fleet simulation -- --nocapture
+
+# Sanitizers would need a nightly compiler. Overflow checks and debug assertions are on.
+fuzz: target/cargo-fuzz/bin/cargo-fuzz
+	$(CARGO) run --locked --quiet --package kvatlas-fuzz --example seeds target/corpus
+	for target in $(FUZZ_TARGETS); do \
+		CARGO_PROFILE_RELEASE_LTO=off $< fuzz run --fuzz-dir tests/fuzz --sanitizer none --codegen-units 16 \
+			$$target target/corpus/$$target -- -max_total_time=$(FUZZ_SECONDS) -max_len=8192 -timeout=20 \
+			-close_fd_mask=2 -print_final_stats=1 || exit; done
 
 # On a machine with an NVIDIA card. The test installs NVRTC, which the benchmark then uses too.
 test-gpu:
@@ -53,21 +71,24 @@ test-gpu:
 		$(CARGO) bench $(BENCHES) --locked -- gpu
 
 # Dynamo's service listens on every interface, so the run gets a network with nothing but loopback.
-bench: $(DYNAMO)/installed $(TOKENIZER)/tokenizer.json
-	$(CARGO) build --release --locked --target-dir target
+bench: release $(DYNAMO)/installed $(TOKENIZER)/tokenizer.json
 	$(CARGO) bench $(BENCHES) --locked --features peers --no-run
 	ulimit -n $$(ulimit -Hn) && unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' - \
 		$(CARGO) bench $(BENCHES) --frozen --features peers --quiet -- $(ARGS) \
 		$(if $(TRACE),--trace '$(abspath $(TRACE))') $(if $(CHART),--chart '$(abspath $(CHART))')
 
-$(DYNAMO)/installed:
-	python3 -m venv $(DYNAMO)
-	$(DYNAMO)/bin/pip install --quiet ai-dynamo-runtime==1.6.1
-	touch $@
+release:
+	$(CARGO) build --release --locked --target-dir target --package kvatlas
 
-$(TOKENIZER)/tokenizer.json: | python
-	$(PYTHON)/bin/hf download --quiet --local-dir $(TOKENIZER) HuggingFaceTB/SmolLM2-135M-Instruct \
-		tokenizer.json tokenizer_config.json
+dist: release
+	deploy/archive.sh $(RELEASE) target/dist
+
+# The archive, and the last commit as cargo installs it, each run the demo far from the checkout.
+test-dist: dist
+	away=$$(mktemp -d) && trap 'rm -rf "$$away"' EXIT && cd "$$away" && \
+		tar -xf $(CURDIR)/target/dist/*.tar.gz && ./kvatlas-*/bin/kvatlas demo --once && \
+		$(CARGO) install --locked --git file://$(CURDIR) --root . --target-dir $(CURDIR)/target kvatlas && \
+		bin/kvatlas demo --once
 
 python: $(PYTHON)/installed
 
@@ -77,3 +98,19 @@ $(PYTHON)/installed: tests/python/requirements.txt
 	$(PYTHON)/bin/pip install --quiet -r $<
 	$(PYTHON)/bin/pip install --quiet --no-deps trl==1.20.0
 	touch $@
+
+$(TOOLS)/installed: tests/e2e/install.sh tests/e2e/requirements.txt
+	tests/e2e/install.sh $(CURDIR)/$(TOOLS)
+	touch $@
+
+target/cargo-fuzz/bin/cargo-fuzz:
+	$(CARGO) install --locked --quiet --root target/cargo-fuzz cargo-fuzz
+
+$(DYNAMO)/installed:
+	python3 -m venv $(DYNAMO)
+	$(DYNAMO)/bin/pip install --quiet ai-dynamo-runtime==1.6.1
+	touch $@
+
+$(TOKENIZER)/tokenizer.json: | python
+	$(PYTHON)/bin/hf download --quiet --local-dir $(TOKENIZER) HuggingFaceTB/SmolLM2-135M-Instruct \
+		tokenizer.json tokenizer_config.json

@@ -2,6 +2,8 @@
 # standalone: kvatlas alone, for a router that calls its API or a gateway that calls its picker.
 mode: sidecar
 replicas: 2
+# For a cluster whose pods have IPv6 addresses first.
+ipv6: false
 
 image:
   repository: kvatlas
@@ -18,7 +20,7 @@ discovery:
   # By default the release's.
   namespace: ""
 
-# Any other setting of `kvatlas serve`, by its key in the configuration file.
+# Any other setting of `kvatlas serve`, by its key in the configuration file. It takes no [[workers]].
 settings:
   memory_limit: 512MiB
 

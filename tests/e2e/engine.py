@@ -1,12 +1,14 @@
-"""A stand-in for vLLM: its HTTP routes, a cache that never evicts, and its events over real libzmq."""
+"""A stand-in for vLLM: its HTTP routes, a cache that evicts only when told, and its events over real libzmq."""
 
 import json
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from email.message import Message
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import accumulate
 from typing import Any
 
 import msgpack
@@ -39,15 +41,17 @@ class Engine:
         events_port: int | None = None,
         dials: str | None = None,
         topic: str = "",
+        remembers: bool = True,
     ) -> None:
         """With `events_port` it is an old release, which does not tell its sockets."""
-        self.seen: list[Seen] = []
+        self.seen: deque[Seen] = deque(maxlen=None if remembers else 0)
         self.tokenize: Callable[[Any], list[int]] = lambda _: []
         # A request with the header x-hold waits for these, before and after its first token.
         self.may_begin, self.may_end = threading.Event(), threading.Event()
         self.running, self.hangs_up_on_get = 0, False
         self._cache: set[int] = set()
-        self._batches: list[bytes] = []
+        # It keeps few, so that a late replica is exact only by a warm start.
+        self._batches: deque[tuple[int, bytes]] = deque(maxlen=8)
         self._lock, self._topic, self._is_open = threading.Lock(), topic.encode(), True
         self._tells_sockets = events_port is None
         context: zmq.SyncContext = zmq.Context.instance()
@@ -81,14 +85,15 @@ class Engine:
         while self._is_open:
             if self._replayer.poll(20):
                 client, _, first = self._replayer.recv_multipart()
-                # It keeps few, so that a late replica is exact only by a warm start.
-                start = max(int.from_bytes(first), len(self._batches) - 8)
-                for seq, batch in [*list(enumerate(self._batches))[start:], (2**64 - 1, b"")]:
+                with self._lock:
+                    kept = [(seq, batch) for seq, batch in self._batches if seq >= int.from_bytes(first)]
+                for seq, batch in [*kept, (2**64 - 1, b"")]:
                     self._replayer.send_multipart([client, b"", self._topic, seq.to_bytes(8), batch])
 
     def serve(self, tokens: list[int]) -> int:
         """Caches a prompt, and returns its hit."""
-        hashes = [hash(tuple(tokens[:end])) % 2**64 for end in range(BLOCK, len(tokens) + 1, BLOCK)]
+        blocks = (tuple(tokens[end - BLOCK : end]) for end in range(BLOCK, len(tokens) + 1, BLOCK))
+        hashes = list(accumulate(blocks, lambda parent, block: hash((parent, block)) % 2**64, initial=0))[1:]
         with self._lock:
             held = sum(it in self._cache for it in hashes)
             if held < len(hashes) and self._is_open:
@@ -101,12 +106,21 @@ class Engine:
                     "block_size": BLOCK,
                     "medium": "GPU",
                 }
-                self._batches.append(msgpack.packb([time.time(), [event], 0]))
-                self._publisher.send_multipart([self._topic, (len(self._batches) - 1).to_bytes(8), self._batches[-1]])
+                self._publish(event)
         return BLOCK * min(held, max(len(tokens) - 1, 0) // BLOCK)
 
+    def clear(self) -> None:
+        with self._lock:
+            self._cache.clear()
+            self._publish({"type": "AllBlocksCleared"})
+
+    def _publish(self, event: Any) -> None:
+        seq, batch = self._batches[-1][0] + 1 if self._batches else 0, msgpack.packb([time.time(), [event], 0])
+        self._batches.append((seq, batch))
+        self._publisher.send_multipart([self._topic, seq.to_bytes(8), batch])
+
     def last_seq(self) -> int | None:
-        return len(self._batches) - 1 if self._batches else None
+        return self._batches[-1][0] if self._batches else None
 
     def describe(self, path: str) -> str | None:
         pages = {
@@ -125,7 +139,9 @@ class Engine:
         if is_held:
             self.may_begin.wait(PATIENCE)
         usage = {"prompt_tokens": len(tokens), "prompt_tokens_details": {"cached_tokens": self.serve(tokens)}}
-        last = json.dumps({"choices": [{"text": "é" * request.get("max_tokens", 1)}], "usage": usage})
+        last = json.dumps(
+            {"choices": [{"text": "é" * request.get("max_tokens", 1), "finish_reason": "length"}], "usage": usage}
+        )
         if not request.get("stream"):
             yield last
             return

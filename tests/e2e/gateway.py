@@ -1,13 +1,12 @@
 """Real Envoy, with the chart's configuration."""
 
 import json
-import socket
 from collections.abc import Callable
 from typing import Any
 
 import yaml
 
-from harness import CHART, Kvatlas, Scene, eventually, free_port
+from harness import CHART, Kvatlas, Scene, await_port, free_port
 
 
 class Config:
@@ -35,5 +34,5 @@ def start_envoy(scene: Scene, picker: Kvatlas, change: Callable[[Config], None] 
     change(config)
     path = scene.write(f"envoy-{port}.json", json.dumps(config.all))
     scene.start("envoy", "--config-path", path, "--disable-hot-restart", "--concurrency", "1", "--log-level", "warn")
-    eventually(lambda: socket.create_connection(("127.0.0.1", port)).close(), None)
+    await_port(port)
     return f"http://127.0.0.1:{port}"

@@ -3,12 +3,13 @@
 import http.client
 import json
 import os
+import signal
 import socket
 import ssl
 import subprocess
 import time
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,10 @@ def eventually(observe: Callable[[], object], expected: object = True, patience:
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as server:
         return int(server.getsockname()[1])
+
+
+def await_port(port: int) -> None:
+    eventually(lambda: socket.create_connection(("127.0.0.1", port)).close(), None)
 
 
 def run(*command: str | Path, text: str | None = None) -> str:
@@ -106,10 +111,26 @@ class Scene(ExitStack):
         self.logs.append(self.folder / f"{Path(command[0]).name}-{len(self.logs)}.log")
         with self.logs[-1].open("wb") as log:
             environment = {**os.environ, **(env or {})}
-            process = subprocess.Popen(command, stdout=log, stderr=log, cwd=self.folder, env=environment)
-        self.callback(process.wait)
-        self.callback(process.kill)
+            process = subprocess.Popen(
+                command, stdout=log, stderr=log, cwd=self.folder, env=environment, process_group=0
+            )
+        self.callback(self.kill, process)
         return process
+
+    @staticmethod
+    def kill(process: subprocess.Popen[bytes]) -> None:
+        """With its children."""
+        if process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def start_valkey(scene: Scene, *options: str, port: int | None = None) -> tuple[subprocess.Popen[bytes], int]:
+    number = port or free_port()
+    process = scene.start("valkey-server", "--bind", "127.0.0.1", "--port", str(number), "--save", "", *options)
+    await_port(number)
+    return process, number
 
 
 class Kvatlas:
@@ -155,3 +176,19 @@ class Kvatlas:
     def metric(self, series: str) -> float:
         lines = self.call("GET", "/metrics").body.decode().splitlines()
         return sum(float(line.split()[-1]) for line in lines if line.startswith(f"kvatlas_{series} "))
+
+    def stop(self) -> None:
+        self.process.terminate()
+        assert self.process.wait(PATIENCE) == 0, self.log.read_text()
+
+    def usage(self) -> dict[str, float]:
+        folder = Path(f"/proc/{self.process.pid}")
+        status = dict(line.split(":", 1) for line in (folder / "status").read_text().splitlines())
+        return {"kibibytes": int(status["RssAnon"].split()[0]), "descriptors": len(list((folder / "fd").iterdir()))}
+
+    def cpu_seconds(self) -> float:
+        # Linux's id for the clock of a whole process, as clock_getcpuclockid gives it.
+        return time.clock_gettime(~self.process.pid << 3 | 2)
+
+    def is_stopped(self) -> bool:
+        return all(") T " in path.read_text() for path in Path(f"/proc/{self.process.pid}/task").glob("*/stat"))

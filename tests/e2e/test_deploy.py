@@ -18,8 +18,14 @@ VALUES = {
     "defaults": {},
     "sidecar": {
         "discovery": {"pool": "chat", "preset": "llm-d", "selector": "a in (b,c)", "namespace": "default"},
-        "settings": {"silent_tier_blocks": 12345678, "hash_seed": ["1", 2], "enforce_handshake_compat": False},
+        "settings": {
+            "silent_tier_blocks": 12345678,
+            "hash_seed": ["1", 2],
+            "enforce_handshake_compat": False,
+            "record": None,
+        },
         "storeSecret": "valkey",
+        "ipv6": True,
         "monitoring": {"dashboard": True},
     },
     "standalone": {
@@ -53,13 +59,13 @@ def test_the_chart_installs_and_its_pod_is_restricted(scene, cluster, name):
     make_certificate(scene.folder, "tls")
     flags = [flag.replace("=/tls/", "=") for flag in release.flags]
     service = Kvatlas(scene, *flags, "--ext-proc-listen=127.0.0.1:0", token=release.token, env=release.env)
-    for probe in ("livenessProbe", "readinessProbe"):
-        path = release.container[probe]["httpGet"]["path"]
-        eventually(lambda path=path: call("GET", service.url + path).status, 200)
+    paths = [release.container[probe]["httpGet"]["path"] for probe in ("livenessProbe", "readinessProbe")]
+    # That pool does not exist.
+    eventually(lambda: [call("GET", service.url + it).status for it in paths], [200, 503 if name == "sidecar" else 200])
 
 
 def test_the_chart_refuses_a_misspelt_value_and_ships_its_alerts():
-    for wrong in ("mode=sidecars", "discovery.selektor=a", "replica=2"):
+    for wrong in ("mode=sidecars", "discovery.selektor=a", "replica=2", "image.tag=20261225", "settings.kube_pool=a"):
         assert subprocess.run(["helm", "template", CHART, "--set", wrong], capture_output=True, check=False).returncode
     rendered = run("helm", "template", CHART, "--set", "monitoring.prometheusOperator=true")
     specs = {item["kind"]: item.get("spec") for item in yaml.safe_load_all(rendered)}
@@ -67,16 +73,21 @@ def test_the_chart_refuses_a_misspelt_value_and_ships_its_alerts():
     assert specs["PodMonitor"]["selector"] == specs["Deployment"]["selector"]
 
 
-def test_the_image_file_and_envoys_configuration_are_valid():
+def test_the_image_file_and_envoys_configuration_are_valid(scene):
     run("hadolint", "--failure-threshold=style", ROOT / "deploy/Dockerfile")
-    run("envoy", "--mode", "validate", "--config-path", CHART / "files/envoy.yaml")
+    for ipv6, address in (("true", '"::"'), ("false", "0.0.0.0")):
+        rendered = run("helm", "template", CHART, "--set", f"ipv6={ipv6}", "--show-only=templates/gateway.yaml")
+        config = next(yaml.safe_load_all(rendered))["data"]["envoy.yaml"]
+        assert f"address: {address}," in config
+        run("envoy", "--mode", "validate", "--config-path", scene.write("envoy.yaml", config))
 
 
 def test_each_alert_fires_for_its_fault_and_none_without(scene):
     stream = '{job="j",worker="w",model="m"'
     faults = {
         "KvatlasDown": ('up{job="kvatlas"}', "1x60", "0x60"),
-        "KvatlasNoWorkers": ("kvatlas_workers", "1x60", "0x60"),
+        "KvatlasNoWorkers": ('kvatlas_workers{job="j"}', "1x60", "0x60"),
+        "KvatlasNoWorkerReached": ('kvatlas_workers{job="k"}', "_", "1x60"),
         "KvatlasNoHealthyWorker": ('kvatlas_stream_health{model="n",health="unhealthy"}', "_", "1x60"),
         "KvatlasStreamNotScored": (f'kvatlas_stream_state{stream},state="down"}}', "_", "1x60"),
         "KvatlasLosingEvents": ("kvatlas_stream_gaps_total", "5x60", "0+1x60"),

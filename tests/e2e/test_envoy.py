@@ -153,6 +153,13 @@ def test_a_decode_worker_is_told_its_prefill_worker(scene):
     eventually(lambda: fleet.service.metric("leases"), 0)
 
 
+def test_a_prefill_worker_is_no_fallback(scene):
+    fleet = Fleet(scene, "full-duplex", "--ext-proc-fallbacks=2", roles=("both", "prefill", "decode"))
+    fleet.cache(0, prompt(1, 64))
+    assert fleet.complete(prompt(1, 64)).status == 200
+    assert fleet.engines[0].seen[0].headers[DESTINATION] == fleet.engines[0].address
+
+
 def test_envoy_takes_a_fallback_from_the_metadata_and_the_lease_moves(scene):
     dead = free_port()
 
@@ -205,6 +212,7 @@ def test_envoy_takes_a_fallback_from_the_metadata_and_the_lease_moves(scene):
     assert b"first" in connection.getresponse().readline()
     assert survivor.seen[0].headers[DESTINATION] == f"127.0.0.1:{dead},{survivor.address}"
     assert {name: load["leases"] for name, load in service.column("load").items()} == {"holder": 0, "survivor": 1}
+    assert service.metric("route_prompt_tokens_total") == len(tokens)
     connection.close()
 
 

@@ -40,6 +40,8 @@ def test_pods_come_move_and_go(scene, cluster):
     eventually(lambda: route(service), "a")
     assert service.scores(TOKENS) == {"a": 1024} and service.column("origin")["a"] == "kubernetes"
 
+    assert service.call("DELETE", "/v1/workers/a").status == 400
+
     sibling = Kvatlas(scene, *release.flags, f"--peer={service.url}", token=release.token, env=release.env)
     assert sibling.logged("restored from a peer")["streams"] == 1
     eventually(lambda: sibling.scores(TOKENS), {"a": 1024})
@@ -81,8 +83,21 @@ def test_a_lost_watch_loses_no_worker(scene, cluster):
     cluster.call("PATCH", binding, {"subjects": subjects})
     for replica in (service, late):
         eventually(lambda replica=replica: replica.scores(TOKENS) and list(replica.column("name")), ["a"])
-        assert replica.fault("kubernetes") is None and replica.call("GET", "/readyz").status == 200
+        assert replica.fault("kubernetes") is None
+        eventually(lambda replica=replica: replica.call("GET", "/readyz").status, 200)
     assert service.metric('stream_connections_total{worker="a",rank="0",model="m"}') == 1
+
+
+def test_a_replica_that_reaches_no_pod_is_not_ready(scene, cluster):
+    port = free_port()
+    cluster.add_namespace("blind")
+    cluster.add_pod("blind", "a", LABELS, "127.0.0.2")
+    release = cluster.install("blind", {"discovery": {"selector": "app=vllm"}, "settings": {"kube_port": port}})
+    service = Kvatlas(scene, *release.flags, env=release.env)
+    eventually(lambda: b"no pod has told its model" in service.call("GET", "/readyz").body)
+    Engine(scene, "127.0.0.2", port)
+    eventually(lambda: service.call("GET", "/readyz").status, 200)
+    assert route(service) == "a"
 
 
 def test_a_pool_gives_the_labels_and_the_ports(scene, cluster):
@@ -90,6 +105,7 @@ def test_a_pool_gives_the_labels_and_the_ports(scene, cluster):
     ports = [int(engine.address.split(":")[1]) for engine in engines]
     release, service = install(scene, cluster, "pools", pool="chat")
     eventually(lambda: "does not exist" in str(service.fault("kubernetes")))
+    assert service.call("GET", "/readyz").status == 503
     cluster.add_pod("pools", "a", LABELS, "127.0.0.2")
     cluster.add_pod("pools", "b", {"app": "next"}, "127.0.0.2")
     pools = "/apis/inference.networking.k8s.io/v1/namespaces/pools/inferencepools"
@@ -124,6 +140,8 @@ def test_the_llm_d_preset_joins_topics_to_their_pods(scene, cluster):
     )
     for ip, name in (("127.0.0.2", f"127.0.0.2:{port}"), ("127.0.0.3", "127.0.0.3")):
         engine = Engine(scene, ip, port, dials=listen, topic=f"kv@{name}@a-path")
+        engine.serve(prompt(5000, 1))
+        service.logged("ignoring an engine that dialled in")
         cluster.add_pod("llm-d", ip, {"llm-d.ai/inference-serving": "true", "llm-d.ai/role": "decode"}, ip)
         eventually(lambda engine=engine: service.column("model").get(engine.address), "m")
         engine.serve(TOKENS)

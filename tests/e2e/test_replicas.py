@@ -3,7 +3,6 @@
 import itertools
 import shutil
 import signal
-import socket
 import threading
 from collections import Counter
 from http.client import HTTPException
@@ -11,7 +10,7 @@ from pathlib import Path
 
 from engine import Engine, prompt
 from gateway import start_envoy
-from harness import Kvatlas, call, eventually, free_port
+from harness import Kvatlas, call, eventually, free_port, start_valkey
 
 TOOLS = Path(shutil.which("valkey-server")).parents[1]
 
@@ -27,9 +26,7 @@ class Replicas:
         self.all = [self.start(number) for number in range(3)]
 
     def start_store(self):
-        options = "--bind", "127.0.0.1", "--port", str(self.store_port), "--requirepass", "hunter2", "--save", ""
-        self.store = self.scene.start("valkey-server", *options)
-        eventually(lambda: socket.create_connection(("127.0.0.1", self.store_port)).close(), None)
+        self.store, _ = start_valkey(self.scene, "--requirepass", "hunter2", port=self.store_port)
 
     def start(self, number):
         flags = [f"--worker={engine.url}" for engine in self.engines]

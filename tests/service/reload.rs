@@ -35,9 +35,12 @@ fn workers_follow_the_file_and_a_bad_one_loses_none() {
     service.logged("settings other than the workers take effect only after a restart");
 
     let fault = || service.call("GET", "/v1/workers", "").1["dependencies"]["config"].take();
-    for (text, words) in
-        [("[[workers]]\nname = \"a\"\nmodle = 1", "modle"), ("", "empty"), ("[[work", "line 1")]
-    {
+    for (text, words) in [
+        ("[[workers]]\nname = \"a\"\nmodle = 1", "modle"),
+        ("# none", "empty"),
+        ("model = \"x\"", "no --worker"),
+        ("[[work", "line 1"),
+    ] {
         publish(text);
         eventually(|| fault().as_str().is_some_and(|fault| fault.contains(words)), true);
         assert_eq!(service.column("name"), json!(["a", "b", "c"]));
@@ -45,6 +48,12 @@ fn workers_follow_the_file_and_a_bad_one_loses_none() {
     assert!(service.metrics().contains("kvatlas_dependency_up{dependency=\"config\"} 0"));
     assert_eq!(service.call("GET", "/v1/status", "").1["findings"][0]["code"], "config_fault");
 
+    service.register("b", b.spec());
+    publish(&table("a", &a));
+    eventually(fault, json!(null));
+    assert_eq!(service.column("origin"), json!(["config", "api", "api"]));
+    publish(&(table("a", &a) + &table("b", &b)));
+    eventually(|| service.column("origin"), json!(["config", "config", "api"]));
     publish(&table("a", &a));
     eventually(|| service.column("name"), json!(["a", "c"]));
     eventually(fault, json!(null));

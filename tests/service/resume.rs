@@ -194,3 +194,11 @@ fn a_client_that_leaves_during_a_resume_takes_everything_with_it() {
     fleet.expect_metric("proxy_requests_total{outcome=\"cancelled\"} 1");
     assert_eq!(fleet.seen().len(), 2);
 }
+
+#[test]
+fn the_last_attempts_failure_is_the_one_that_the_client_sees() {
+    let fleet = Proxied::start(2, &["--max-attempts=2"]);
+    fleet.plan(&[Mishap::Status(503), Mishap::ErrorThenDone(0)]);
+    let response = fleet.post(&streamed(json!({}))).send().unwrap();
+    assert!(response.status() == 502 && response.text().unwrap().contains("oom"));
+}

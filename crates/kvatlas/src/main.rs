@@ -4,6 +4,7 @@ mod demo;
 mod doctor;
 mod inspect;
 mod logging;
+mod manual;
 mod playback;
 mod reading;
 mod record;
@@ -50,6 +51,10 @@ enum Command {
     Verify(verify::Flags),
     /// Say why scores are low and what to change, for a service, an engine or a capture
     Doctor(doctor::Flags),
+    /// Print a shell's completions
+    Completions { shell: clap_complete::Shell },
+    /// Write a manual page for each command into a folder
+    Manual { folder: std::path::PathBuf },
 }
 
 /// For a wrong call or unreadable input, as clap has it. A finding is 1.
@@ -80,6 +85,8 @@ fn run() -> anyhow::Result<ExitCode> {
         (Command::Simulate(flags), _) => simulate::run(flags),
         (Command::Verify(flags), _) => verify::run(flags),
         (Command::Doctor(flags), _) => runtime.block_on(doctor::run(flags)),
+        (Command::Completions { shell }, _) => manual::print_completions(Cli::command(), shell),
+        (Command::Manual { folder }, _) => manual::write_pages(Cli::command(), &folder),
         (_, None) => anyhow::bail!("no command was given"),
     };
     // A name lookup or a peer's snapshot that hangs must not hold up the exit.

@@ -46,6 +46,8 @@ pub struct Decision {
 pub struct Candidate {
     pub worker: String,
     pub rank: u32,
+    #[serde(skip)]
+    pub profile: Arc<Profile>,
     pub health: Health,
     pub cached_tokens: usize,
     /// The prefix that an earlier request is bringing there, if that is longer.
@@ -72,6 +74,8 @@ pub enum RouteError {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Stage {
     Compute,
+    /// The same, for a request that is not to enter the totals.
+    Uncounted,
     Decode,
     /// Only if the chosen one holds nearly all of the prompt.
     DecodeAlone,
@@ -162,6 +166,7 @@ impl Chooser {
                 candidates.push(Candidate {
                     worker: target.stream.worker().to_owned(),
                     rank: target.stream.rank(),
+                    profile: target.profile.clone(),
                     health,
                     cached_tokens: reuse.cached as usize,
                     predicted_tokens: reuse.predicted as usize,

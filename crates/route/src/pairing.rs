@@ -25,6 +25,11 @@ pub(crate) fn holds_nearly_all(cached_tokens: usize, prompt_tokens: usize) -> bo
 }
 
 impl Router {
+    pub fn may_pair(&self, prefill: &Profile, decode: &Profile) -> bool {
+        decode.role == Role::Decode
+            && (!self.settings.enforces_compat || prefill.compat.admits(&decode.compat))
+    }
+
     /// Books one worker, or a pair where the model's workers have roles.
     pub fn plan(&self, scores: &Scores, ask: Ask, now: Instant) -> Result<Plan, RouteError> {
         let alone = |answers| Plan { answers, prefill: None };
@@ -45,19 +50,15 @@ impl Router {
         {
             return Ok(alone(holder));
         }
-        let are_pair = |prefill: &Profile, decode: &Profile| {
-            decode.role == Role::Decode
-                && (!self.settings.enforces_compat || prefill.compat.admits(&decode.compat))
-        };
         let can_begin = |it: &Profile| {
             it.role == Role::Both
-                || (it.role == Role::Prefill && kinds.iter().any(|other| are_pair(it, other)))
+                || (it.role == Role::Prefill && kinds.iter().any(|other| self.may_pair(it, other)))
         };
         let first = route(Stage::Compute, &can_begin).map_err(|_| why_no_pair(&kinds))?;
         if first.profile.role == Role::Both {
             return Ok(alone(first));
         }
-        let answers = route(Stage::Decode, &|it| are_pair(&first.profile, it));
+        let answers = route(Stage::Decode, &|it| self.may_pair(&first.profile, it));
         let answers = answers.inspect_err(|_| self.release(first.lease, Ending::Failed, now))?;
         Ok(Plan { answers, prefill: Some(first) })
     }

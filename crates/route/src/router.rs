@@ -128,6 +128,11 @@ impl Router {
         self.route_for(Stage::Compute, scores, ask, now)
     }
 
+    /// The same for a request that has been counted before, or has no prompt.
+    pub fn route_uncounted(&self, scores: &Scores, ask: Ask, now: Instant) -> Result<Decision, RouteError> {
+        self.route_for(Stage::Uncounted, scores, ask, now)
+    }
+
     /// Books the same target, unless that has a prefill under way. It is not counted as a request.
     pub fn route_when_idle(
         &self,
@@ -174,7 +179,7 @@ impl Router {
         ask: Ask,
         now: Instant,
     ) -> Result<Option<Decision>, RouteError> {
-        let policy = if matches!(stage, Stage::Compute | Stage::Warm) {
+        let policy = if matches!(stage, Stage::Compute | Stage::Uncounted | Stage::Warm) {
             self.settings.policy
         } else {
             Policy::LeastLoad
@@ -187,8 +192,10 @@ impl Router {
         let pool_key = *state.models.get(scores.model).ok_or(RouteError::NoCandidate)?;
         let pool = &mut state.pools[pool_key];
         let choice = state.chooser.choose(pool, &state.predictions, &question)?;
-        if stage == Stage::Compute {
+        if matches!(stage, Stage::Compute | Stage::Uncounted) {
             pool.turn = choice.seat + 1;
+        }
+        if stage == Stage::Compute {
             pool.usual_tokens += USUAL_TOKENS_GAIN * (choice.tokens_to_compute - pool.usual_tokens);
         }
         let target = pool.target(choice.seat).ok_or(RouteError::NoCandidate)?;

@@ -28,6 +28,8 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 /// restarted may be back before its old connection is known to be dead.
 pub(crate) struct Switchboard {
     registry: Arc<Registry>,
+    /// Otherwise only registered workers may dial in.
+    takes_strangers: bool,
     speakers: Mutex<HashMap<(String, u32), Arc<Seat>>>,
 }
 
@@ -52,8 +54,8 @@ enum Rejection {
 }
 
 impl Switchboard {
-    pub(crate) fn new(registry: Arc<Registry>) -> Arc<Self> {
-        Arc::new(Self { registry, speakers: Mutex::default() })
+    pub(crate) fn new(registry: Arc<Registry>, takes_strangers: bool) -> Arc<Self> {
+        Arc::new(Self { registry, takes_strangers, speakers: Mutex::default() })
     }
 
     pub(crate) async fn listen(self: Arc<Self>, listener: Listener) {
@@ -156,7 +158,7 @@ impl Switchboard {
         if rank >= MAX_RANKS {
             return Err(Rejection::Rank);
         }
-        let worker = self.registry.admit(name)?;
+        let worker = self.registry.admit(name, self.takes_strangers)?;
         // A registered worker's model is the one that it serves, whatever its topic says.
         let known = worker.streams().pop().filter(|_| worker.origin() != Origin::DialIn);
         let stream = worker

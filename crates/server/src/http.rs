@@ -56,6 +56,7 @@ pub(crate) struct HttpServer {
     address: SocketAddr,
     stopping: watch::Sender<bool>,
     connections: Arc<Semaphore>,
+    pub(crate) runtimes: Vec<Handle>,
     /// Each thread ends when its sender is dropped.
     _threads: Vec<oneshot::Sender<()>>,
 }
@@ -79,7 +80,7 @@ impl HttpServer {
         let (address, stopping) = (listener.local_addr()?, watch::Sender::new(false));
         let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS as usize));
         let accepting =
-            accept(listener, runtimes, Arc::new(protocol), connections.clone(), stopping.subscribe());
+            accept(listener, runtimes.clone(), Arc::new(protocol), connections.clone(), stopping.subscribe());
         let stopped = when_stopping(stopping.subscribe());
         first.spawn(async {
             tokio::select! {
@@ -87,7 +88,7 @@ impl HttpServer {
                 () = stopped => {}
             }
         });
-        Ok(Self { address, stopping, connections, _threads })
+        Ok(Self { address, stopping, connections, runtimes, _threads })
     }
 
     pub(crate) fn address(&self) -> SocketAddr {

@@ -23,10 +23,15 @@ pub(crate) async fn follow(cluster: Cluster, settings: PodSettings, registry: Ar
     let mut roster = Roster::new(registry.clone(), Origin::Kubernetes);
     let tell = |members: Option<Vec<Member>>, fault: Option<String>| {
         let refusal = members.and_then(|members| {
+            let (is_any_ready, overlap) =
+                (members.iter().any(|it| it.takes_requests), settings.overlap(&members));
             let outcome =
                 roster.replace(members.into_iter().map(|it| (it.name.clone(), settings.spec_of(it))));
-            registry.readiness.send_if_modified(|it| std::mem::take(&mut it.awaits_pods));
-            outcome.err()
+            registry.readiness.send_modify(|it| {
+                it.awaits_model = is_any_ready && (it.awaits_model || it.awaits_pods);
+                it.awaits_pods &= fault.is_some();
+            });
+            outcome.err().or(overlap)
         });
         registry.dependencies.note("kubernetes", fault.or(refusal));
     };
@@ -34,6 +39,15 @@ pub(crate) async fn follow(cluster: Cluster, settings: PodSettings, registry: Ar
 }
 
 impl PodSettings {
+    fn overlap(&self, members: &[Member]) -> Option<String> {
+        let (events, Some(replay)) = self.ports? else { return None };
+        let is_too_close = members.iter().any(|member| member.position >= events.abs_diff(replay));
+        is_too_close.then(|| {
+            "--kube-events-port and --kube-replay-port overlap; each serving port takes the next of both"
+                .into()
+        })
+    }
+
     fn spec_of(&self, member: Member) -> WorkerSpec {
         let at = |port: u16| {
             Some(Endpoint::Tcp {

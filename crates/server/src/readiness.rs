@@ -6,6 +6,8 @@ pub(crate) struct Readiness {
     pub(crate) is_warm: bool,
     /// No deadline ends this, or a rollout would replace good replicas with ones that know no worker.
     pub(crate) awaits_pods: bool,
+    /// The same for replicas that cannot reach any of the pods.
+    pub(crate) awaits_model: bool,
     pub(crate) is_stopping: bool,
 }
 
@@ -15,6 +17,7 @@ impl Readiness {
             Self { is_stopping: true, .. } => Some("the service is stopping"),
             Self { awaits_pods: true, .. } => Some("Kubernetes has not listed the pods yet"),
             Self { is_warm: false, .. } => Some("the warm start is still under way"),
+            Self { awaits_model: true, .. } => Some("no pod has told its model yet"),
             _ => None,
         }
     }

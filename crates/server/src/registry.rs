@@ -37,6 +37,8 @@ pub(crate) struct Registry {
     workers: Mutex<BTreeMap<String, Arc<Worker>>>,
     /// The runtime on which all streams are read.
     ingest: Handle,
+    /// Those of the servers.
+    pub(crate) runtimes: Mutex<Vec<Handle>>,
     pub(crate) readiness: watch::Sender<Readiness>,
     pub(crate) dependencies: Dependencies,
     pub(crate) history: Mutex<History>,
@@ -51,6 +53,8 @@ pub(crate) enum Refusal {
     Full,
     #[error("a registered worker has that name")]
     NameTaken,
+    #[error("no pod has that name")]
+    NoPod,
 }
 
 impl Registry {
@@ -73,6 +77,7 @@ impl Registry {
             hashing: Mutex::default(),
             workers: Mutex::default(),
             ingest: Handle::current(),
+            runtimes: Mutex::default(),
             readiness: watch::Sender::default(),
             dependencies: Dependencies::default(),
             history: Mutex::default(),
@@ -112,7 +117,7 @@ impl Registry {
         spec.check(name)?;
         self.generation.fetch_add(1, Ordering::Relaxed);
         match workers.get(name) {
-            Some(worker) if worker.amend(&spec) => return Ok(worker.clone()),
+            Some(worker) if worker.amend(origin, &spec) => return Ok(worker.clone()),
             Some(replaced) => replaced.close(),
             None if workers.len() >= MAX_WORKERS => return Err(Refusal::Full),
             None => {}
@@ -141,7 +146,7 @@ impl Registry {
     }
 
     /// The worker that an engine which dials in belongs to.
-    pub(crate) fn admit(&self, name: &str) -> Result<Arc<Worker>, Refusal> {
+    pub(crate) fn admit(&self, name: &str, takes_strangers: bool) -> Result<Arc<Worker>, Refusal> {
         let mut workers = self.workers.lock();
         // Older releases of llm-d leave the port out of the topic.
         let with_port = workers.range(format!("{name}:")..format!("{name};")).map(|(_, worker)| worker);
@@ -150,6 +155,7 @@ impl Registry {
                 Ok(worker.clone())
             }
             Some(_) => Err(Refusal::NameTaken),
+            None if !takes_strangers => Err(Refusal::NoPod),
             None if workers.len() >= MAX_WORKERS => Err(Refusal::Full),
             None => {
                 let worker = Worker::new(name, Origin::DialIn, WorkerSpec::default(), self);
@@ -221,6 +227,10 @@ impl Registry {
         if let Some(recorder) = &self.recorder {
             recorder.query(Query::answered(scores, routed));
         }
+    }
+
+    pub(crate) fn tasks(&self) -> usize {
+        self.runtimes.lock().iter().chain([&self.ingest]).map(|it| it.metrics().num_alive_tasks()).sum()
     }
 
     /// Why it is not ready.

@@ -27,14 +27,15 @@ impl Roster {
         let mut outcome = Ok(());
         // New ones come first, so that a model whose workers are all replaced is never unknown.
         for (name, spec) in &self.listed {
-            if (before.get(name) != Some(spec) || self.registry.get(name).is_none())
+            if (before.get(name) != Some(spec)
+                || self.registry.get(name).is_none_or(|it| it.origin() != self.origin))
                 && let Err(refusal) = self.registry.register(name, self.origin, spec.clone())
             {
                 outcome = Err(format!("the worker {name:?}: {refusal}"));
             }
         }
         for name in before.keys().filter(|name| !self.listed.contains_key(*name)) {
-            self.registry.remove_if(name, |_| true);
+            self.registry.remove_if(name, |worker| worker.origin() == self.origin);
         }
         outcome
     }

@@ -143,7 +143,8 @@ impl Service {
         let mut configured = Roster::new(registry.clone(), Origin::Config);
         configured.replace(settings.workers).map_err(StartError::Worker)?;
 
-        let (mut tasks, switchboard) = (JoinSet::new(), Switchboard::new(registry.clone()));
+        let takes_strangers = settings.pods.as_ref().is_none_or(|pods| !pods.dial_in);
+        let (mut tasks, switchboard) = (JoinSet::new(), Switchboard::new(registry.clone(), takes_strangers));
         if let Some(pods) = settings.pods {
             let cluster =
                 Cluster::new(pods.selection.clone()).await.map_err(unusable("Kubernetes".to_owned()))?;
@@ -159,7 +160,7 @@ impl Service {
             info!(endpoint = %listener.endpoint(), "listening for engines");
             tasks.spawn(switchboard.clone().listen(listener));
         }
-        let takes_dial_in = !settings.events_listen.is_empty();
+        let takes_dial_in = takes_strangers && !settings.events_listen.is_empty();
         if takes_dial_in {
             tasks.spawn(switchboard.sweep());
         }
@@ -192,6 +193,8 @@ impl Service {
                 .map_err(unusable(format!("--listen {listen}")))
         };
         let http = listen.map(serve).transpose()?;
+        *registry.runtimes.lock() =
+            request_paths.iter().chain(&http).flat_map(|it| it.runtimes.clone()).collect();
 
         if !registry.is_warm() {
             let (registry, state_dir) = (registry.clone(), state_dir.clone());
@@ -259,6 +262,9 @@ async fn keep_up(registry: Arc<Registry>, is_routing: watch::Sender<bool>) {
         let now = Instant::now();
         registry.fleet.upkeep(now);
         registry.router.upkeep(now);
+        if registry.readiness.borrow().awaits_model && !registry.fleet.models().is_empty() {
+            registry.readiness.send_modify(|it| it.awaits_model = false);
+        }
         let totals = registry.router.totals();
         registry.history.lock().upkeep(totals, now);
         if std::mem::replace(&mut decisions, totals.decisions) != decisions {

@@ -150,10 +150,6 @@ impl Worker {
         }
     }
 
-    pub(crate) fn address(&self) -> Option<SocketAddr> {
-        self.inner.lock().view.address
-    }
-
     pub(crate) fn note_address(&self, address: SocketAddr) {
         let view = &mut self.inner.lock().view;
         if view.address.replace(address) != Some(address) {
@@ -202,7 +198,7 @@ impl Worker {
     }
 
     /// Takes the new registration if it leads to the same streams.
-    pub(crate) fn amend(&self, spec: &WorkerSpec) -> bool {
+    pub(crate) fn amend(&self, origin: Origin, spec: &WorkerSpec) -> bool {
         let inner = &mut *self.inner.lock();
         let view = &mut inner.view;
         let is_same = view.origin != Origin::DialIn && view.spec.follows_like(spec);
@@ -215,7 +211,7 @@ impl Worker {
                 view.identity = Identity::declared(spec).into();
                 self.amended.notify_waiters();
             }
-            view.spec = spec.clone();
+            (view.origin, view.spec) = (origin, spec.clone());
             self.enrol(view, view.slots.values().map(|slot| &slot.stream));
             inner.pass_on_hints();
         }

@@ -11,6 +11,11 @@ groups:
         for: 5m
         labels: { severity: critical }
         annotations: { summary: "{{ $labels.instance }} knows no worker." }
+      - alert: KvatlasNoWorkerReached
+        expr: kvatlas_workers > 0 unless on (job, instance) kvatlas_stream_health
+        for: 10m
+        labels: { severity: critical }
+        annotations: { summary: "No worker has told {{ $labels.instance }} its model. Run kvatlas doctor." }
       - alert: KvatlasNoHealthyWorker
         expr: count by (job, model) (kvatlas_stream_health) unless count by (job, model) (kvatlas_stream_health{health!="unhealthy"})
         for: 2m

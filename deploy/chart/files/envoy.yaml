@@ -17,6 +17,10 @@ static_resources:
                 use_remote_address: true
                 # An answer that is not a stream is silent until it is whole.
                 stream_idle_timeout: 600s
+                # Otherwise a client's pool would keep sending requests to a pod that is leaving.
+                common_http_protocol_options: { max_connection_duration: 15s }
+                http1_safe_max_connection_duration: true
+                drain_timeout: 5s
                 route_config:
                   virtual_hosts:
                     - name: engines

@@ -1,7 +1,8 @@
 {{- define "kvatlas.container" -}}
 {{- $isSidecar := eq .Values.mode "sidecar" -}}
 {{- $hasTls := and (not $isSidecar) .Values.picker.tlsSecret -}}
-{{- $settings := dict "listen" "0.0.0.0:8080" "ext_proc_listen" (ternary "127.0.0.1:9002" "0.0.0.0:9002" $isSidecar) -}}
+{{- $any := ternary "[::]" "0.0.0.0" .Values.ipv6 -}}
+{{- $settings := dict "listen" (print $any ":8080") "ext_proc_listen" (print (ternary "127.0.0.1" $any $isSidecar) ":9002") -}}
 {{- $_ := set $settings "peer" (printf "http://%s-peers.%s.svc:8080" (include "kvatlas.name" .) .Release.Namespace) -}}
 {{- range $key, $value := .Values.discovery }}{{ if $value }}{{ $_ := set $settings (print "kube_" $key) $value }}{{ end }}{{ end -}}
 {{- if .Values.storeSecret }}{{ $_ := set $settings "store_channel" (printf "%s/%s" .Release.Namespace .Release.Name) }}{{ end -}}
@@ -12,7 +13,7 @@ image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.App
 args:
   - serve
   {{- range $key, $value := $settings }}
-  {{- range ternary $value (list $value) (kindIs "slice" $value) }}
+  {{- range without (ternary $value (list $value) (kindIs "slice" $value)) nil }}
   {{- /* Helm would write a large number with an exponent. */}}
   - {{ printf "--%s=%s" (replace "_" "-" $key) (ternary (toJson .) (toString .) (kindIs "float64" .)) | quote }}
   {{- end }}

@@ -5,7 +5,8 @@ metadata:
   name: {{ include "kvatlas.name" . }}-envoy
   labels: {{ include "kvatlas.labels" . | nindent 4 }}
 data:
-  envoy.yaml: |{{ .Files.Get "files/envoy.yaml" | nindent 4 }}
+  {{- $everywhere := ternary "address: \"::\", ipv4_compat: true," "address: 0.0.0.0," .Values.ipv6 }}
+  envoy.yaml: |{{ .Files.Get "files/envoy.yaml" | replace "address: 0.0.0.0," $everywhere | nindent 4 }}
 ---
 # A Service of its own, so that opening it to the world does not open the API.
 apiVersion: v1

@@ -7,7 +7,8 @@ use base64::prelude::*;
 use kvatlas_events::{Attention, BatchWriter, Decoder, EngineHash, Event, Location, Removed, Stored};
 use serde_json::Value;
 
-use crate::{decode, describe, plain};
+use crate::comparable::{decode, describe};
+use crate::plain;
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../fixtures");
 

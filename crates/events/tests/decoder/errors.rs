@@ -3,7 +3,7 @@
 use kvatlas_events::{BatchError, Decoder, EngineHash, Event, Skip, SkipReason, Stored};
 use serde_json::{Value, json};
 
-use crate::{decode, describe};
+use crate::comparable::{decode, describe};
 
 fn pack(value: Value) -> Vec<u8> {
     rmp_serde::to_vec(&value).unwrap()

@@ -5,7 +5,8 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use rmpv::Value;
 
-use crate::{decode, plain};
+use crate::comparable::decode;
+use crate::plain;
 
 fn one_of(names: &'static [&'static str]) -> impl Strategy<Value = Value> {
     prop::sample::select(names).prop_map(Value::from)

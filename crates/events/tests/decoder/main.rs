@@ -1,31 +1,7 @@
 #![allow(clippy::unwrap_used)]
 
+mod comparable;
 mod engines;
 mod errors;
 mod generated;
 mod plain;
-
-use kvatlas_events::{BatchError, Decoder, Event};
-
-/// A batch in a form that can be kept and compared: its timestamp, events and rank.
-type Decoded = (f64, Vec<String>, Option<u32>);
-
-fn describe(event: Event) -> String {
-    match event {
-        Event::Stored(mut stored) => {
-            let keys: Vec<_> = std::mem::take(&mut stored.extra_keys).collect();
-            format!("{stored:?} {keys:?}")
-        }
-        other => format!("{other:?}"),
-    }
-}
-
-fn decode(payload: &[u8]) -> Result<Decoded, BatchError> {
-    let mut decoder = Decoder::default();
-    let mut batch = decoder.open(payload)?;
-    let mut events = Vec::new();
-    while let Some(event) = batch.next_event()? {
-        events.push(describe(event));
-    }
-    Ok((batch.timestamp(), events, batch.finish()?))
-}

@@ -7,7 +7,7 @@ use kvatlas_events::{
 };
 use rmpv::Value;
 
-use crate::{Decoded, describe};
+use crate::comparable::{Decoded, describe};
 
 pub(crate) const STORED_FIELDS: [&str; 11] = [
     "block_hashes",

@@ -28,7 +28,9 @@ pub(super) fn merge(text: &str, given: &ArgMatches) -> anyhow::Result<Merged> {
     let (mut from_file, tables) = parse(text, is_unset)?;
     let arguments = std::env::args_os().skip(1).chain(from_file.iter().map(Into::into));
     let flags = Flags::try_parse_from(arguments).map_err(first_line)?;
-    from_file.retain(|flag| !flag.starts_with("--worker=") && !flag.starts_with("--model="));
+    from_file.retain(|flag| {
+        !flag.starts_with("--worker=") && (flags.pods.are_given() || !flag.starts_with("--model="))
+    });
     from_file.sort();
     Ok(Merged { flags, tables, other_settings: from_file })
 }

@@ -38,7 +38,7 @@ pub(crate) struct Flags {
     pub(crate) workers: WorkerFlags,
 
     #[command(flatten)]
-    pods: PodFlags,
+    pub(super) pods: PodFlags,
 
     /// How a worker is chosen: default, round-robin or least-load
     #[arg(long, value_name = "NAME", default_value = "default")]
@@ -167,12 +167,16 @@ impl Flags {
         clap::FromArgMatches::from_arg_matches(&command.try_get_matches_from(arguments)?)
     }
 
-    pub(crate) fn into_settings(self, tables: Workers) -> anyhow::Result<Settings> {
+    pub(super) fn named_workers(&self, tables: Workers) -> anyhow::Result<Workers> {
         ensure!(
             !self.workers.has_idle_model() || self.pods.are_given(),
             "--model has no --worker to apply to"
         );
-        let workers = self.workers.named(tables)?;
+        self.workers.named(tables)
+    }
+
+    pub(crate) fn into_settings(self, tables: Workers) -> anyhow::Result<Settings> {
+        let workers = self.named_workers(tables)?;
         let is_missing = |source: &String| source.starts_with(['/', '.', '~']) && !Path::new(source).is_dir();
         if let Some((model, source)) = self.tokenizer.iter().find(|(_, source)| is_missing(source)) {
             bail!("cannot use --tokenizer for {model:?}: {source:?} is not a folder");

@@ -40,12 +40,13 @@ pub(super) async fn follow(
         }
         applied = seen;
         let workers = applied.clone().map_err(anyhow::Error::msg).and_then(|text| {
-            anyhow::ensure!(!text.trim().is_empty(), "it is empty; write `workers = []` to remove them all");
+            let is_blank = text.parse().is_ok_and(|table: toml::Table| table.is_empty());
+            anyhow::ensure!(!is_blank, "it is empty; write `workers = []` to remove them all");
             let Merged { flags, tables, other_settings } = file::merge(&text, given)?;
             if other_settings != settings {
                 warn!("settings other than the workers take effect only after a restart");
             }
-            flags.workers.named(tables)
+            flags.named_workers(tables)
         });
         if let Ok(workers) = &workers {
             info!(workers = workers.len(), "the configuration has changed");

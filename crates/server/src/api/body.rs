@@ -31,7 +31,11 @@ thread_local! {
 }
 
 /// For all bodies that are being read or answered.
-pub(crate) struct BodyBudget(Arc<Semaphore>);
+pub(crate) struct BodyBudget {
+    bytes: Arc<Semaphore>,
+    /// So much of each body is not counted.
+    free_bytes: usize,
+}
 
 #[derive(Default)]
 pub(crate) struct WholeBody {
@@ -56,6 +60,10 @@ impl AsRef<[u8]> for WholeBody {
 }
 
 impl WholeBody {
+    pub(crate) fn take_share(&mut self) -> Option<OwnedSemaphorePermit> {
+        self.share.take()
+    }
+
     /// The new content keeps the old one's share of the budget.
     pub(crate) fn replace(&mut self, content: Vec<u8>) {
         (self.only_piece, self.joined) = (Bytes::new(), content);
@@ -77,7 +85,11 @@ impl Drop for WholeBody {
 
 impl BodyBudget {
     pub(crate) fn new(bytes: usize) -> Self {
-        Self(Semaphore::new(bytes).into())
+        Self::sparing(bytes, 0)
+    }
+
+    pub(crate) fn sparing(bytes: usize, free_bytes: usize) -> Self {
+        Self { bytes: Semaphore::new(bytes).into(), free_bytes }
     }
 
     /// A body that announces more than `limit` bytes is refused before any of it is read.
@@ -107,13 +119,13 @@ impl BodyBudget {
         if whole.len() + data.len() > limit {
             return Err(too_large(limit));
         }
-        if whole.joined.capacity() == 0 {
+        if whole.joined.capacity() == 0 && data.len() > self.free_bytes {
             whole.joined = SPARE_BUFFERS.with_borrow_mut(Vec::pop).unwrap_or_default();
         }
         // Charged for what it holds, so that announcing a length reserves nothing.
-        let holds = whole.joined.capacity().max(whole.len() + data.len());
+        let holds = whole.joined.capacity().max(whole.len() + data.len()).saturating_sub(self.free_bytes);
         let owed = holds.saturating_sub(whole.share.as_ref().map_or(0, OwnedSemaphorePermit::num_permits));
-        let share = self.0.clone().try_acquire_many_owned(owed as u32);
+        let share = self.bytes.clone().try_acquire_many_owned(owed as u32);
         let share = share.map_err(|_| Code::Overloaded.with("too many large bodies are under way"))?;
         match &mut whole.share {
             Some(held) => held.merge(share),

@@ -216,6 +216,7 @@ impl Collector for FleetMetrics {
             ("leases", "Requests booked and not yet released", routed.leases as usize),
             ("shared_leases", "Those of the other replicas", routed.shared_leases as usize),
             ("siblings", "Other replicas that are heard through the store", routed.siblings as usize),
+            ("tasks", "Connections, subscriptions and other work under way", self.0.tasks()),
             ("index_bytes", "Heap that all blocks take, at most", fleet.memory_bytes()),
             ("index_limit_bytes", "The memory limit", fleet.limits().memory_bytes),
         ] {

@@ -211,7 +211,7 @@ pub(super) async fn register(
     body: Body,
 ) -> Result<Json<WorkerList>, ApiError> {
     let spec = parse_object(&shared.bodies.read(body, MAX_SPEC_BYTES).await?)?;
-    let worker = shared.registry.register(&text_of(name)?, Origin::Api, spec)?;
+    let worker = shared.registry.register(&changeable(&shared, name)?, Origin::Api, spec)?;
     Ok(Json(WorkerList { workers: rows(&worker, &shared.registry.fleet), groups: None, dependencies: None }))
 }
 
@@ -219,7 +219,7 @@ pub(super) async fn register(
 #[utoipa::path(delete, path = "/v1/workers/{name}", params(("name" = String, Path)),
     responses((status = 204, description = "It is gone"), ApiError))]
 pub(super) async fn remove(State(shared): State<Arc<Shared>>, name: Name) -> Result<StatusCode, ApiError> {
-    let name = text_of(name)?;
+    let name = changeable(&shared, name)?;
     // A snapshot that is still being read could bring it back.
     shared.registry.warmed().await;
     shared.registry.remove_if(&name, |_| true).then_some(StatusCode::NO_CONTENT).ok_or_else(|| unknown(&name))
@@ -240,6 +240,14 @@ pub(super) async fn reset(State(shared): State<Arc<Shared>>, name: Name) -> Resu
 
 fn text_of(name: Name) -> Result<String, ApiError> {
     name.map(|Path(name)| name).map_err(|_| Code::InvalidRequest.with("the worker's name is not UTF-8"))
+}
+
+fn changeable(shared: &Shared, name: Name) -> Result<String, ApiError> {
+    let name = text_of(name)?;
+    if shared.registry.get(&name).is_some_and(|worker| worker.origin() == Origin::Kubernetes) {
+        return Err(Code::InvalidRequest.with(format!("the worker {name:?} follows its pod; change that")));
+    }
+    Ok(name)
 }
 
 fn unknown(name: &str) -> ApiError {

@@ -7,7 +7,7 @@ use std::time::Instant;
 use bytes::Bytes;
 use kvatlas_fleet::Stream;
 use kvatlas_openai::Endpoint;
-use kvatlas_route::{Ask, Health, Profile, Role, RouteError};
+use kvatlas_route::{Ask, Candidate, Health, Profile, Role, RouteError};
 
 use super::Picker;
 use super::messages::DESTINATION;
@@ -15,6 +15,9 @@ use crate::api::error::{ApiError, Code};
 use crate::gist::Gist;
 use crate::leg::Leg;
 use crate::steering::{PREFILLER_HEADER, RANK_HEADER};
+
+/// Of a prompt, until its answer begins. That memory is in no budget.
+const MAX_KEPT_TOKENS: usize = 1 << 15;
 
 /// The endpoints that the gateway allows. An entry without a port stands for all of that address.
 pub(super) struct Subset(HashSet<(IpAddr, Option<u16>)>);
@@ -36,8 +39,21 @@ impl Subset {
 pub(super) struct Choice {
     pub(super) answers: Leg,
     pub(super) prefill: Option<Leg>,
+    fallbacks: Vec<SocketAddr>,
     /// For booking the request again, should a fallback serve it.
-    pub(super) gist: Gist,
+    gist: Gist,
+}
+
+impl Choice {
+    /// The first is the destination.
+    pub(super) fn headers(&self) -> Vec<(&'static str, String)> {
+        let endpoints = self.answers.decision.profile.address.iter().chain(&self.fallbacks);
+        let destination = endpoints.map(ToString::to_string).collect::<Vec<_>>().join(",");
+        let rank = self.answers.rank().map(|rank| (RANK_HEADER, rank.to_string()));
+        let prefiller = self.prefill.as_ref().and_then(|leg| leg.decision.profile.address);
+        let prefiller = prefiller.map(|address| (PREFILLER_HEADER, address.to_string()));
+        [(DESTINATION, destination)].into_iter().chain(rank).chain(prefiller).collect()
+    }
 }
 
 impl Picker {
@@ -48,13 +64,11 @@ impl Picker {
         body: &Bytes,
         subset: Option<&Subset>,
     ) -> Result<Choice, ApiError> {
-        let registry = &self.registry;
-        let may_answer =
-            |profile: &Profile| profile.address.is_some_and(|at| subset.is_none_or(|it| it.has(at)));
-        let admits = |_: &Stream, profile: &Profile| {
-            if profile.role == Role::Prefill { profile.address.is_some() } else { may_answer(profile) }
+        let (registry, explain) = (&self.registry, self.settings.fallbacks > 0);
+        let may_answer = |profile: &Profile| {
+            profile.role != Role::Prefill
+                && profile.address.is_some_and(|at| subset.is_none_or(|it| it.has(at)))
         };
-        let explain = self.settings.fallbacks > 0;
         let mut gist = Gist::parse(body, endpoint, registry, |_| ()).ok();
         if let Some(Err(unknown)) = gist.as_ref().map(|gist| registry.fleet.base_model(&gist.model)) {
             // With one model it may be an adapter that was loaded a moment ago.
@@ -67,7 +81,9 @@ impl Picker {
             RouteError::NoCandidate if subset.is_some() => {
                 Code::NoHealthyWorker.with("no worker is in the gateway's subset")
             }
-            RouteError::NoCandidate => Code::NoHealthyWorker.with("no worker has a known address"),
+            RouteError::NoCandidate => {
+                Code::NoHealthyWorker.with("no worker has been reached; kvatlas doctor says why")
+            }
             // The factors are for the operator, who finds them in doctor.
             RouteError::Incompatible(_) => {
                 Code::NoCompatiblePair.with("no prefill and decode workers are compatible")
@@ -78,24 +94,53 @@ impl Picker {
             && let Some(mut gist) = gist.take()
         {
             gist.tokenize(body, endpoint, registry, &self.text).await?;
+            let admits = |_: &Stream, it: &Profile| {
+                may_answer(it) || (it.role == Role::Prefill && it.address.is_some())
+            };
             let ask = Ask { admits: Some(&admits), explain, ..Ask::default() };
             let (mut answers, prefill) = Leg::book(registry, &gist, None, ask)?.map_err(unavailable)?;
             prefill.iter().for_each(|prefill| answers.follow(prefill));
             self.outcomes.count("by_prompt");
-            return Ok(Choice { answers, prefill, gist });
+            return Ok(self.complete(answers, prefill, gist));
         }
-        let admits = |_: &Stream, profile: &Profile| profile.role != Role::Prefill && may_answer(profile);
-        let mut outcome = Err(RouteError::NoCandidate);
-        for model in gist.map_or_else(|| registry.fleet.models(), |gist| vec![gist.model]) {
-            let gist = Gist { model, ..Gist::default() };
-            let booked = self.book_alone(&gist, Ask { admits: Some(&admits), explain, ..Ask::default() });
-            outcome = booked.map(|answers| Choice { answers, prefill: None, gist });
-            if outcome.is_ok() {
-                self.outcomes.count("by_load");
-                break;
+        let admits = |_: &Stream, profile: &Profile| may_answer(profile);
+        let mut models = gist.map_or_else(|| registry.fleet.models(), |gist| vec![gist.model]);
+        let mut failure = RouteError::NoCandidate;
+        fastrand::shuffle(&mut models);
+        for gist in models.into_iter().map(|model| Gist { model, ..Gist::default() }) {
+            match self.book_alone(&gist, Ask { admits: Some(&admits), explain, ..Ask::default() }) {
+                Ok(answers) => {
+                    self.outcomes.count("by_load");
+                    return Ok(self.complete(answers, None, gist));
+                }
+                Err(error) => failure = error,
             }
         }
-        outcome.map_err(unavailable)
+        Err(unavailable(failure))
+    }
+
+    /// A fallback gets the headers that were made for the first choice, so it must suit them.
+    fn complete(&self, mut answers: Leg, prefill: Option<Leg>, mut gist: Gist) -> Choice {
+        let (mut fallbacks, candidates) = (Vec::new(), std::mem::take(&mut answers.decision.candidates));
+        let suits = |it: &&Candidate| {
+            let has_ranks =
+                || self.registry.get(&it.worker).is_some_and(|worker| worker.identity_and_ranks().1 > 1);
+            it.health != Health::Unhealthy
+                && it.profile.role == answers.role()
+                && answers.rank().is_none_or(|rank| rank == it.rank && has_ranks())
+        };
+        for address in candidates.iter().filter(suits).filter_map(|it| it.profile.address) {
+            if fallbacks.len() == self.settings.fallbacks {
+                break;
+            }
+            if Some(address) != answers.decision.profile.address && !fallbacks.contains(&address) {
+                fallbacks.push(address);
+            }
+        }
+        let kept = gist.prompt.ids.len().min(if fallbacks.is_empty() { 0 } else { MAX_KEPT_TOKENS });
+        gist.prompt.unknown_tokens += gist.prompt.ids.len() - kept;
+        gist.prompt.ids = gist.prompt.ids[..kept].into();
+        Choice { answers, prefill, fallbacks, gist }
     }
 
     /// Moves the booking if another endpoint has served the request.
@@ -105,39 +150,22 @@ impl Picker {
         }
         self.outcomes.count("moved");
         choice.answers.has_computed = false;
-        let admits = |_: &Stream, profile: &Profile| profile.address == Some(served);
+        let rank = choice.answers.rank();
+        let admits = |stream: &Stream, it: &Profile| {
+            it.address == Some(served) && rank.is_none_or(|rank| rank == stream.rank())
+        };
         let booked = self.book_alone(&choice.gist, Ask { admits: Some(&admits), ..Ask::default() });
         booked.map(|leg| choice.answers = leg).is_ok()
     }
 
-    /// Its hit is not compared, since the prompt is unknown or the worker has begun with it.
+    /// Its hit is neither counted nor compared, since the prompt is unknown or the worker has begun with it.
     fn book_alone(&self, gist: &Gist, ask: Ask) -> Result<Leg, RouteError> {
         let (registry, ask) = (&self.registry, Ask { unscored_tokens: gist.prompt.unknown_tokens, ..ask });
         let routed = registry.fleet.score(&gist.model, gist.with_tokens(&gist.prompt.ids), |scores| {
-            registry.router.route(&scores, ask, Instant::now())
+            registry.router.route_uncounted(&scores, ask, Instant::now())
         });
         let mut leg = Leg::new(registry, routed.map_err(|_| RouteError::NoCandidate)??);
         leg.expect_more();
         Ok(leg)
-    }
-
-    /// The first is the destination.
-    pub(super) fn headers_for(
-        &self,
-        Choice { answers, prefill, .. }: &Choice,
-    ) -> Vec<(&'static str, String)> {
-        let mut endpoints = Vec::from_iter(answers.decision.profile.address);
-        for candidate in answers.decision.candidates.iter().filter(|it| it.health != Health::Unhealthy) {
-            if endpoints.len() > self.settings.fallbacks {
-                break;
-            }
-            let address = self.registry.get(&candidate.worker).and_then(|worker| worker.address());
-            endpoints.extend(address.filter(|address| !endpoints.contains(address)));
-        }
-        let destination = endpoints.iter().map(ToString::to_string).collect::<Vec<_>>().join(",");
-        let rank = answers.rank().map(|rank| (RANK_HEADER, rank.to_string()));
-        let prefiller = prefill.as_ref().and_then(|leg| leg.decision.profile.address);
-        let prefiller = prefiller.map(|address| (PREFILLER_HEADER, address.to_string()));
-        [(DESTINATION, destination)].into_iter().chain(rank).chain(prefiller).collect()
     }
 }

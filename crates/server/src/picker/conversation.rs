@@ -11,6 +11,7 @@ use envoy_types::pb::envoy::service::ext_proc::v3::{
     ProcessingResponse,
 };
 use kvatlas_openai::Endpoint;
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, timeout_at};
 use tonic::{Status, Streaming};
 
@@ -19,7 +20,7 @@ use super::answer::Answer;
 use super::choice::{Choice, Subset};
 use super::messages::{self, BodyMode, reply};
 use crate::api::body::{BODY_TIMEOUT, MAX_JSON_BYTES, WholeBody};
-use crate::api::error::ApiError;
+use crate::api::error::{ApiError, Code};
 
 /// Envoy asks for pieces of at most 64 KiB.
 const PIECE_BYTES: usize = 62_000;
@@ -53,6 +54,8 @@ pub(super) struct Conversation {
     endpoint: Option<Endpoint>,
     subset: Option<Subset>,
     forged_headers: Vec<String>,
+    /// The decoder keeps a buffer as large as the largest message.
+    buffer_share: Option<OwnedSemaphorePermit>,
 }
 
 impl Conversation {
@@ -68,6 +71,7 @@ impl Conversation {
             endpoint: None,
             subset: None,
             forged_headers: Vec::new(),
+            buffer_share: None,
         }
     }
 
@@ -177,6 +181,7 @@ impl Conversation {
         };
         self.picker.bodies.append(body, &piece.body, MAX_JSON_BYTES)?;
         if self.request_mode == BodyMode::Buffered {
+            self.buffer_share = body.take_share();
             let body = Bytes::from_owner(std::mem::take(body));
             self.choose(&body, |common| Response::RequestBody(BodyResponse { response: Some(common) })).await
         } else if piece.end_of_stream {
@@ -187,7 +192,11 @@ impl Conversation {
     }
 
     async fn end_request_body(&mut self, ends_request: bool) -> Result<(), ApiError> {
-        if let (Stage::Gathering(body, _), BodyMode::FullDuplex) = (&mut self.stage, self.request_mode) {
+        if let Stage::Gathering(body, _) = &mut self.stage {
+            // Its headers have been answered, and an answer to trailers cannot change them.
+            if self.request_mode == BodyMode::Buffered {
+                return Err(Code::InvalidRequest.with("the request has trailers and no body"));
+            }
             let body = Bytes::from_owner(std::mem::take(body));
             self.choose(&body, in_headers).await?;
             self.pending
@@ -200,7 +209,7 @@ impl Conversation {
         let mut choice = self.picker.choose(self.endpoint, body, self.subset.take().as_ref()).await?;
         // Unless a failure is seen, which not every gateway shows.
         choice.prefill.iter_mut().chain([&mut choice.answers]).for_each(|leg| leg.has_computed = true);
-        let headers = self.picker.headers_for(&choice);
+        let headers = choice.headers();
         let dynamic_metadata =
             headers.first().map(|(_, destination)| messages::destination_metadata(destination));
         let header_mutation = Some(messages::mutation(headers, std::mem::take(&mut self.forged_headers)));

@@ -1,4 +1,4 @@
-//! The Endpoint Picker, which Envoy asks over ext_proc. `docs/gateways.md` describes it.
+//! The Endpoint Picker, which Envoy asks over ext_proc. `docs/picker.md` describes it.
 
 mod answer;
 mod choice;
@@ -22,7 +22,8 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
+use tokio::time::timeout;
 use tonic::{Status, Streaming};
 use tonic_health::ServingStatus;
 use tonic_health::pb::health_server::HealthServer;
@@ -38,6 +39,8 @@ use crate::registry::Registry;
 use crate::text::Text;
 
 const BODY_BUDGET_BYTES: usize = 256 << 20;
+/// So that stalled uploads cannot crowd out ordinary requests.
+const FREE_BODY_BYTES: usize = 128 << 10;
 /// A buffered body comes as one message.
 const MAX_MESSAGE_BYTES: usize = MAX_JSON_BYTES + (1 << 20);
 /// Envoy opens another connection for more.
@@ -108,8 +111,13 @@ impl Grpc {
             }
         };
         let outcomes = Counters::register(page, "picks", "What the gateway was told", "outcome");
-        let picker =
-            Picker { settings, registry, text, bodies: BodyBudget::new(BODY_BUDGET_BYTES), outcomes };
+        let picker = Picker {
+            settings,
+            registry,
+            text,
+            bodies: BodyBudget::sparing(BODY_BUDGET_BYTES, FREE_BODY_BYTES),
+            outcomes,
+        };
         let processor = ExternalProcessorServer::new(Processor(picker.into()))
             .max_decoding_message_size(MAX_MESSAGE_BYTES);
         let (processor, health) = (TowerToHyperService::new(processor), TowerToHyperService::new(health));
@@ -121,7 +129,9 @@ impl Grpc {
         socket: impl AsyncRead + AsyncWrite + Unpin,
         stopping: watch::Receiver<bool>,
     ) {
+        let has_asked = Notify::new();
         let service = service_fn(|request: hyper::Request<_>| {
+            has_asked.notify_one();
             let this = self.clone();
             async move {
                 if request.uri().path().starts_with("/grpc.health.") {
@@ -136,6 +146,8 @@ impl Grpc {
         let mut connection = std::pin::pin!(builder.serve_connection(TokioIo::new(socket), service));
         tokio::select! {
             _ = connection.as_mut() => {}
+            // hyper would wait for ever for the preface.
+            Err(_) = timeout(KEEPALIVE, has_asked.notified()) => {}
             () = when_stopping(stopping) => {
                 connection.as_mut().graceful_shutdown();
                 connection.await.unwrap_or_default();
@@ -146,10 +158,6 @@ impl Grpc {
 
 impl Protocol for Grpc {
     async fn serve(self: &Arc<Self>, socket: TcpStream, stopping: watch::Receiver<bool>) {
-        // hyper would wait for ever for a client that says nothing.
-        if tokio::time::timeout(KEEPALIVE, socket.readable()).await.is_err() {
-            return;
-        }
         match &self.tls {
             None => self.speak(socket, stopping).await,
             Some(tls) => {

@@ -84,7 +84,9 @@ impl WarmStart {
                 (Record::Worker(json), _) => {
                     owner = match parse_worker(&json)? {
                         SavedWorker { origin: Origin::DialIn, .. } if !self.takes_dial_in => None,
-                        SavedWorker { origin: Origin::DialIn, name, .. } => self.registry.admit(&name).ok(),
+                        SavedWorker { origin: Origin::DialIn, name, .. } => {
+                            self.registry.admit(&name, true).ok()
+                        }
                         SavedWorker { name, origin, spec } => self.registry.revive(&name, origin, spec),
                     };
                 }

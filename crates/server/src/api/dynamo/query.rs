@@ -125,9 +125,7 @@ pub(in crate::api) async fn by_tokens(
     }
     let scope = Scope::find(&shared, model_name, routing_group)?;
     // Dynamo counts a last whole block, which an engine would compute again.
-    if length.is_multiple_of(scope.block_size as usize) {
-        tokens.push(u32::MAX);
-    }
+    tokens.push(u32::MAX);
     let [adapter, salt] =
         [&lora_name, &cache_salt].map(|name| name.as_deref().filter(|name| !name.is_empty()));
     let prompt = Prompt { tokens: &tokens, adapter, salt, media: &[] };

@@ -230,6 +230,8 @@ impl Exchange {
         let (mut head, ()) = Response::new(()).into_parts();
         (head.status, head.headers) = (theirs.status, headers::for_client(theirs.headers));
         if head.status.is_success() {
+            // Should this stream fail too, an earlier worker's error would not be the reason.
+            self.whole = None;
             leg.describe(&self.asked, &mut head.headers);
             if headers::is_stream(&head.headers) {
                 self.head = Some(head);

@@ -129,7 +129,7 @@ impl Job {
         let (registry, began) = (&self.proxy.registry, Instant::now());
         let admits = |stream: &Stream, profile: &Profile| {
             let is_partner = self.prefill.as_ref().map_or_else(
-                || profile.compat.admits(&self.source_profile.compat),
+                || registry.router.may_pair(profile, &self.source_profile),
                 |it| it == stream.worker(),
             );
             profile.role == Role::Prefill && profile.url.is_some() && profile.is_ready() && is_partner

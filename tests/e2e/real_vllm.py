@@ -1,0 +1,198 @@
+"""Two real vLLM servers behind the proxy: the default policy beside round robin, and then through restarts."""
+
+import json
+import os
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import openai
+from openai.types.chat import ChatCompletionMessageParam
+
+from harness import BINARY, ROOT, Kvatlas, Scene, call, eventually, free_port, run
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VENV = Path(os.environ.get("VLLM_VENV", ROOT / "target/vllm"))
+CHATS, TURNS = 8, 5
+# Its attention on the CPU needs blocks of 32. Together the caches hold all chats, and one alone does not.
+BLOCK_TOKENS, BLOCKS = 32, 96
+START_PATIENCE = 900
+ENVIRONMENT = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+    "PYTHONHASHSEED": "0",
+    # For /reset_prefix_cache.
+    "VLLM_SERVER_DEV_MODE": "1",
+    # Nothing is to leave this machine.
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_LOOPBACK_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+
+Messages = list[ChatCompletionMessageParam]
+
+
+class Vllm:
+    def __init__(self, scene: Scene) -> None:
+        self.scene, self.port = scene, free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.start()
+
+    def start(self) -> None:
+        """Each start has other event ports, which kvatlas has to find."""
+        sockets = {"endpoint": "tcp://*:0", "replay_endpoint": f"tcp://127.0.0.1:{free_port()}"}
+        events = json.dumps({"enable_kv_cache_events": True, "publisher": "zmq", **sockets})
+        options = (
+            f"--host 127.0.0.1 --port {self.port} --dtype float32 --enforce-eager --max-model-len 1024 "
+            f"--max-num-seqs 8 --max-num-batched-tokens 256 --block-size {BLOCK_TOKENS} "
+            f"--num-gpu-blocks-override {BLOCKS} --enable-prefix-caching --enable-prompt-tokens-details"
+        )
+        command = [str(VENV / "bin/vllm"), "serve", MODEL, *options.split(), "--kv-events-config", events]
+        self.process, self.log = self.scene.start(*command, env=ENVIRONMENT), self.scene.logs[-1]
+
+    def await_health(self) -> None:
+        def status() -> int:
+            assert self.process.poll() is None, self.log.read_text()[-3000:]
+            time.sleep(0.5)
+            return call("GET", f"{self.url}/health").status
+
+        eventually(status, 200, START_PATIENCE)
+
+
+@dataclass
+class Result:
+    reply: str
+    prompt_tokens: int
+    predicted: int
+    delivered: int
+    first_token_seconds: float
+
+
+class Proxy:
+    def __init__(self, scene: Scene, engines: list[Vllm], *flags: str) -> None:
+        workers = [f"--worker={engine.url}" for engine in engines]
+        self.service = Kvatlas(scene, "--proxy-listen=127.0.0.1:0", *workers, *flags)
+        address = self.service.logged("proxying")["address"]
+        self.client = openai.OpenAI(base_url=f"http://{address}/v1", api_key="none", max_retries=0)
+        self.await_workers()
+        # So that loading the tokenizer counts for no request.
+        assert "fallback" not in self.service.call("POST", "/v1/tokenize", {"model": MODEL, "prompt": "a"}).json()
+
+    def await_workers(self) -> None:
+        eventually(lambda: list(self.service.column("health").values()), ["healthy"] * 2)
+        eventually(lambda: set(self.service.column("state").values()) <= {"exact", "idle"})
+
+    def ask(self, messages: Messages) -> Result:
+        began, first_token, reply, usage = time.monotonic(), None, "", None
+        stream = self.client.chat.completions.create(
+            model=MODEL,
+            messages=messages,
+            temperature=0,
+            max_tokens=16,
+            stream=True,
+            stream_options={"include_usage": True},
+        )
+        for chunk in stream:
+            first_token, usage = first_token or time.monotonic() - began, chunk.usage
+            reply += "".join(choice.delta.content or "" for choice in chunk.choices)
+        assert first_token and usage, "the stream did not end"
+        delivered = usage.prompt_tokens_details and usage.prompt_tokens_details.cached_tokens
+        predicted = int(stream.response.headers["x-kvatlas-cached-tokens"])
+        return Result(reply, usage.prompt_tokens, predicted, delivered or 0, first_token)
+
+
+def chats(seed: int, count: int) -> Iterator[Messages]:
+    """Each turn's messages, in a random order of chats. The caller appends the reply."""
+    chance = random.Random(seed)
+    things = ["apples", "bolts", "candles", "drums", "eggs", "flags", "gloves", "hats", "inks", "jars"]
+    stock = [
+        " ".join(f"Shelf {shelf} has {chance.randrange(100)} {chance.choice(things)}." for shelf in range(30))
+        for _ in range(count)
+    ]
+    histories: list[Messages] = [[{"role": "system", "content": f"Store {at}. {it}"}] for at, it in enumerate(stock)]
+    for history in chance.sample(histories * TURNS, count * TURNS):
+        history.append({"role": "user", "content": f"What is on shelf {chance.randrange(30)}?"})
+        yield history
+
+
+def converse(proxy: Proxy, messages: Messages) -> Result:
+    result = proxy.ask(messages)
+    messages.append({"role": "assistant", "content": result.reply})
+    return result
+
+
+def report(name: str, results: list[Result]) -> None:
+    exact = sum(it.predicted == it.delivered for it in results)
+    share = sum(it.delivered for it in results) / sum(it.prompt_tokens for it in results)
+    seconds = [it.first_token_seconds for it in results]
+    times = f"mean {statistics.mean(seconds):.2f} s, median {statistics.median(seconds):.2f} s"
+    print(f"{name}: {exact} of {len(results)} exact; {share:.1%} cached; first token {times}", flush=True)
+    assert all(it.predicted <= it.delivered for it in results), "a prediction was too high"
+    assert exact >= 0.9 * len(results)
+
+
+def compare_policies(scene: Scene, engines: list[Vllm]) -> None:
+    def begin(policy: str) -> Proxy:
+        for engine in engines:
+            # The first request of a process is slow.
+            call("POST", f"{engine.url}/v1/completions", {"model": MODEL, "prompt": "a " * 300, "max_tokens": 2})
+            assert call("POST", f"{engine.url}/reset_prefix_cache").status == 200
+        return Proxy(scene, engines, f"--policy={policy}")
+
+    proxy, requests, results = begin("default"), [], []
+    for messages in chats(1, CHATS):
+        requests.append(list(messages))
+        results.append(converse(proxy, messages))
+    print(f"{len(results)} prompts of {statistics.mean(it.prompt_tokens for it in results):.0f} tokens on average")
+    report("default", results)
+    proxy.service.stop()
+    proxy = begin("round-robin")
+    report("round-robin", [proxy.ask(messages) for messages in requests])
+    proxy.service.stop()
+
+
+def survive_restarts(scene: Scene, engines: list[Vllm]) -> None:
+    capture = scene.folder / "fleet.kvcap"
+    flags = f"--record={capture}", f"--state-dir={scene.folder / 'state'}"
+    proxy, results = Proxy(scene, engines, *flags), []
+    for number, messages in enumerate(chats(2, CHATS - 2)):
+        if number == 8:
+            Scene.kill(engines[0].process)
+        elif number == 14:
+            engines[0].start()
+            engines[0].await_health()
+            proxy.await_workers()
+        elif number == 22:
+            proxy.service.stop()
+            proxy = Proxy(scene, engines, *flags)
+            proxy.service.logged("restored from disk")
+        results.append(converse(proxy, messages))
+    report("through restarts", results)
+    print("doctor:", run(BINARY, "doctor", proxy.service.url).strip())
+    proxy.service.stop()
+    replayed = json.loads(run(BINARY, "replay", capture, "--check", "--json"))
+    verified = json.loads(run(BINARY, "verify", capture, "--json"))
+    print(f"replay: {replayed['wrong']} of {replayed['queries']} wrong")
+    print("verify:", {key: verified[key] for key in ("algorithm", "verified", "mismatched", "unverifiable")})
+    assert replayed["queries"] >= len(results) and verified["verified"] > 0
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder, Scene(Path(folder)) as scene:
+        engines = [Vllm(scene), Vllm(scene)]
+        for engine in engines:
+            engine.await_health()
+        compare_policies(scene, engines)
+        survive_restarts(scene, engines)
+
+
+if __name__ == "__main__":
+    main()

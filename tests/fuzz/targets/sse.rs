@@ -1,0 +1,54 @@
+//! Events are the same however their bytes arrive, and no stream makes its readers panic.
+#![no_main]
+
+use kvatlas_openai::{Endpoint, Events, Flow, Members, Seam, Turn, Watcher};
+
+const REQUEST: &str =
+    r#"{"model":"m","stream":true,"messages":[{"role":"user","content":"a"}],"prompt":"a"}"#;
+
+fn events(stream: &[u8], piece_bytes: usize) -> Vec<Vec<u8>> {
+    let (mut events, mut all) = (Events::default(), Vec::new());
+    for piece in stream.chunks(piece_bytes) {
+        events.push(piece).expect("a short event");
+        all.extend(std::iter::from_fn(|| events.pop().map(<[u8]>::to_vec)));
+    }
+    all
+}
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    let [choice, stream @ ..] = input else { return };
+    let all = events(stream, usize::MAX);
+    assert!(all == events(stream, usize::from(*choice) + 1) && stream.starts_with(&all.concat()));
+
+    let (mut watcher, mut turn, out) = (Watcher::default(), Turn::default(), &mut Vec::new());
+    let is = |bit: u8| choice >> bit & 1 == 1;
+    let endpoint = if is(0) { Endpoint::Chat } else { Endpoint::Completions };
+    let more = [
+        ("stop", serde_json::json!(["é!", "the"])),
+        ("max_tokens", 9.into()),
+        ("return_token_ids", true.into()),
+    ];
+    let more: Vec<_> =
+        more.into_iter().zip(2..).filter(|&(_, bit)| is(bit)).map(|(field, _)| field).collect();
+    let request = serde_json::from_str::<Members>(REQUEST).expect("JSON").rewrite(|_| false, &more);
+    let request: Members = serde_json::from_slice(&request).expect("JSON");
+    turn.hides_ids = is(5);
+    for event in &all {
+        watcher.take(event, out).ok();
+        turn.pass_event(event, out);
+    }
+    turn.one_token_request(endpoint, &request, None);
+
+    let mut seam = Seam::new(endpoint, &request, is(1)).expect("a request that can be continued");
+    let decode = |ids: &[u32], _| Some(ids.iter().map(|&id| char::from(id as u8)).collect());
+    let mut all = all.iter();
+    while all.len() > 0 && seam.begin(&request, Some(64)).is_ok() {
+        // A comment stands for a break.
+        let mut part = all.by_ref().take_while(|event| !kvatlas_openai::is_comment(event));
+        let ending =
+            part.find_map(|event| Some(seam.take(event, out).ok()).filter(|&flow| flow != Some(Flow::More)));
+        if ending == Some(Some(Flow::Done)) || seam.after_break(Some(&decode), out) != Ok(Flow::More) {
+            break;
+        }
+    }
+});
