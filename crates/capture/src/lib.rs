@@ -3,6 +3,9 @@
 //! A [`Recorder`] writes a fleet's journal and its queries. An [`Input`] reads that, a trace of an
 //! engine's messages or a trace of requests, one item at a time.
 
+// A part of the binary, and no interface for other programs.
+#![doc(hidden)]
+
 mod chunks;
 mod input;
 mod item;

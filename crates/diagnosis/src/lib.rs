@@ -1,5 +1,8 @@
 //! From what `GET /v1/workers` shows to causes and their fixes, for `doctor` and the status page. No I/O.
 
+// A part of the binary, and no interface for other programs.
+#![doc(hidden)]
+
 mod groups;
 mod reuse;
 mod symptoms;

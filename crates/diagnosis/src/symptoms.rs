@@ -44,6 +44,7 @@ pub struct Hashes {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
+#[non_exhaustive]
 pub struct Registration {
     pub url: Option<String>,
 }

@@ -4,6 +4,7 @@ use thiserror::Error;
 
 /// The batch cannot be read from here on.
 #[derive(Clone, Copy, Debug, Error, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum BatchError {
     #[error("the payload ends in the middle of a value")]
     Truncated,
@@ -33,6 +34,7 @@ pub struct Skip {
 
 /// Why an event was passed over.
 #[derive(Clone, Copy, Debug, Error, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum SkipReason {
     #[error("the event is neither an array nor a map with a type name")]
     Untyped,

@@ -2,6 +2,9 @@
 //!
 //! Nothing here does I/O, and no input makes it panic.
 
+// A part of the binary, and no interface for other programs.
+#![doc(hidden)]
+
 mod decode;
 mod encode;
 mod error;

@@ -34,6 +34,7 @@ pub(crate) trait Sink {
 /// An interruption in the order of a stream's batches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum Break {
     /// The next batch is a process's first, so its cache is empty.
     Origin,

@@ -4,6 +4,9 @@
 //! its sockets to [`Fleet::handle`] and does what the answer asks for. Nothing here does I/O or
 //! reads a clock.
 
+// A part of the binary, and no interface for other programs.
+#![doc(hidden)]
+
 mod cursor;
 mod fleet;
 mod hashing;

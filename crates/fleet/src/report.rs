@@ -7,6 +7,7 @@ use crate::{HashReport, State};
 
 /// A stream at one moment.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Report {
     pub rank: u32,
     pub state: State,
@@ -28,6 +29,7 @@ pub struct Report {
 
 /// Totals since the stream was opened.
 #[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
 pub struct Counters {
     pub connections: u64,
     pub batches: u64,
@@ -52,6 +54,7 @@ pub struct Counters {
 /// A reason why a stream's scores may differ from the engine's even when no batch was lost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum Caveat {
     OldLayout,
     NumberedAdapter,

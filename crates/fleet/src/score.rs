@@ -38,6 +38,7 @@ impl Hit {
 
 /// One stream's hit.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Score<'a> {
     pub stream: &'a Stream,
     pub rank: u32,
@@ -66,6 +67,7 @@ impl Scores<'_> {
 }
 
 #[derive(Clone, Debug, Error, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum ModelError {
     #[error(
         "no registered worker serves the model {0:?}; GET /v1/workers shows each one's model, or why it is unknown"

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 /// How far a stream can be trusted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum State {
     /// No handshake yet.
     Connecting,

@@ -43,6 +43,7 @@ impl StreamOptions {
 
 /// What a router wants to know of a stream now and then.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Vitals {
     pub restarts: u64,
     /// When the blocks that the engine now evicts were last used, as of the last upkeep. `None`

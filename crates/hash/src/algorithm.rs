@@ -14,6 +14,7 @@ use crate::{cbor, pickle};
 /// The kernel knows these by their numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum Algorithm {
     Sha256 = 0,
     Sha256Cbor = 1,

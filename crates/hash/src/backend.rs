@@ -12,6 +12,7 @@ const GPU_MIN_CHAINS: usize = 1024;
 const GPU_MIN_BLOCKS: usize = 16_384;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum BackendChoice {
     Auto,
     Cpu,

@@ -2,6 +2,9 @@
 //!
 //! Work is laid out as [`Chains`], which either back end takes.
 
+// A part of the binary, and no interface for other programs.
+#![doc(hidden)]
+
 mod algorithm;
 mod backend;
 mod cbor;

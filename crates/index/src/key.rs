@@ -32,7 +32,7 @@ impl Geometry {
     }
 
     /// How many blocks of a prompt have a key.
-    pub fn keyed_blocks(self, prompt_tokens: usize) -> usize {
+    pub(crate) fn keyed_blocks(self, prompt_tokens: usize) -> usize {
         prompt_tokens.saturating_sub(self.lookahead as usize) / self.block_tokens()
     }
 

@@ -4,6 +4,9 @@
 //! [`Holding`], which alone knows that worker's hashes. Readers take only the tree's lock, and a
 //! writer holds that lock for one run of blocks at a time. Nothing here does I/O or reads a clock.
 
+// A part of the binary, and no interface for other programs.
+#![doc(hidden)]
+
 #[cfg(target_endian = "big")]
 compile_error!("block keys hash token ids as they lie in memory, which must be little-endian");
 

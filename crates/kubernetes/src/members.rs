@@ -11,6 +11,7 @@ use crate::objects::Pod;
 const USUAL_PORT: u16 = 8000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Preset {
     LlmD,
     Aibrix,
@@ -45,6 +46,7 @@ pub enum Role {
 
 /// One serving port of one pod.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Member {
     pub name: String,
     pub address: SocketAddr,

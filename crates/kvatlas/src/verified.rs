@@ -35,13 +35,12 @@ impl HashFlags {
     }
 
     pub(crate) fn spec_for(self, url: &HttpUrl) -> WorkerSpec {
-        WorkerSpec {
-            url: Some(url.clone()),
-            hash_algorithm: self.hash_algorithm.map(|algorithm| algorithm.to_string()),
-            hash_seed: self.hash_seed,
-            lora_paths: Some(self.lora_path.into_iter().collect()),
-            ..WorkerSpec::default()
-        }
+        let mut spec = WorkerSpec::default();
+        spec.url = Some(url.clone());
+        spec.hash_algorithm = self.hash_algorithm.map(|algorithm| algorithm.to_string());
+        spec.hash_seed = self.hash_seed;
+        spec.lora_paths = Some(self.lora_path.into_iter().collect());
+        spec
     }
 }
 

@@ -3,6 +3,9 @@
 //! A [`Watcher`] passes a stream on as it is. A [`Seam`] rewrites one so that it can be continued on
 //! another worker; `docs/proxy.md` gives its rules.
 
+// A part of the binary, and no interface for other programs.
+#![doc(hidden)]
+
 mod answer;
 mod fault;
 mod members;

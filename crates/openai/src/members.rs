@@ -13,6 +13,7 @@ const MAX_MEMBERS: usize = 1024;
 const MAX_SMALL_BYTES: usize = 1 << 17;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Endpoint {
     Completions,
     Chat,

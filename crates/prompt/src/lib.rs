@@ -3,6 +3,9 @@
 //! A [`Library`] loads each model's tokenizer and chat template, and works on threads of its own.
 //! It never guesses: where it cannot be sure of an id, it stops and gives a [`Shortfall`].
 
+// A part of the binary, and no interface for other programs.
+#![doc(hidden)]
+
 mod content_format;
 mod conversation;
 mod hub;

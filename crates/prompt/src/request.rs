@@ -9,6 +9,7 @@ use crate::{Model, Reason, Shortfall};
 const CONTINUATION_MARK: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Form {
     /// In `prompt`.
     Text,
@@ -18,6 +19,7 @@ pub enum Form {
 
 /// Engines prepare the same messages differently for a template.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Dialect {
     #[default]
     Vllm,

@@ -27,6 +27,7 @@ pub struct Ask<'a> {
 }
 
 #[derive(Debug)]
+#[non_exhaustive]
 pub struct Decision {
     pub stream: Arc<Stream>,
     pub profile: Arc<Profile>,
@@ -54,11 +55,12 @@ pub struct Candidate {
     pub predicted_tokens: usize,
     #[serde(flatten)]
     pub load: Load,
-    pub eviction_pressure: f32,
+    pub(crate) eviction_pressure: f32,
     pub cost: f32,
 }
 
 #[derive(Clone, Debug, Error, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum RouteError {
     #[error("none of the model's workers is a candidate")]
     NoCandidate,

@@ -3,6 +3,9 @@
 //! A [`Router`] has a target for each stream of a fleet. It takes the fleet's scores and returns a
 //! [`Decision`] with a lease. Nothing here does I/O or reads a clock.
 
+// A part of the binary, and no interface for other programs.
+#![doc(hidden)]
+
 mod compat;
 mod decision;
 mod lease;

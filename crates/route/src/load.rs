@@ -25,6 +25,7 @@ pub struct EngineLoad {
 
 /// A target's load at one moment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
 pub struct Load {
     /// This router's, and those that its siblings share.
     pub leases: u32,

@@ -22,6 +22,7 @@ const CPU_HIT_WORTH: f32 = 0.75;
 const STORAGE_HIT_WORTH: f32 = 0.25;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Policy {
     /// Weighs hits, queues and what a worker would evict.
     #[default]

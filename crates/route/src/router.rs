@@ -38,6 +38,7 @@ pub struct Settings {
 
 /// Counts since the router began, but for `leases`, `shared_leases` and `siblings`.
 #[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
 pub struct Totals {
     pub decisions: u64,
     pub prompt_tokens: u64,

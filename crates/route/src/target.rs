@@ -38,6 +38,7 @@ impl Profile {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Role {
     #[default]
     Both,
@@ -47,6 +48,7 @@ pub enum Role {
 
 /// What has come of asking a worker over HTTP.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Contact {
     /// It has never answered, so it may be starting, or out of our reach alone.
     #[default]
@@ -59,6 +61,7 @@ pub enum Contact {
 /// Requests go only to the best of these that any candidate has, and never to the last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum Health {
     /// It answers over HTTP, or has no URL and its stream is connected.
     Healthy,

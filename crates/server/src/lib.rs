@@ -1,5 +1,8 @@
 //! The service: which workers to follow, how to start warm, the HTTP API, the proxy and the picker.
 
+// A part of the binary, and no interface for other programs.
+#![doc(hidden)]
+
 mod api;
 mod dependencies;
 mod dial_in;

@@ -69,6 +69,7 @@ pub struct Settings {
 }
 
 #[derive(Debug, Error)]
+#[non_exhaustive]
 pub enum StartError {
     #[error(
         "--listen {0} can be reached from other machines; give --token or --token-file, or waive that with --allow-unauthenticated"

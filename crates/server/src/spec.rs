@@ -23,6 +23,7 @@ pub(crate) const MAX_RANKS: u32 = 1024;
 /// replaced by what the engine reports.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
+#[non_exhaustive]
 pub struct WorkerSpec {
     /// The base model, as requests name it.
     pub model: Option<String>,
@@ -64,7 +65,7 @@ pub struct WorkerSpec {
     pub lora_paths: Option<BTreeMap<String, String>>,
     /// Its events come through `--events-listen`, under its name. Goes with `url`.
     #[serde(default)]
-    pub dials_in: bool,
+    pub(crate) dials_in: bool,
     /// It is followed and scored, but no request is routed to it.
     #[serde(default)]
     pub cordoned: bool,
@@ -72,7 +73,7 @@ pub struct WorkerSpec {
     pub dynamo: Option<DynamoRank>,
     /// For an engine that does not tell its sockets.
     #[serde(skip)]
-    pub usual_source: Option<Source>,
+    pub(crate) usual_source: Option<Source>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -86,6 +87,7 @@ pub struct DynamoRank {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Engine {
     Vllm,
     Sglang,
@@ -105,6 +107,7 @@ impl Engine {
 }
 
 #[derive(Clone, Debug, Error, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum SpecError {
     #[error("a worker's name must have 1 to {MAX_NAME_BYTES} bytes and no control character")]
     Name,

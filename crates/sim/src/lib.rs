@@ -1,5 +1,8 @@
 //! Engines, traffic and whole fleets that need no model.
 
+// A part of the binary, and no interface for other programs.
+#![doc(hidden)]
+
 mod arrival;
 mod chat;
 mod engine;

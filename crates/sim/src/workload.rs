@@ -17,6 +17,7 @@ const SHARED_IDS: u64 = 1 << 40;
 
 /// Half an hour of traffic that keeps 8 workers of the default timing model about half busy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Workload {
     /// People who come back after minutes, some with a long paste.
     Chats,

@@ -2,6 +2,9 @@
 //!
 //! They speak ZMTP by code of our own, for reasons that `docs/architecture.md` gives.
 
+// A part of the binary, and no interface for other programs.
+#![doc(hidden)]
+
 mod endpoint;
 mod error;
 mod listener;

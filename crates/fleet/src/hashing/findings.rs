@@ -4,6 +4,7 @@ use kvatlas_hash::{Algorithm, KeyStyle};
 
 /// A stream's hashes at one moment. The counts are in blocks, since the stream was opened.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct HashReport {
     /// `None` until it is detected or given.
     pub scheme: Option<(Algorithm, String)>,
@@ -15,6 +16,7 @@ pub struct HashReport {
 
 /// A block whose hash does not follow from its parent and content.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Mismatch {
     pub seq: u64,
     /// How many batches the stream had had with this one. Unlike `seq`, it survives restarts.

@@ -29,6 +29,7 @@ const DETECTION_TOKENS: usize = 16_384;
 const MAX_QUEUED_BYTES: usize = 64 << 20;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum VerifyMode {
     #[default]
     Off,

@@ -17,6 +17,7 @@ const SOURCE: &str = concat!(include_str!("digests.cuh"), include_str!("kernel.c
 const THREADS_PER_BLOCK: u32 = 32;
 
 #[derive(Debug, Error)]
+#[non_exhaustive]
 pub enum GpuError {
     #[error("no NVIDIA driver was found (libcuda.so)")]
     NoDriver,

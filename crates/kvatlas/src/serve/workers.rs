@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use anyhow::{Context, bail};
-use kvatlas_server::{HttpUrl, WorkerSpec};
+use kvatlas_server::WorkerSpec;
 use kvatlas_stream::Endpoint;
 
 pub(crate) type Workers = Vec<(String, WorkerSpec)>;
@@ -33,12 +33,13 @@ impl WorkerFlags {
         let mut workers = Vec::new();
         // Addresses are parsed here, since clap's errors would quote any password in them.
         for (text, number) in self.worker.iter().zip(1..) {
-            let (name, spec) =
+            let (name, mut spec) =
                 parse_worker(text).with_context(|| format!("cannot use --worker number {number}"))?;
             if spec.url.is_none() && self.model.is_none() {
                 bail!("--worker {name} is a ZMQ endpoint, which does not tell its model; give --model");
             }
-            workers.push((name, WorkerSpec { model: self.model.clone(), ..spec }));
+            spec.model.clone_from(&self.model);
+            workers.push((name, spec));
         }
         workers.extend(tables);
         let mut names = HashSet::new();
@@ -51,14 +52,14 @@ impl WorkerFlags {
 
 /// A worker is named after its address.
 fn parse_worker(text: &str) -> anyhow::Result<(String, WorkerSpec)> {
-    Ok(match text.split_once("://") {
+    let mut spec = WorkerSpec::default();
+    let name = match text.split_once("://") {
         Some(("tcp" | "ipc", name)) => {
-            (name.into(), WorkerSpec { events: Some(text.parse()?), ..Default::default() })
+            spec.events = Some(text.parse()?);
+            name.into()
         }
-        Some(("http", _)) => {
-            let url: HttpUrl = text.parse()?;
-            (url.to_string().replacen("http://", "", 1), WorkerSpec { url: Some(url), ..Default::default() })
-        }
+        Some(("http", _)) => spec.url.insert(text.parse()?).to_string().replacen("http://", "", 1),
         _ => bail!("it must start with http://, tcp:// or ipc://"),
-    })
+    };
+    Ok((name, spec))
 }

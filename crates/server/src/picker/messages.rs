@@ -24,6 +24,7 @@ const BALANCER: &str = "envoy.lb";
 
 /// How the gateway passes a body.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum BodyMode {
     /// Not at all.
     None,

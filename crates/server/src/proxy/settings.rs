@@ -5,6 +5,7 @@ use std::time::Duration;
 
 /// How far the proxy goes when a worker fails.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Resume {
     Off,
     /// Tries another worker while nothing has reached the client.
@@ -40,6 +41,7 @@ pub struct ProxySettings {
 
 /// How a reply gets to the next turn's prefill worker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum WarmBy {
     /// It computes the reply again.
     Request,
@@ -60,6 +62,7 @@ impl FromStr for WarmBy {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Schedule {
     ContextFirst,
     GenerationFirst,
