@@ -14,6 +14,7 @@ mod oracles;
 mod process;
 mod proxied;
 mod proxy;
+mod released;
 mod reload;
 mod resume;
 mod routing;

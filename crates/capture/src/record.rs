@@ -37,7 +37,7 @@ pub struct Query {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Routed {
     pub stream: StreamId,
-    /// Counts a run's decisions from 0.
+    /// No other decision of the run has the same.
     pub lease: u64,
 }
 
