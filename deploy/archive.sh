@@ -17,6 +17,7 @@ complete_for fish fish/vendor_completions.d/kvatlas.fish
 docs=$root/share/doc/kvatlas
 mkdir -p "$docs"
 cp -r README.md CONTRIBUTING.md LICENSE docs deploy "$docs"
+install -D -m 644 fixtures/README.md "$docs/fixtures/README.md"
 cargo tree --locked --package kvatlas --edges normal,no-proc-macro --prefix none --format '{p}|{l}' |
   sed 's/ (\*)$//' | grep -v '^kvatlas' | sort -u |
   while IFS='|' read -r package licence; do

@@ -135,16 +135,17 @@ def report(name: str, results: list[Result]) -> None:
     seconds = [it.first_token_seconds for it in results]
     times = f"mean {statistics.mean(seconds):.2f} s, median {statistics.median(seconds):.2f} s"
     print(f"{name}: {exact} of {len(results)} exact; {share:.1%} cached; first token {times}", flush=True)
-    assert all(it.predicted <= it.delivered for it in results), "a prediction was too high"
+    too_high = {number: it for number, it in enumerate(results) if it.predicted > it.delivered}
+    assert not too_high, too_high
     assert exact >= 0.9 * len(results)
 
 
 def compare_policies(scene: Scene, engines: list[Vllm]) -> None:
     def begin(policy: str) -> Proxy:
         for engine in engines:
-            # The first request of a process is slow.
-            call("POST", f"{engine.url}/v1/completions", {"model": MODEL, "prompt": "a " * 300, "max_tokens": 2})
             assert call("POST", f"{engine.url}/reset_prefix_cache").status == 200
+            # Only a request makes it announce the reset. Besides, the first one of a process is slow.
+            call("POST", f"{engine.url}/v1/completions", {"model": MODEL, "prompt": "a " * 300, "max_tokens": 2})
         return Proxy(scene, engines, f"--policy={policy}")
 
     proxy, requests, results = begin("default"), [], []

@@ -72,7 +72,7 @@ def test_a_lost_watch_loses_no_worker(scene, cluster):
     cluster.call("PATCH", binding, {"subjects": []})
     cluster.server.kill()
     cluster.server.wait()
-    late = Kvatlas(scene, *release.flags, "--warm-timeout=1ms", token=release.token, env=release.env)
+    late = Kvatlas(scene, *release.flags, "--peer-timeout=1ms", token=release.token, env=release.env)
     eventually(lambda: "refused" in str(service.fault("kubernetes")))
     cluster.start()
     eventually(lambda: "forbidden" in str(service.fault("kubernetes")))

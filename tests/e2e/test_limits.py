@@ -117,6 +117,8 @@ def test_a_full_disk_keeps_the_last_snapshot_and_the_capture_goes_on(scene):
     fill(engine, service, 2, 40)
     assert "cannot save a snapshot" in service.logged("the last snapshot stays")["error"]
     eventually(lambda: service.metric("record_losses_total") > 0)
+    # A query that follows lost batches must not count as wrong.
+    service.logged("the capture is being written again")
     assert service.scores(prompt(41 * 5000, 256)) == {engine.address: 4096}
     (scene.folder / "copy").mkdir()
     (scene.folder / "copy/snapshot.kvatlas").write_bytes(snapshot.read_bytes())

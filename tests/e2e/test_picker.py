@@ -46,7 +46,7 @@ def converse(scene, flags, messages):
 
 def test_readiness_waits_for_the_warm_start_and_liveness_does_not(scene):
     with socket.create_server(("127.0.0.1", 0)) as mute:
-        _, address = start(scene, f"--peer=http://127.0.0.1:{mute.getsockname()[1]}", "--warm-timeout=5m")
+        _, address = start(scene, f"--peer=http://127.0.0.1:{mute.getsockname()[1]}", "--peer-timeout=5m")
         channel = scene.enter_context(grpc.insecure_channel(address, OPTIONS))
         assert is_serving(channel, "liveness") and not any(is_serving(channel, name) for name in READINESS)
     eventually(lambda: all(is_serving(channel, name) for name in READINESS))

@@ -43,9 +43,11 @@ class Replicas:
     def new_prompt(self):
         return prompt(next(self.firsts), 64)
 
-    def await_siblings(self, count):
+    def await_peers(self, count):
         living = [it for it in self.all if it.process.poll() is None]
-        eventually(lambda: {(it.metric("siblings"), it.fault("store") is None) for it in living}, {(count, count > 0)})
+        eventually(
+            lambda: {(it.metric("other_replicas"), it.fault("store") is None) for it in living}, {(count, count > 0)}
+        )
 
     def route(self, number, tokens):
         return self.all[number].call("POST", "/v1/route", {"model": "m", "token_ids": tokens}).json()
@@ -115,7 +117,7 @@ class Traffic:
 def test_replicas_agree_and_their_survivors_fail_no_request(scene):
     replicas = Replicas(scene)
     gateways = [start_envoy(scene, replica) for replica in replicas.all[:2]]
-    replicas.await_siblings(2)
+    replicas.await_peers(2)
     for replica in replicas.all:
         eventually(
             lambda it=replica: {*it.column("health").values(), *it.column("state").values()}, {"healthy", "idle"}
@@ -127,11 +129,11 @@ def test_replicas_agree_and_their_survivors_fail_no_request(scene):
         replicas.route(2, replicas.new_prompt())
         replicas.all[2].process.kill()
         replicas.all[2].process.wait()
-        replicas.await_siblings(1)
+        replicas.await_peers(1)
         traffic.await_more()
     replicas.all[2] = replicas.start(2)
     assert replicas.all[2].logged("restored from a peer")["streams"] == 6
-    replicas.await_siblings(2)
+    replicas.await_peers(2)
     replicas.expect_equal_scores(traffic.sent[::5])
     replicas.expect_balance()
 
@@ -139,7 +141,7 @@ def test_replicas_agree_and_their_survivors_fail_no_request(scene):
         for kill in (signal.SIGSTOP, signal.SIGKILL):
             later.await_more()
             replicas.store.send_signal(kill)
-            replicas.await_siblings(0)
+            replicas.await_peers(0)
         later.await_more()
         for engine in replicas.engines[1:]:
             engine.running += 50
@@ -151,7 +153,7 @@ def test_replicas_agree_and_their_survivors_fail_no_request(scene):
             engine.running -= 50
         replicas.store.wait()
         replicas.start_store()
-        replicas.await_siblings(2)
+        replicas.await_peers(2)
         later.await_more()
     replicas.expect_equal_scores((traffic.sent + later.sent)[::5])
     replicas.expect_balance()

@@ -59,7 +59,12 @@ fn a_token_file_beats_a_token_from_below_and_a_blank_variable_is_unset() {
 fn the_manuals_example_works() {
     let example =
         include_str!("../../docs/configuration.md").split("```").nth(1).unwrap().trim_start_matches("toml");
-    let file = file(&example.replace("engine-0:8000", "127.0.0.1:1").replace("10.0.0.7:5", "127.0.0.1:"));
+    let file = file(
+        &example
+            .replace("engine-0:8000", "127.0.0.1:1")
+            .replace("10.0.0.7:8000", "127.0.0.1:1")
+            .replace("10.0.0.7:5", "127.0.0.1:"),
+    );
     let service = Kvatlas::start(&["--config", file.path().to_str().unwrap()]);
     assert_eq!(service.column("name"), json!(["127.0.0.1:1", "old-engine", "old-engine"]));
     assert_eq!(service.column("replay"), json!([null, "tcp://127.0.0.1:657", "tcp://127.0.0.1:658"]));
@@ -81,6 +86,12 @@ fn a_file_is_never_misread() {
         ("[[workers]]\nurl = 'http://127.0.0.1:1'", "`name`"),
         ("[[workers]]\nname = 'a'\nevnts = 'x'", "evnts"),
         ("[[workers]]\nname = 'a'\nignore_repeated_stores = 'false'", "ignore_repeated_stores"),
+        ("resume = 'never'", "off, retry, tokens"),
+        ("model = 'm'\nworker = 'tcp://127.0.0.1:1'\nproxy_listen = '127.0.0.1:0'", "`url`"),
+        (
+            "[[workers]]\nname = 'a'\ndynamo = {instance_id = 1, dp_rank = 0, routing_group = '', block_size = 1}",
+            "POST /register",
+        ),
         ("worker = ['http://127.0.0.1:1', 'http://127.0.0.1:1/']", "twice"),
     ] {
         let message = refusal(&["--config", file(text).path().to_str().unwrap()], &[]);

@@ -88,6 +88,8 @@ fn with_no_compatible_pair_each_difference_is_named_unless_the_check_is_off() {
     let mut fleet = split(Make::CppTrtllm, &["p1"], &[]);
     let route = |fleet: &Proxied| fleet.service.call("POST", "/v1/route", chat(json!({})));
     assert!(route(&fleet).1["error"]["message"].as_str().unwrap().contains("no decode worker"));
+    let misspelt = fleet.service.call("POST", "/v1/route", chat(json!({"workers": ["p2"]}))).1;
+    assert_eq!(misspelt["error"]["code"], "unknown_worker");
     join(&mut fleet, Make::PythonTrtllm, "d2");
     let (status, answer) = route(&fleet);
     let words = r#"version is "1" for prefill and "2" for decode, transceiver_runtime is "CPP" for prefill and "PYTHON" for decode"#;
@@ -338,7 +340,7 @@ fn warming_waits_for_real_prefills_fails_no_request_and_ends_at_shutdown() {
 #[test]
 fn warming_that_would_do_nothing_is_refused_at_the_start() {
     let (proxy, file) = ("--proxy-listen=127.0.0.1:0", tempfile::NamedTempFile::new().unwrap());
-    std::fs::write(&file, "[[workers]]\nname='w'\nmodel='m'\nevents='ipc:///none'\nrole='both'").unwrap();
+    std::fs::write(&file, "[[workers]]\nname='w'\nmodel='m'\nurl='http://127.0.0.1:1'\nrole='both'").unwrap();
     for (flags, words) in [
         (&["--warm-prefill"][..], "--proxy-listen"),
         (&[proxy, "--warm-prefill", "--config", file.path().to_str().unwrap()], "roles"),

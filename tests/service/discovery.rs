@@ -15,14 +15,18 @@ use crate::{FIXTURES, eventually};
 pub(crate) struct Routes {
     pub(crate) url: String,
     answers: Arc<Mutex<HashMap<&'static str, Value>>>,
+    asked: Arc<Mutex<Vec<String>>>,
 }
 
 impl Routes {
     pub(crate) fn serve() -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let this =
-            Self { url: format!("http://{}", listener.local_addr().unwrap()), answers: Arc::default() };
-        let answers = this.answers.clone();
+        let this = Self {
+            url: format!("http://{}", listener.local_addr().unwrap()),
+            answers: Arc::default(),
+            asked: Arc::default(),
+        };
+        let (answers, asked) = (this.answers.clone(), this.asked.clone());
         std::thread::spawn(move || {
             for mut socket in listener.incoming().flatten() {
                 let lines = BufReader::new(&socket).lines().map_while(Result::ok);
@@ -30,8 +34,9 @@ impl Routes {
                 let read = |it: &mut Value| {
                     if head.starts_with("POST") { std::mem::replace(it, json!([])) } else { it.clone() }
                 };
-                let answer =
-                    answers.lock().unwrap().get_mut(head.split(' ').nth(1).unwrap_or_default()).map(read);
+                let route = head.split(' ').nth(1).unwrap_or_default();
+                asked.lock().unwrap().push(route.into());
+                let answer = answers.lock().unwrap().get_mut(route).map(read);
                 let status = if answer.is_some() { "200 OK" } else { "404 Not Found" };
                 let answer = answer.unwrap_or_default();
                 let body = answer.as_str().map_or(answer.to_string(), str::to_owned);
@@ -39,6 +44,14 @@ impl Routes {
             }
         });
         this
+    }
+
+    pub(crate) fn requests(&self, route: &str) -> usize {
+        self.asked.lock().unwrap().iter().filter(|it| *it == route).count()
+    }
+
+    pub(crate) fn await_requests(&self, route: &str, count: usize) {
+        eventually(|| self.requests(route).min(count), count);
     }
 
     /// Waits until a POST has taken it.

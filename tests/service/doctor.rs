@@ -6,6 +6,7 @@ use crate::discovery::{Routes, vllm_rank};
 use crate::engine::{Engine, prompt};
 use crate::eventually;
 use crate::process::Kvatlas;
+use crate::proxied::with;
 use crate::verification::{BASIC, alter, file_of, report, trace};
 
 /// Expects these codes, and that the findings hold these words.
@@ -39,6 +40,34 @@ fn an_engine_is_told_what_to_turn_on() {
     expect(&[&routes.url], &["prefix_caching_off"], "--enable-prefix-caching");
     engine.serve(&prompt(0, 2));
     expect(&[&routes.url], &[], "\"streams\":1");
+}
+
+#[test]
+fn a_model_that_the_engine_does_not_serve_is_named() {
+    let routes = Routes::serve();
+    routes.set("/health", "".into());
+    routes.set("/v1/models", json!({"data": [{"id": "m"}, {"id": "alias"}]}));
+    let (service, engine) = (Kvatlas::start(&[]), Engine::start());
+    let register =
+        |model: &str| service.register("a", with(engine.spec(), json!({"url": routes.url, "model": model})));
+    register("mm");
+    expect(&[&service.url], &["model_differs"], r#"the engine serves \"m\""#);
+    register("alias");
+    eventually(|| service.column("listed_models"), json!([["m", "alias"]]));
+    expect(&[&service.url], &[], "");
+}
+
+#[test]
+fn an_address_that_cannot_be_examined_is_explained() {
+    let (routes, service) = (Routes::serve(), Kvatlas::start(&["--proxy-listen=127.0.0.1:0"]));
+    routes.set("/v1/models", json!({"data": [{"id": "m", "owned_by": "tensorrt_llm"}]}));
+    let proxy = format!("http://{}", service.logged("proxying")["address"].as_str().unwrap());
+    for (url, words) in
+        [(&*routes.url, "their reader"), (&proxy, "is the proxy"), ("http://127.0.0.1:1", "does not answer")]
+    {
+        let (code, _, errors) = report(&["doctor", url]);
+        assert!(code == Some(2) && errors.contains(words), "{errors}");
+    }
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::Once;
 
-use kvatlas_openai::{Endpoint, Seam};
+use kvatlas_openai::{Operation, Seam};
 use kvatlas_prompt::{Dialect, Form, Model, Shortfall};
 use serde_json::{Value, json};
 
@@ -170,7 +170,7 @@ fn the_openai_client_gets_whole_answers_or_an_error() {
 #[test]
 fn a_real_vllms_streams_pass_a_seam_and_can_be_continued_from_their_ids() {
     for (name, endpoint, prompt_tokens) in
-        [("chat", Endpoint::Chat, 39), ("completion", Endpoint::Completions, 4)]
+        [("chat", Operation::Chat, 39), ("completion", Operation::Completions, 4)]
     {
         let stream =
             std::fs::read_to_string(format!("{FIXTURES}/samples/vllm-0.32.0-server/stream-{name}.sse"))

@@ -66,6 +66,11 @@ impl Kvatlas {
         (response.status().as_u16(), response.json().unwrap_or_default())
     }
 
+    /// Until then it saves no snapshot.
+    pub(crate) fn await_ready(&self) {
+        eventually(|| self.call("GET", "/readyz", "").0, 200);
+    }
+
     pub(crate) fn register(&self, name: &str, spec: Value) {
         let (status, answer) = self.call("PUT", &format!("/v1/workers/{name}"), spec);
         assert_eq!(status, 200, "{answer}");

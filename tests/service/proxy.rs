@@ -99,11 +99,13 @@ fn refusals_name_their_cause_and_reveal_no_hit() {
     assert_eq!(code("GET", "/v1/completions", ""), "wrong_method");
     assert_eq!(code("POST", "/v1/completions", r#"{"prompt":[1],"#), "invalid_request");
     assert_eq!(code("POST", "/v1/completions", r#"{"prompt":"x","model":"other"}"#), "unknown_model");
+    let too_long = format!(r#"{{"prompt":[{}0]}}"#, "0,".repeat(1 << 21));
+    assert_eq!(code("POST", "/v1/completions", &too_long), "too_large");
     let mut socket = TcpStream::connect(fleet.url.trim_start_matches("http://")).unwrap();
     socket.write_all(b"POST /v1/completions HTTP/1.1\r\ncontent-length: 99999999\r\n\r\n").unwrap();
     let mut answer = String::new();
     socket.read_to_string(&mut answer).unwrap();
-    assert!(answer.contains("too_large"), "{answer}");
+    assert!(answer.contains("too_large") && answer.contains("connection: close"), "{answer}");
 
     let refused = fleet.post(&chat(json!({}))).bearer_auth("wrong").send().unwrap();
     assert!(refused.status() == 401 && !refused.headers().contains_key("x-kvatlas-cached-tokens"));

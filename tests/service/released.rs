@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
+use crate::FIXTURES;
 use crate::engine::prompt;
 use crate::process::{Kvatlas, command};
-use crate::{FIXTURES, eventually};
 
 fn help(arguments: &[&str]) -> String {
     String::from_utf8(command(arguments).arg("-h").output().unwrap().stdout).unwrap()
@@ -80,7 +80,7 @@ fn a_configuration_file_of_the_first_release_opens() {
     assert_eq!(service.column("name"), json!(["127.0.0.1:1", "decode", "old", "old"]));
     assert_eq!(service.column("role"), json!(["both", "decode", "prefill", "prefill"]));
     assert!(service.metrics().contains("kvatlas_index_limit_bytes 536870912\n"));
-    eventually(|| service.call("GET", "/readyz", "").0, 200);
+    service.await_ready();
     assert_eq!(service.terminate(), Some(0));
     assert!(["state/snapshot.kvatlas", "fleet.kvcap"].iter().all(|it| folder.path().join(it).exists()));
 }

@@ -64,7 +64,12 @@ fn a_chat_scores_as_its_ids_do_and_media_leave_the_part_before_them() {
         call("/v1/score", &chat(json!({"documents": vec![[0]; 150_000]})))["fallback"]["reason"],
         "too_long"
     );
+    let tool_call =
+        json!({"function": {"name": "f", "arguments": json!({"a": vec![0; 150_000]}).to_string()}});
+    let calls = json!({"messages": [{"role": "assistant", "tool_calls": [&tool_call, &tool_call]}]});
+    assert_eq!(call("/v1/score", &chat(calls))["fallback"]["reason"], "too_long");
     for (fields, words) in [
+        (json!({"messages": null, "prompt": [1, 2]}), "ids go in `token_ids`"),
         (json!({"prompt": "x"}), "exactly one"),
         (json!({"messages": [{}]}), "messages[0]"),
         (json!({"tools": [{}]}), "`tools`"),
@@ -119,6 +124,7 @@ fn a_tokenizer_is_fetched_by_the_models_name_once_and_never_for_a_topic() {
     let (expected, service) = (json!({"token_ids": prompt_of(&chat(json!({})))}), start("1"));
     assert!(tokenize(&service, "org/m")["fallback"]["message"].as_str().unwrap().contains("HF_HUB_OFFLINE"));
     assert_eq!(service.call("GET", "/readyz", "").0, 200);
+    assert_eq!(service.call("GET", "/v1/status", "").1["findings"][0]["code"], "tokenizer_fault");
 
     let service = start("");
     let mut engine =

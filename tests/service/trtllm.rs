@@ -136,3 +136,16 @@ fn a_relay_reads_once_for_every_replica() {
     play(&engine, &services);
     assert_eq!(relay.terminate(), Some(0));
 }
+
+#[test]
+fn a_failure_to_list_the_models_does_not_end_the_polling() {
+    let (engine, service) = (engine(), Kvatlas::start(&[]));
+    service.register("t", json!({"url": engine.url, "model": "m"}));
+    eventually(|| service.column("state"), json!(["idle"]));
+    engine.set("/v1/models", "unreadable".into());
+    // A failed poll has discovery look again.
+    engine.drain_once("/kv_cache_events", "unreadable".into());
+    engine.await_requests("/kv_event_sources", 2);
+    engine.await_requests("/kv_cache_events", engine.requests("/kv_cache_events") + 20);
+    assert_eq!(service.column("discovery_fault"), json!([null]));
+}

@@ -17,6 +17,12 @@ fn flag(folder: &TempDir) -> String {
 }
 
 /// An engine with six blocks that replay no longer tells of.
+fn start_ready(flags: &[&str]) -> Kvatlas {
+    let service = Kvatlas::start(flags);
+    service.await_ready();
+    service
+}
+
 fn fill(service: &Kvatlas) -> Engine {
     let mut engine = service.join("a");
     engine.serve(&prompt(0, 6));
@@ -29,7 +35,7 @@ fn fill(service: &Kvatlas) -> Engine {
 #[test]
 fn a_restart_goes_on_from_disk_and_catches_up() {
     let folder = tempdir().unwrap();
-    let mut first = Kvatlas::start(&[&flag(&folder)]);
+    let mut first = start_ready(&[&flag(&folder)]);
     let mut engine = fill(&first);
     assert!(refusal(&[&flag(&folder)], &[]).contains("another kvatlas"));
     assert_eq!(first.terminate(), Some(0));
@@ -58,7 +64,7 @@ fn a_killed_service_goes_on_from_its_last_regular_snapshot() {
 #[test]
 fn a_worker_that_left_the_configuration_stays_gone() {
     let folder = tempdir().unwrap();
-    Kvatlas::start(&[&flag(&folder), "--worker=tcp://127.0.0.1:1", "--model=m"]).terminate();
+    start_ready(&[&flag(&folder), "--worker=tcp://127.0.0.1:1", "--model=m"]).terminate();
     let second = Kvatlas::start(&[&flag(&folder)]);
     second.logged("restored from disk");
     assert_eq!(second.column("name"), json!([]));
@@ -67,10 +73,10 @@ fn a_worker_that_left_the_configuration_stays_gone() {
 #[test]
 fn a_failed_save_keeps_the_last_snapshot_and_is_reported() {
     let folder = tempdir().unwrap();
-    Kvatlas::start(&[&flag(&folder)]).terminate();
+    start_ready(&[&flag(&folder)]).terminate();
     let before = fs::read(folder.path().join("snapshot.kvatlas")).unwrap();
     std::os::unix::fs::symlink("/dev/full", folder.path().join("snapshot.unfinished")).unwrap();
-    let mut service = Kvatlas::start(&[&flag(&folder)]);
+    let mut service = start_ready(&[&flag(&folder)]);
     let _engine = fill(&service);
     assert_eq!(service.terminate(), Some(1));
     assert!(service.log().contains("No space left"));
@@ -98,7 +104,7 @@ fn a_damaged_or_foreign_file_is_set_aside_whole() {
     {
         let folder = tempdir().unwrap();
         fs::write(folder.path().join("snapshot.kvatlas"), bytes).unwrap();
-        let mut service = Kvatlas::start(&[&flag(&folder)]);
+        let mut service = start_ready(&[&flag(&folder)]);
         let warning = service.logged("cannot use the snapshot; set it aside and starting cold");
         assert!(warning["cause"].as_str().unwrap().contains(cause), "{warning}");
         eventually(|| service.call("GET", "/readyz", "").0, 200);
@@ -128,7 +134,7 @@ fn a_new_replica_starts_from_the_first_peer_that_answers() {
 #[test]
 fn a_peers_registration_beats_the_disks_but_its_partial_stream_does_not() {
     let (folder, peer) = (tempdir().unwrap(), Kvatlas::start(&[]));
-    let mut first = Kvatlas::start(&[&flag(&folder)]);
+    let mut first = start_ready(&[&flag(&folder)]);
     let engine = fill(&first);
     let _before_it_moved = first.join("moved");
     first.terminate();
@@ -143,13 +149,13 @@ fn a_peers_registration_beats_the_disks_but_its_partial_stream_does_not() {
 fn readiness_waits_for_a_silent_peer_until_the_deadline() {
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     let peer = format!("--peer=http://{}", silent.local_addr().unwrap());
-    let mut waiting = Kvatlas::start(&[&peer, "--warm-timeout=1h"]);
+    let mut waiting = Kvatlas::start(&[&peer, "--peer-timeout=1h"]);
     assert_eq!(
         ["/healthz", "/readyz", "/v1/snapshot"].map(|path| waiting.call("GET", path, "").0),
         [200, 503, 503]
     );
     assert_eq!(waiting.call("POST", "/v1/score", json!({"model": "m", "token_ids": []})).0, 503);
     assert_eq!(waiting.terminate(), Some(0));
-    let impatient = Kvatlas::start(&[&peer, "--warm-timeout=100ms"]);
+    let impatient = Kvatlas::start(&[&peer, "--peer-timeout=100ms"]);
     eventually(|| impatient.call("GET", "/readyz", "").0, 200);
 }

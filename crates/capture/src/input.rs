@@ -231,7 +231,7 @@ impl<E: From<ReadError>, V: FnMut(Item) -> Result<ControlFlow<()>, E>> Reader<V>
                 framed.ok_or_else(|| ReadError::new(&place, "it is longer than its chunk"))?;
             let decoded: Result<(u64, Record), _> = rmp_serde::from_slice(bytes);
             let (microseconds, record) =
-                decoded.map_err(|error| ReadError::new(&place, format!("{error:.200}")))?;
+                decoded.map_err(|error| ReadError::new(&place, format!("{:.200}", error.to_string())))?;
             let content = match record {
                 Record::Begin { run, number, hash_seeds } => {
                     let goes_on = self.section.replace((run, number)) == Some((run, number.wrapping_sub(1)));

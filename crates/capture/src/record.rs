@@ -56,8 +56,7 @@ impl Query {
     }
 
     pub fn prompt(&self) -> Prompt<'_> {
-        let salt = self.cache_salt.as_deref().filter(|salt| !salt.is_empty());
-        Prompt { tokens: &self.token_ids, adapter: self.lora_name.as_deref(), salt, media: &self.mm }
+        Prompt::new(&self.token_ids, self.lora_name.as_deref(), self.cache_salt.as_deref(), &self.mm)
     }
 }
 

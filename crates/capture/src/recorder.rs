@@ -160,7 +160,7 @@ impl Journal for Recorder {
             Entry::Opened { .. } => drop(queue.standing.insert((stream, 0), record)),
             Entry::Hints(_) => drop(queue.standing.insert((stream, 1), record)),
             Entry::State(_) => drop(queue.standing.insert((stream, 2), record)),
-            Entry::Closed => queue.standing.retain(|&(other, _), _| other != stream),
+            Entry::Closed => (0..3).for_each(|kind| drop(queue.standing.remove(&(stream, kind)))),
             Entry::Batch { .. } => queue.tally.batches += 1,
             Entry::Restored(_) | Entry::Break(_) | Entry::Expired => {}
         }

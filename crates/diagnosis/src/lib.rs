@@ -58,6 +58,9 @@ fn fix_for(dependency: &str) -> &'static str {
     match dependency {
         "kubernetes" => "check the selection, the network policy, and that the role may list and watch",
         "store" => "check --store; until then replicas know each other's requests from the engines' metrics",
+        "tokenizer" => {
+            "give --tokenizer MODEL=SOURCE, or HF_TOKEN for a gated model; until then text is routed by load"
+        }
         "config" => "correct the file; until then its last workers stay",
         _ => "correct the files; until then the last ones that could be read stay in use",
     }

@@ -18,6 +18,7 @@ pub const SAME_TOKENS: &str = "give kvatlas the engine's own tokens: doctor --pr
 pub struct Row {
     pub name: String,
     pub model: Option<String>,
+    pub listed_models: Vec<String>,
     pub state: String,
     pub block_size: Option<usize>,
     pub caveats: BTreeMap<String, String>,
@@ -55,6 +56,7 @@ impl Row {
             self.caveats.iter().filter_map(|(name, why)| Some(Finding::new(name, why, fix_for(name)?)));
         let findings = [
             self.link(),
+            self.name_of_model(),
             self.replay(),
             self.layout(),
             self.losses(),
@@ -95,6 +97,14 @@ impl Row {
             ),
             _ => return None,
         })
+    }
+
+    fn name_of_model(&self) -> Option<Finding> {
+        let (ours, theirs) = (self.model.as_ref()?, self.listed_models.first()?);
+        let cause = format!("its model is given as {ours:?}, but the engine serves {theirs:?}");
+        let fix = "correct --model or the worker's `model`, or leave it out so that it is learned";
+        (self.rank == 0 && !self.listed_models.contains(ours))
+            .then(|| Finding::new("model_differs", cause, fix))
     }
 
     fn replay(&self) -> Option<Finding> {

@@ -24,3 +24,6 @@ pub use event::{Adapter, Attention, EngineHash, Event, Location, Removed, Stored
 pub use extra_keys::{ExtraKey, ExtraKeys};
 pub use feed::{ReplayRequest, Signal, Wants};
 pub use trtllm::{Translated, TrtllmTranslator};
+
+/// Of one worker.
+pub const MAX_RANKS: u32 = 1024;

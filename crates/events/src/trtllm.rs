@@ -8,9 +8,8 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 
-use crate::{Attention, BatchWriter, EngineHash, Location};
+use crate::{Attention, BatchWriter, EngineHash, Location, MAX_RANKS};
 
-const MAX_RANKS: u32 = 1024;
 /// Past this a rank's further blocks are left out, which only lowers scores.
 const MAX_BLOCKS: usize = 1 << 22;
 

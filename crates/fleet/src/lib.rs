@@ -12,6 +12,7 @@ mod fleet;
 mod hashing;
 mod journal;
 mod ledger;
+mod names;
 mod rehash;
 mod report;
 mod score;

@@ -12,6 +12,7 @@ use slab::Slab;
 use thiserror::Error;
 
 use crate::fleet::Model;
+use crate::names::Names;
 use crate::{Fleet, State, Stream};
 
 /// After a prompt of more blocks than this, the thread's buffers are given back.
@@ -140,10 +141,15 @@ fn resolve<'a>(
     if let Some(base) = models.get(model) {
         return Ok((model, base, adapter));
     }
-    let mut bases = models
-        .iter()
-        .filter(|(_, base)| base.shelf.aliases.contains(model) || base.shelf.adapters.contains(model));
-    match (bases.next(), bases.next()) {
+    let bases = |knows: fn(&Names, &str) -> bool| {
+        let mut bases = models
+            .iter()
+            .filter(|(_, it)| knows(&it.shelf.aliases, model) || knows(&it.shelf.adapters, model));
+        (bases.next(), bases.next())
+    };
+    // An adapter may have moved from one base model to another.
+    let recent = Some(bases(Names::is_recent)).filter(|(first, _)| first.is_some());
+    match recent.unwrap_or_else(|| bases(Names::contains)) {
         (None, _) => Err(ModelError::Unknown(model.to_owned())),
         (Some(_), Some(_)) => Err(ModelError::Ambiguous(model.to_owned())),
         (Some((name, base)), None) if base.shelf.aliases.contains(model) => Ok((name, base, adapter)),

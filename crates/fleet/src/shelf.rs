@@ -3,14 +3,11 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Weak};
 
-use hashbrown::HashSet;
 use kvatlas_index::{Geometry, Index};
 use parking_lot::RwLock;
 use smallvec::SmallVec;
 
-/// Past these an adapter can still be asked for by `lora_name`, but not in place of the model.
-const MAX_NAMES: usize = 4096;
-const MAX_NAME_BYTES: usize = 512;
+use crate::names::Names;
 
 #[derive(Debug, Default)]
 pub(crate) struct Shelf {
@@ -39,27 +36,5 @@ impl Shelf {
 
     pub(crate) fn indexes(&self) -> SmallVec<[Arc<Index>; 2]> {
         self.indexes.read().iter().filter_map(Weak::upgrade).collect()
-    }
-}
-
-#[derive(Debug, Default)]
-pub(crate) struct Names(RwLock<HashSet<Box<str>>>);
-
-impl Names {
-    pub(crate) fn contains(&self, name: &str) -> bool {
-        self.0.read().contains(name)
-    }
-
-    pub(crate) fn add(&self, name: &str) {
-        if name.len() <= MAX_NAME_BYTES && !self.contains(name) {
-            let mut names = self.0.write();
-            if names.len() < MAX_NAMES {
-                names.insert(name.into());
-            }
-        }
-    }
-
-    pub(crate) fn list(&self) -> Vec<String> {
-        self.0.read().iter().map(|name| name.to_string()).collect()
     }
 }

@@ -20,6 +20,10 @@ const SHED_SHARE: f64 = 0.125;
 impl Fleet {
     /// Places orphans with the help of siblings, and drops what has expired.
     pub fn upkeep(&self, now: Instant) {
+        for model in self.models.read().values() {
+            model.shelf.adapters.upkeep();
+            model.shelf.aliases.upkeep();
+        }
         let streams = self.streams();
         for stream in &streams {
             let expired = stream.update(|inner| {
@@ -27,7 +31,7 @@ impl Fleet {
                 inner.turnover.observe(inner.ledger.cache.holding.as_ref(), now);
                 let since =
                     (inner.cursor.link != Link::Up).then(|| *inner.unreachable_since.get_or_insert(now));
-                inner.cursor.last.is_some()
+                (inner.cursor.last.is_some() || inner.ledger.cache.holding.is_some())
                     && since.is_some_and(|since| now - since >= self.limits.forget_after)
             });
             if expired {

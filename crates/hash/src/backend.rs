@@ -1,7 +1,5 @@
 //! Where a batch is hashed.
 
-use std::str::FromStr;
-
 use tracing::{info, warn};
 
 use crate::cuda::Gpu;
@@ -11,25 +9,13 @@ use crate::{Chains, GpuError};
 const GPU_MIN_CHAINS: usize = 1024;
 const GPU_MIN_BLOCKS: usize = 16_384;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::VariantNames)]
+#[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum BackendChoice {
     Auto,
     Cpu,
     Gpu,
-}
-
-impl FromStr for BackendChoice {
-    type Err = &'static str;
-
-    fn from_str(name: &str) -> Result<Self, &'static str> {
-        match name {
-            "auto" => Ok(Self::Auto),
-            "cpu" => Ok(Self::Cpu),
-            "gpu" => Ok(Self::Gpu),
-            _ => Err("it must be auto, cpu or gpu"),
-        }
-    }
 }
 
 pub struct Backend {

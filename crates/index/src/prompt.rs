@@ -33,7 +33,19 @@ pub enum MediaForm {
     Bare,
 }
 
-impl Prompt<'_> {
+impl<'a> Prompt<'a> {
+    /// An empty adapter or salt is none, as it is to engines.
+    #[inline]
+    pub fn new(
+        tokens: &'a [u32],
+        adapter: Option<&'a str>,
+        salt: Option<&'a str>,
+        media: &'a [MediaItem],
+    ) -> Self {
+        let [adapter, salt] = [adapter, salt].map(|name| name.filter(|name| !name.is_empty()));
+        Self { tokens, adapter, salt, media }
+    }
+
     /// The forms in which workers may hold this prompt. Their keys differ from the first item on.
     pub fn media_forms(&self) -> &'static [MediaForm] {
         if self.media.is_empty() { &[MediaForm::Placed] } else { &[MediaForm::Placed, MediaForm::Bare] }

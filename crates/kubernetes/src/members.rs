@@ -1,7 +1,6 @@
 //! From pods to workers, by the conventions of a serving stack.
 
 use std::net::SocketAddr;
-use std::str::FromStr;
 
 use kube::ResourceExt;
 
@@ -10,23 +9,12 @@ use crate::objects::Pod;
 /// Both vLLM's and what the stacks give SGLang.
 const USUAL_PORT: u16 = 8000;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::VariantNames)]
+#[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Preset {
     LlmD,
     Aibrix,
-}
-
-impl FromStr for Preset {
-    type Err = &'static str;
-
-    fn from_str(name: &str) -> Result<Self, Self::Err> {
-        match name {
-            "llm-d" => Ok(Self::LlmD),
-            "aibrix" => Ok(Self::Aibrix),
-            _ => Err("it must be llm-d or aibrix"),
-        }
-    }
 }
 
 impl Preset {

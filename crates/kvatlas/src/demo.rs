@@ -36,7 +36,7 @@ pub(crate) struct Flags {
     once: bool,
 
     /// The address of the API, on loopback. Port 0 takes any free one
-    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:0")]
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:0", value_parser = crate::values::address)]
     listen: SocketAddr,
 }
 

@@ -25,7 +25,7 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 /// Tells routers how much of a prompt each LLM worker has cached.
 #[derive(Parser)]
-#[command(name = "kvatlas", version)]
+#[command(name = "kvatlas", version, after_long_help = EXIT_CODES)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -54,9 +54,14 @@ enum Command {
     /// Print a shell's completions
     Completions { shell: clap_complete::Shell },
     /// Write a manual page for each command into a folder
-    Manual { folder: std::path::PathBuf },
+    Manual {
+        /// It is created if need be
+        folder: std::path::PathBuf,
+    },
 }
 
+const EXIT_CODES: &str = "The exit code is 0 for success, 1 for a finding or for something that could not be saved, \
+    and 2 for a wrong call or unreadable input.";
 /// For a wrong call or unreadable input, as clap has it. A finding is 1.
 const WRONG_CALL: u8 = 2;
 

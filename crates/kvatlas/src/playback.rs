@@ -43,10 +43,11 @@ impl Track {
 
     /// Whether nothing is missing, here or in the recorder.
     pub(crate) fn is_exact(&self) -> bool {
-        [Some(self.stream.state()), self.recorded_state]
-            .iter()
-            .flatten()
-            .all(|it| matches!(it, State::Exact | State::Idle))
+        // One that is idle only here had its batches before the file began, or in records that were lost.
+        matches!(
+            (self.stream.state(), self.recorded_state),
+            (State::Exact, None | Some(State::Exact | State::Idle)) | (State::Idle, None | Some(State::Idle))
+        )
     }
 
     pub(crate) fn label(&self) -> String {

@@ -64,7 +64,7 @@ pub(crate) async fn run(flags: Flags) -> Result<ExitCode> {
     }
     let Tally { batches, losses, .. } = service.recorded().unwrap_or_default();
     if let Err(error) = service.stop().await {
-        error!(%error, "the capture is not whole");
+        error!(%error, "stopped without saving all");
         return Ok(ExitCode::FAILURE);
     }
     info!(batches, losses, "stopped recording");

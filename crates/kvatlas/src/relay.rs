@@ -22,7 +22,7 @@ pub(crate) struct Flags {
     replay: Endpoint,
 
     /// How many attention data-parallel ranks it has
-    #[arg(long, value_name = "COUNT", default_value = "1", value_parser = clap::value_parser!(u32).range(1..=1024))]
+    #[arg(long, value_name = "COUNT", default_value = "1", value_parser = clap::value_parser!(u32).range(1..=i64::from(kvatlas_events::MAX_RANKS)))]
     ranks: u32,
 }
 

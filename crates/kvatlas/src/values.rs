@@ -1,17 +1,21 @@
 //! Flag values that several commands take.
 
 use std::io::Read;
+use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::ops::RangeInclusive;
 use std::path::Path;
+use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use kvatlas_capture::Rotation;
 use kvatlas_fleet::{MediaItem, Prompt};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use strum::VariantNames;
 
 const MIN_SIZE: ByteSize = ByteSize::kib(64);
 const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -33,6 +37,25 @@ pub(crate) fn size(text: &str) -> Result<usize> {
     let size: ByteSize = text.parse().map_err(anyhow::Error::msg)?;
     ensure!(size >= MIN_SIZE, "it must be at least {MIN_SIZE}; give a unit, as in 512MiB");
     Ok(size.as_u64().try_into().unwrap_or(usize::MAX))
+}
+
+pub(crate) fn address(text: &str) -> Result<SocketAddr> {
+    text.parse().ok().context("it must be an IP address and a port, as in 127.0.0.1:8080")
+}
+
+/// One of an enum's names, which the help and the completions then list.
+pub(crate) fn choice<T>() -> impl TypedValueParser<Value = T>
+where
+    T: VariantNames + FromStr<Err = strum::ParseError> + Clone + Send + Sync + 'static,
+{
+    PossibleValuesParser::new(T::VARIANTS).try_map(|name| name.parse())
+}
+
+pub(crate) fn read_text(path: &Path, max_bytes: u64) -> Result<String> {
+    let mut text = String::new();
+    std::fs::File::open(path)?.take(max_bytes + 1).read_to_string(&mut text)?;
+    ensure!(text.len() as u64 <= max_bytes, "it is longer than {max_bytes} bytes");
+    Ok(text)
 }
 
 pub(crate) fn pair(text: &str) -> Result<(String, String)> {
@@ -84,15 +107,15 @@ impl PromptFile {
     /// An array stands for `token_ids` alone.
     pub(crate) fn read(path: &Path) -> Result<Self> {
         let read = || -> Result<Self> {
-            let mut text = String::new();
-            std::fs::File::open(path)?.take(MAX_PROMPT_BYTES + 1).read_to_string(&mut text)?;
-            ensure!(text.len() as u64 <= MAX_PROMPT_BYTES, "it is longer than {MAX_PROMPT_BYTES} bytes");
-            let json: Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
-            Ok(serde_path_to_error::deserialize(if json.is_array() {
+            let json: Value =
+                serde_json::from_str(read_text(path, MAX_PROMPT_BYTES)?.trim_start_matches('\u{feff}'))?;
+            let mut this: Self = serde_path_to_error::deserialize(if json.is_array() {
                 json!({"token_ids": json})
             } else {
                 json
-            })?)
+            })?;
+            this.mm.iter_mut().for_each(|items| items.sort_by_key(|item| item.offset));
+            Ok(this)
         };
         read().with_context(|| format!("cannot read --prompt {path:?}"))
     }
@@ -103,11 +126,33 @@ impl PromptFile {
                 "--prompt has {field:?}, but a capture takes only ids; POST /v1/tokenize gives those of a text"
             );
         }
-        Ok(Prompt {
-            tokens: self.token_ids.as_ref().context("--prompt has no `token_ids`")?,
-            adapter: self.lora_name.as_deref(),
-            salt: self.cache_salt.as_deref().filter(|salt| !salt.is_empty()),
-            media: self.mm.as_deref().unwrap_or_default(),
-        })
+        let tokens = self.token_ids.as_ref().context("--prompt has no `token_ids`")?;
+        Ok(Prompt::new(
+            tokens,
+            self.lora_name.as_deref(),
+            self.cache_salt.as_deref(),
+            self.mm.as_deref().unwrap_or_default(),
+        ))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_prompt_file_means_what_it_does_to_the_api() {
+        let (file, item) = (
+            tempfile::NamedTempFile::new().unwrap(),
+            |offset| json!({"hash": "h", "offset": offset, "length": 1}),
+        );
+        std::fs::write(
+            &file,
+            json!({"token_ids": [1, 2], "lora_name": "", "mm": [item(1), item(0)]}).to_string(),
+        )
+        .unwrap();
+        let read = PromptFile::read(file.path()).unwrap();
+        let prompt = read.prompt().unwrap();
+        assert_eq!((prompt.adapter, prompt.media[0].offset), (None, 0));
     }
 }

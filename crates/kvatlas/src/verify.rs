@@ -18,8 +18,8 @@ pub(crate) struct Flags {
     /// A capture or a trace, or - for standard input
     capture: PathBuf,
 
-    /// auto, cpu or gpu
-    #[arg(long, default_value = "auto")]
+    /// Where the hashes are computed
+    #[arg(long, default_value = "auto", value_parser = crate::values::choice::<BackendChoice>())]
     backend: BackendChoice,
 
     #[command(flatten)]

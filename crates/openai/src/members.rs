@@ -14,12 +14,12 @@ const MAX_SMALL_BYTES: usize = 1 << 17;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Endpoint {
+pub enum Operation {
     Completions,
     Chat,
 }
 
-impl Endpoint {
+impl Operation {
     pub fn path(self) -> &'static str {
         match self {
             Self::Completions => "/v1/completions",
@@ -91,7 +91,7 @@ impl<'de> Visitor<'de> for Members<'de> {
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
         while let Some(member) = map.next_entry()? {
             if self.0.len() == MAX_MEMBERS {
-                return Err(de::Error::custom(format!("it has more than {MAX_MEMBERS} fields")));
+                return Err(de::Error::custom(format!("the body has more than {MAX_MEMBERS} fields")));
             }
             self.0.push(member);
         }

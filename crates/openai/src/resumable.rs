@@ -5,7 +5,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use crate::stop::Stops;
-use crate::{Endpoint, Members};
+use crate::{Members, Operation};
 
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 256;
@@ -48,7 +48,7 @@ pub(crate) struct Wishes {
 
 impl Wishes {
     /// The error names the field that stands in the way.
-    pub(crate) fn of(endpoint: Endpoint, request: &Members) -> Result<Self, &'static str> {
+    pub(crate) fn of(operation: Operation, request: &Members) -> Result<Self, &'static str> {
         let is_set = |name| request.raw(name).is_some_and(|json| !["false", "[]"].contains(&json));
         let unless = |is_fine: bool, name| is_fine.then_some(()).ok_or(name);
         let count = |name| request.raw(name).map(|_| request.get(name).ok_or(name)).transpose();
@@ -61,12 +61,12 @@ impl Wishes {
             !is_set("response_format") || request.small("response_format")["type"] == "text",
             "response_format",
         )?;
-        let max_tokens = match endpoint {
-            Endpoint::Completions => {
+        let max_tokens = match operation {
+            Operation::Completions => {
                 unless(request.raw("prompt").is_some_and(is_one_prompt), "prompt")?;
                 count("max_tokens")?.or(Some(DEFAULT_MAX_TOKENS))
             }
-            Endpoint::Chat => {
+            Operation::Chat => {
                 unless(
                     request
                         .get::<Vec<Message>>("messages")
@@ -87,7 +87,7 @@ impl Wishes {
         )?;
         // A reasoning parser consumes its marks, such as `</think>`, so they never show in a chat's text.
         unless(
-            endpoint == Endpoint::Completions || !strings.iter().any(|it| it.contains(['<', '[', '◁'])),
+            operation == Operation::Completions || !strings.iter().any(|it| it.contains(['<', '[', '◁'])),
             "stop",
         )?;
         unless(flag("include_reasoning")? != Some(false), "include_reasoning")?;

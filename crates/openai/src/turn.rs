@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use crate::sse::{self, write_event};
-use crate::{Endpoint, Members};
+use crate::{Members, Operation};
 
 const MAX_REPLY_BYTES: usize = 4 << 20;
 const MAX_TOOL_CALLS: usize = 128;
@@ -106,7 +106,7 @@ impl Turn {
     /// A request for one token after the prompt and this reply. `reply_ids` are for a prompt that came as ids.
     pub fn one_token_request(
         &self,
-        endpoint: Endpoint,
+        operation: Operation,
         request: &Members,
         reply_ids: Option<&[u32]>,
     ) -> Option<Vec<u8>> {
@@ -116,15 +116,15 @@ impl Turn {
         {
             return None;
         }
-        let (name, json) = match (endpoint, reply_ids) {
-            (Endpoint::Chat, _) if request.small("continue_final_message") == true => return None,
-            (Endpoint::Chat, _) => {
+        let (name, json) = match (operation, reply_ids) {
+            (Operation::Chat, _) if request.small("continue_final_message") == true => return None,
+            (Operation::Chat, _) => {
                 ("messages", extend_array(request.raw("messages")?, &json!(self.following_messages()))?)
             }
-            (Endpoint::Completions, Some(ids)) => {
+            (Operation::Completions, Some(ids)) => {
                 ("prompt", extend_array(request.raw("prompt")?, &json!(ids))?)
             }
-            (Endpoint::Completions, None) => {
+            (Operation::Completions, None) => {
                 ("prompt", Value::from(request.get::<String>("prompt")? + &self.text).to_string())
             }
         };
@@ -178,7 +178,7 @@ mod tests {
         let request =
             serde_json::from_str(r#"{"model":"m","stream":true,"messages":[ {"z":1.0} ]}"#).unwrap();
         assert_eq!(
-            String::from_utf8(turn.one_token_request(Endpoint::Chat, &request, None).unwrap()).unwrap(),
+            String::from_utf8(turn.one_token_request(Operation::Chat, &request, None).unwrap()).unwrap(),
             concat!(
                 r#"{"model":"m","max_tokens":1,"messages":[ {"z":1.0} ,{"role":"assistant","content":"","tool_calls":"#,
                 r#"[{"id":"c","type":"function","function":{"name":"f","arguments":"{\"a\":1}"}}]},"#,

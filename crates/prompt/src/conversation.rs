@@ -56,6 +56,10 @@ pub(crate) fn messages(
     template: &Template,
     dialect: Dialect,
 ) -> Result<(Vec<Value>, bool), Shortfall> {
+    let calls = given.iter().filter_map(|message| message.get("tool_calls")?.as_array()).flatten();
+    crate::json_values::check(
+        calls.filter_map(|call| call["function"]["arguments"].as_str()).map(str::as_bytes),
+    )?;
     let (mut messages, mut has_media) = (Vec::with_capacity(given.len()), false);
     for (at, mut original) in given.into_iter().enumerate() {
         let Some(Value::String(role)) = original.swap_remove("role") else {

@@ -9,6 +9,7 @@
 mod content_format;
 mod conversation;
 mod hub;
+mod json_values;
 mod library;
 mod model;
 mod python_json;
@@ -18,7 +19,7 @@ mod shortfall;
 mod template;
 mod tokenizer;
 
-pub use library::{Job, Library, Tokenized};
+pub use library::{Job, Library, MAX_TOKENS, Tokenized};
 pub use model::Model;
 pub use request::{Dialect, Form};
 pub use shortfall::{Reason, Shortfall};

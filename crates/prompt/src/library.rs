@@ -18,9 +18,12 @@ use crate::{Dialect, Form, Model, Reason, Shortfall};
 
 const MAX_MODELS: usize = 32;
 const RELOAD_PAUSE: Duration = Duration::from_secs(30);
+/// A tokenizer that has been unused for longer goes when another is loaded.
+const KEPT_UNUSED: Duration = Duration::from_secs(600);
 const QUEUED_JOBS: usize = 256;
 const QUEUED_BYTES: usize = 64 << 20;
-const MAX_TOKENS: usize = 1 << 21;
+/// Of a prompt.
+pub const MAX_TOKENS: usize = 1 << 21;
 const BYTES_PER_TOKEN: usize = 4;
 /// A body that was never rendered may be mostly an image.
 const MAX_BLIND_ESTIMATE: usize = 32_768;
@@ -39,23 +42,28 @@ pub struct Tokenized {
     /// All of the prompt, or the start that is certain.
     pub ids: Vec<u32>,
     /// An estimate of the tokens after those.
-    pub unknown_tokens: usize,
+    pub unscored_tokens: usize,
     pub shortfall: Option<Shortfall>,
 }
 
 impl Tokenized {
     pub fn nothing(body_bytes: usize, shortfall: Shortfall) -> Self {
-        let unknown_tokens = (body_bytes / BYTES_PER_TOKEN).min(MAX_BLIND_ESTIMATE);
-        Self { ids: Vec::new(), unknown_tokens, shortfall: Some(shortfall) }
+        let unscored_tokens = (body_bytes / BYTES_PER_TOKEN).min(MAX_BLIND_ESTIMATE);
+        Self { ids: Vec::new(), unscored_tokens, shortfall: Some(shortfall) }
     }
 }
 
 type Loaded = Result<Arc<Model>, (String, Instant)>;
 type Task = Box<dyn FnOnce() + Send>;
 
+struct Slot {
+    loaded: watch::Receiver<Option<Loaded>>,
+    used: Instant,
+}
+
 pub struct Library {
     /// By their sources.
-    models: Mutex<HashMap<Vec<String>, watch::Receiver<Option<Loaded>>>>,
+    models: Mutex<HashMap<Vec<String>, Slot>>,
     threads: usize,
     /// Its threads start with the first job.
     queue: OnceLock<SyncSender<Task>>,
@@ -74,7 +82,7 @@ impl Library {
 
     /// The first of `sources` that can be loaded. Loading goes on past the deadline.
     pub async fn model(&self, sources: &[String], deadline: Instant) -> Result<Arc<Model>, Shortfall> {
-        let mut slot = self.slot(sources)?;
+        let mut slot = self.slot(sources, Instant::now())?;
         match timeout_at(deadline, slot.wait_for(Option::is_some)).await.map(|it| it.ok()?.clone()) {
             Ok(Some(Ok(model))) => Ok(model),
             Ok(Some(Err((cause, _)))) => Err(Reason::NoTokenizer.with(cause)),
@@ -83,22 +91,23 @@ impl Library {
         }
     }
 
-    fn slot(&self, sources: &[String]) -> Result<watch::Receiver<Option<Loaded>>, Shortfall> {
-        let is_current = |slot: &watch::Receiver<Option<Loaded>>| !matches!(&*slot.borrow(), Some(Err((_, when))) if when.elapsed() > RELOAD_PAUSE);
+    fn slot(&self, sources: &[String], now: Instant) -> Result<watch::Receiver<Option<Loaded>>, Shortfall> {
+        let is_current = |slot: &Slot| !matches!(&*slot.loaded.borrow(), Some(Err((_, when))) if now - *when > RELOAD_PAUSE);
         let mut models = self.models.lock();
-        if let Some(slot) = models.get(sources).filter(|slot| is_current(slot)) {
-            return Ok(slot.clone());
+        if let Some(slot) = models.get_mut(sources).filter(|slot| is_current(slot)) {
+            slot.used = now;
+            return Ok(slot.loaded.clone());
         }
-        models.retain(|_, slot| is_current(slot));
+        models.retain(|_, slot| is_current(slot) && now - slot.used < KEPT_UNUSED);
         if models.len() >= MAX_MODELS {
-            return Err(Reason::NoTokenizer.with(format!("{MAX_MODELS} tokenizers are loaded already")));
+            return Err(Reason::NoTokenizer.with(format!("{MAX_MODELS} other tokenizers are in use")));
         }
         let ((sender, slot), owned) = (watch::channel(None), sources.to_vec());
         let loader = thread::Builder::new().name("load-tokenizer".into());
         loader
             .spawn(move || sender.send_replace(Some(load(&owned))))
             .map_err(|error| Reason::Overloaded.with(error))?;
-        models.insert(sources.to_vec(), slot.clone());
+        models.insert(sources.to_vec(), Slot { loaded: slot.clone(), used: now });
         Ok(slot)
     }
 
@@ -153,7 +162,7 @@ fn work(model: &Model, job: &Job, progress: &Mutex<Tokenized>, end: Instant) -> 
             );
         }
         progress.ids.extend(ids);
-        progress.unknown_tokens = bytes_left.div_ceil(BYTES_PER_TOKEN);
+        progress.unscored_tokens = bytes_left.div_ceil(BYTES_PER_TOKEN);
         if Instant::now() > end {
             ControlFlow::Break(Reason::Deadline.with(""))
         } else {
@@ -192,4 +201,22 @@ fn start_threads(count: usize) -> SyncSender<Task> {
         }
     }
     queue
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn unused_tokenizers_make_room_for_another() {
+        let (library, start, name) =
+            (Library::new(1), Instant::now(), |number: usize| vec![format!("/absent/{number}")]);
+        let slot = |number| (name(number), Slot { loaded: watch::channel(None).1, used: start });
+        library.models.lock().extend((0..MAX_MODELS).map(slot));
+        assert!(library.slot(&name(MAX_MODELS), start).is_err());
+        assert!(library.slot(&name(0), start + KEPT_UNUSED / 2).is_ok());
+        assert!(library.slot(&name(MAX_MODELS), start + KEPT_UNUSED).is_ok());
+        let models = library.models.lock();
+        assert!(models.len() == 2 && models.contains_key(&name(0)));
+    }
 }

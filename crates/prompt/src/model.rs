@@ -10,9 +10,6 @@ use crate::template::Template;
 use crate::tokenizer::Tokenizer;
 use crate::{Dialect, Form, Reason, Shortfall};
 
-/// Each takes some hundred bytes once it is parsed.
-const MAX_VALUES: usize = 200_000;
-
 type Object = Map<String, Value>;
 
 pub struct Model {
@@ -85,9 +82,7 @@ impl Model {
         (form, dialect): (Form, Dialect),
         mut take: impl FnMut(&[u32], usize) -> ControlFlow<Shortfall>,
     ) -> Result<(), Shortfall> {
-        if body.len() > 2 * MAX_VALUES && count_values(body) > MAX_VALUES {
-            return Err(Reason::TooLong.with(format!("the request has more than {MAX_VALUES} JSON values")));
-        }
+        crate::json_values::check([body].into_iter())?;
         let request: Request = serde_json::from_slice(body).map_err(|error| Reason::Invalid.with(error))?;
         let rendered = request.render(self, form, dialect)?;
         let mut take = |ids: &[u32], left| take(ids, left).break_value().map_or(Ok(()), Err);
@@ -106,19 +101,6 @@ impl Model {
     pub fn decode(&self, ids: &[u32], skips_special: bool) -> Option<String> {
         self.tokenizer.decode(ids, skips_special)
     }
-}
-
-fn count_values(json: &[u8]) -> usize {
-    let (mut bytes, mut is_in_string, mut count) = (json.iter(), false, 0);
-    while let Some(byte) = bytes.next() {
-        match byte {
-            b'\\' => drop(bytes.next()),
-            b'"' => is_in_string = !is_in_string,
-            b',' | b'[' | b'{' if !is_in_string => count += 1,
-            _ => {}
-        }
-    }
-    count
 }
 
 /// Empty if there is no such file.

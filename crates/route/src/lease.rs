@@ -60,7 +60,7 @@ pub struct Forecast {
 
 #[derive(Debug)]
 pub(crate) struct Lease {
-    /// A sibling's lease keeps the id that the sibling gave it.
+    /// A peer's lease keeps the id that the peer gave it.
     pub(crate) id: LeaseId,
     pub(crate) forecast: Option<Forecast>,
     pub(crate) pool: usize,

@@ -27,7 +27,7 @@ pub struct EngineLoad {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Load {
-    /// This router's, and those that its siblings share.
+    /// This router's, and those that its peers share.
     pub leases: u32,
     /// What the engine reports beyond those.
     pub other_requests: u32,

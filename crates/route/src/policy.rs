@@ -1,7 +1,6 @@
 //! What it costs to send a request to a candidate. `docs/routing.md` gives the reasons.
 
 use std::fmt;
-use std::str::FromStr;
 
 use kvatlas_fleet::Hit;
 
@@ -21,7 +20,10 @@ const JITTER: f32 = 0.02;
 const CPU_HIT_WORTH: f32 = 0.75;
 const STORAGE_HIT_WORTH: f32 = 0.25;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, strum::EnumString, strum::IntoStaticStr, strum::VariantNames,
+)]
+#[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Policy {
     /// Weighs hits, queues and what a worker would evict.
@@ -36,11 +38,7 @@ impl Policy {
     pub const ALL: [Self; 3] = [Self::Default, Self::RoundRobin, Self::LeastLoad];
 
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Default => "default",
-            Self::RoundRobin => "round-robin",
-            Self::LeastLoad => "least-load",
-        }
+        self.into()
     }
 
     /// The lowest wins.
@@ -68,15 +66,6 @@ impl Policy {
 impl fmt::Display for Policy {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(self.name())
-    }
-}
-
-impl FromStr for Policy {
-    type Err = &'static str;
-
-    fn from_str(name: &str) -> Result<Self, Self::Err> {
-        let known = Self::ALL.into_iter().find(|policy| policy.name() == name);
-        known.ok_or("it must be default, round-robin or least-load")
     }
 }
 

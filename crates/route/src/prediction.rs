@@ -43,7 +43,7 @@ impl Marks {
         Self(marks)
     }
 
-    /// A sibling's.
+    /// A peer's.
     pub(crate) fn heard(marks: &[(u32, u64)]) -> Self {
         Self(marks.iter().take(MAX_MARKS).copied().collect())
     }

@@ -36,7 +36,7 @@ pub struct Settings {
     pub seed: u64,
 }
 
-/// Counts since the router began, but for `leases`, `shared_leases` and `siblings`.
+/// Counts since the router began, but for `leases`, `shared_leases` and `other_replicas`.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct Totals {
@@ -46,9 +46,9 @@ pub struct Totals {
     pub chosen_tokens: u64,
     pub leases: u64,
     pub expired_leases: u64,
-    /// Those of the siblings that are heard.
+    /// Those of the replicas that are heard.
     pub shared_leases: u64,
-    pub siblings: u64,
+    pub other_replicas: u64,
 }
 
 #[derive(Debug)]
@@ -158,14 +158,14 @@ impl Router {
     pub(crate) fn kinds_of_workers(&self, model: &str, ask: Ask) -> Option<Vec<Arc<Profile>>> {
         let (state, mut kinds) = (self.state.lock(), Vec::<Arc<Profile>>::new());
         let pool = Some(&state.pools[*state.models.get(model)?]).filter(|pool| pool.is_split)?;
-        for target @ Target { stream, profile, .. } in pool.targets.iter().flatten() {
+        let is_admitted = |it: &&Target| ask.admits.is_none_or(|admits| admits(&it.stream, &it.profile));
+        let mut admitted = pool.targets.iter().flatten().filter(is_admitted).peekable();
+        // With no candidate at all, the roles are not the cause.
+        admitted.peek()?;
+        for target @ Target { profile, .. } in admitted {
             let is_new =
                 kinds.iter().all(|it| (it.role, it.compat.hash()) != (profile.role, profile.compat.hash()));
-            if is_new
-                && profile.is_ready()
-                && target.health() != Health::Unhealthy
-                && ask.admits.is_none_or(|ok| ok(stream, profile))
-            {
+            if is_new && profile.is_ready() && target.health() != Health::Unhealthy {
                 kinds.push(profile.clone());
             }
         }
@@ -254,7 +254,7 @@ impl Router {
         Ok(Some(decision))
     }
 
-    /// Whether or not the lease has ended since. If it shares, any other router's may be a sibling's.
+    /// Whether or not the lease has ended since. If it shares, any other router's may be a peer's.
     pub fn may_know(&self, id: LeaseId) -> bool {
         let state = self.state.lock();
         if id.router == self.name { id.number < state.next_number } else { state.sharing.is_some() }
@@ -307,11 +307,11 @@ impl Router {
 
     pub fn totals(&self) -> Totals {
         let state = self.state.lock();
-        let (siblings, shared) =
-            state.sharing.as_ref().map(Sharing::siblings_and_their_leases).unwrap_or_default();
-        let [leases, shared_leases, siblings] =
-            [state.leases.len() - shared, shared, siblings].map(|count| count as u64);
-        Totals { leases, shared_leases, siblings, ..state.totals }
+        let (other_replicas, shared) =
+            state.sharing.as_ref().map(Sharing::peers_and_their_leases).unwrap_or_default();
+        let [leases, shared_leases, other_replicas] =
+            [state.leases.len() - shared, shared, other_replicas].map(|count| count as u64);
+        Totals { leases, shared_leases, other_replicas, ..state.totals }
     }
 
     /// Expires leases, and notices restarts and evictions. Call it after the fleet's upkeep.
@@ -337,7 +337,7 @@ impl Router {
             pool.weigh_evictions(&evicted_last_used, now);
         }
         restarted.iter().for_each(|stream| state.reincarnate(stream));
-        state.forget_silent_siblings(now);
+        state.forget_silent_peers(now);
         let is_due =
             |lease: &Lease| now.saturating_duration_since(lease.booked) >= self.settings.lease_timeout;
         while state.leases.first_key_value().is_some_and(|(_, lease)| is_due(lease)) {

@@ -1,6 +1,6 @@
 //! Leases and predictions that replicas tell each other.
 //!
-//! Nothing is ever repaired. After a loss or a silence a sibling's leases are forgotten, and the
+//! Nothing is ever repaired. After a loss or a silence a peer's leases are forgotten, and the
 //! engines' own reports count those requests instead.
 
 use std::fmt;
@@ -18,7 +18,7 @@ use crate::{Ending, Forecast, LeaseId, Router};
 pub const BULLETIN_INTERVAL: Duration = Duration::from_secs(1);
 const SILENCE: Duration = Duration::from_secs(3);
 const MAX_UNSENT_NOTICES: usize = 1 << 14;
-const MAX_SIBLINGS: usize = 1024;
+const MAX_PEERS: usize = 1024;
 
 /// What one router has done since its last one. Replicas of different releases read each other's,
 /// so the names of all fields in it must stay.
@@ -52,10 +52,10 @@ pub(crate) struct Sharing {
     unsent: Vec<Notice>,
     next_bulletin: u64,
     wake: Box<dyn Fn() + Send>,
-    siblings: HashMap<u64, Sibling>,
+    peers: HashMap<u64, Peer>,
 }
 
-struct Sibling {
+struct Peer {
     last_bulletin: u64,
     heard: Instant,
     /// From its numbers to ours.
@@ -71,7 +71,7 @@ impl fmt::Debug for Sharing {
 impl Sharing {
     pub(crate) fn announce(&mut self, notice: Notice) {
         if self.unsent.len() == MAX_UNSENT_NOTICES {
-            // The skipped number tells the siblings.
+            // The skipped number tells the peers.
             self.unsent.clear();
             self.next_bulletin += 1;
         }
@@ -84,17 +84,17 @@ impl Sharing {
     pub(crate) fn note_end(&mut self, id: LeaseId, ending: Ending) {
         if id.router == self.router {
             self.announce(Notice::Released(id, ending));
-        } else if let Some(sibling) = self.siblings.get_mut(&id.router) {
-            sibling.leases.remove(&id.number);
+        } else if let Some(peer) = self.peers.get_mut(&id.router) {
+            peer.leases.remove(&id.number);
         }
     }
 
     pub(crate) fn own_number(&self, id: LeaseId) -> Option<u64> {
-        self.siblings.get(&id.router)?.leases.get(&id.number).copied()
+        self.peers.get(&id.router)?.leases.get(&id.number).copied()
     }
 
-    pub(crate) fn siblings_and_their_leases(&self) -> (usize, usize) {
-        (self.siblings.len(), self.siblings.values().map(|sibling| sibling.leases.len()).sum())
+    pub(crate) fn peers_and_their_leases(&self) -> (usize, usize) {
+        (self.peers.len(), self.peers.values().map(|peer| peer.leases.len()).sum())
     }
 }
 
@@ -108,7 +108,7 @@ impl Router {
             unsent: Vec::new(),
             next_bulletin: 0,
             wake: Box::new(wake),
-            siblings: HashMap::new(),
+            peers: HashMap::new(),
         });
         self
     }
@@ -122,18 +122,18 @@ impl Router {
         Some(Bulletin { router: self.name, number: sharing.next_bulletin, notices })
     }
 
-    /// Takes in a sibling's bulletin. Its own are ignored.
+    /// Takes in a peer's bulletin. Its own are ignored.
     pub fn hear(&self, &Bulletin { router, number, ref notices }: &Bulletin, now: Instant) {
         let state = &mut *self.state.lock();
-        state.forget_siblings(|name, it| name == router && it.last_bulletin.wrapping_add(1) != number, now);
-        let Some(Sharing { siblings, .. }) = state.sharing.as_mut().filter(|_| router != self.name) else {
+        state.forget_peers(|name, it| name == router && it.last_bulletin.wrapping_add(1) != number, now);
+        let Some(Sharing { peers, .. }) = state.sharing.as_mut().filter(|_| router != self.name) else {
             return;
         };
-        if siblings.len() == MAX_SIBLINGS && !siblings.contains_key(&router) {
+        if peers.len() == MAX_PEERS && !peers.contains_key(&router) {
             return;
         }
-        let leases = siblings.remove(&router).map(|sibling| sibling.leases).unwrap_or_default();
-        siblings.insert(router, Sibling { last_bulletin: number, heard: now, leases });
+        let leases = peers.remove(&router).map(|peer| peer.leases).unwrap_or_default();
+        peers.insert(router, Peer { last_bulletin: number, heard: now, leases });
         for notice in notices {
             match *notice {
                 Notice::Booked(ref booking) => state.copy(router, booking, now).unwrap_or_default(),
@@ -145,14 +145,14 @@ impl Router {
 }
 
 impl State {
-    pub(crate) fn forget_silent_siblings(&mut self, now: Instant) {
-        self.forget_siblings(|_, sibling| now.saturating_duration_since(sibling.heard) >= SILENCE, now);
+    pub(crate) fn forget_silent_peers(&mut self, now: Instant) {
+        self.forget_peers(|_, peer| now.saturating_duration_since(peer.heard) >= SILENCE, now);
     }
 
-    fn forget_siblings(&mut self, is_lost: impl Fn(u64, &Sibling) -> bool, now: Instant) {
+    fn forget_peers(&mut self, is_lost: impl Fn(u64, &Peer) -> bool, now: Instant) {
         let Some(sharing) = &mut self.sharing else { return };
-        let lost = sharing.siblings.extract_if(|&name, sibling| is_lost(name, sibling));
-        for number in lost.flat_map(|(_, sibling)| sibling.leases.into_values()).collect::<Vec<_>>() {
+        let lost = sharing.peers.extract_if(|&name, peer| is_lost(name, peer));
+        for number in lost.flat_map(|(_, peer)| peer.leases.into_values()).collect::<Vec<_>>() {
             self.end(number, Ending::Served, now);
         }
     }
@@ -164,7 +164,7 @@ impl State {
         let target =
             targets.find(|it| it.stream.worker() == booking.worker && it.stream.rank() == booking.rank)?;
         let (seat, incarnation) = (target.stream.seat(), target.incarnation);
-        let leases = &mut self.sharing.as_mut()?.siblings.get_mut(&router)?.leases;
+        let leases = &mut self.sharing.as_mut()?.peers.get_mut(&router)?.leases;
         leases.try_insert(booking.number, self.next_number).ok()?;
         let prediction = self.predictions.add(&Marks::heard(&booking.marks), 0, (seat, incarnation), now);
         let (id, forecast) = (LeaseId { router, number: booking.number }, booking.forecast);

@@ -73,7 +73,7 @@ impl State {
         self.number_of(id).into_iter().for_each(|number| self.end(number, ending, now));
     }
 
-    /// What a caller says of a sibling's lease goes to that sibling, which then tells all others.
+    /// What a caller says of a peer's lease goes to that peer, which then tells all others.
     pub(crate) fn pass_on(&mut self, id: LeaseId, notice: Notice) {
         if let Some(sharing) = self.sharing.as_mut().filter(|_| id.router != self.name) {
             sharing.announce(notice);

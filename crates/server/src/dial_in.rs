@@ -4,17 +4,17 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kvatlas_events::{Signal, peek_rank};
+use kvatlas_events::{MAX_RANKS, Signal, peek_rank};
 use kvatlas_fleet::{State, Stream};
 use kvatlas_stream::{Caller, Listener, Published};
-use parking_lot::Mutex;
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use thiserror::Error;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tracing::{debug, warn};
 
 use crate::registry::{Refusal, Registry};
-use crate::spec::{MAX_RANKS, check_model, check_name};
+use crate::spec::{check_model, check_name};
 use crate::worker::{Origin, deliver};
 
 const MAX_CALLERS: usize = 16_384;
@@ -30,21 +30,31 @@ pub(crate) struct Switchboard {
     registry: Arc<Registry>,
     /// Otherwise only registered workers may dial in.
     takes_strangers: bool,
-    speakers: Mutex<HashMap<(String, u32), Arc<Seat>>>,
+    speakers: Mutex<HashMap<(String, u32), Arc<Jack>>>,
 }
 
 /// Empty once the connection has been superseded.
-type Seat = Mutex<Option<Arc<Stream>>>;
+type Jack = Mutex<Option<Arc<Stream>>>;
 
 struct Line {
     key: (String, u32),
-    seat: Arc<Seat>,
+    jack: Arc<Jack>,
+}
+
+impl Line {
+    fn stream(&self) -> Option<MappedMutexGuard<'_, Arc<Stream>>> {
+        // A connected stream is down only if its worker was deleted or replaced.
+        MutexGuard::try_map(self.jack.lock(), |it| it.as_mut().filter(|stream| stream.state() != State::Down))
+            .ok()
+    }
 }
 
 #[derive(Debug, Error)]
 enum Rejection {
     #[error("its topic is not kv@NAME@MODEL")]
     Topic,
+    #[error("its connection carries {MAX_TOPICS} topics already")]
+    TooManyTopics,
     #[error("its rank is not below {MAX_RANKS}")]
     Rank,
     #[error("its first batch is unreadable")]
@@ -113,10 +123,15 @@ impl Switchboard {
             match lines.get(topic) {
                 Some(line) if self.tell(line, signal, now) => return,
                 Some(line) if self.is_held_by_another(line) => return,
-                None if lines.len() == MAX_TOPICS => return,
+                None if lines.len() == MAX_TOPICS => {
+                    lines
+                        .extract_if(|_, line| line.stream().is_none())
+                        .for_each(|(_, line)| self.release(&line));
+                }
                 _ => {}
             }
-            match self.connect(message, now) {
+            let has_room = lines.len() < MAX_TOPICS || lines.contains_key(topic);
+            match if has_room { self.connect(message, now) } else { Err(Rejection::TooManyTopics) } {
                 Ok(line) => {
                     self.tell(&line, signal, now);
                     lines.insert(topic.to_vec(), line);
@@ -132,24 +147,24 @@ impl Switchboard {
         debug!(cause, "an engine's connection has ended");
         for line in lines.into_values() {
             self.tell(&line, Signal::Disconnected { cause: &cause }, Instant::now());
-            if !self.is_held_by_another(&line) {
-                self.speakers.lock().remove(&line.key);
-            }
+            self.release(&line);
+        }
+    }
+
+    fn release(&self, line: &Line) {
+        if !self.is_held_by_another(line) {
+            self.speakers.lock().remove(&line.key);
         }
     }
 
     /// Returns whether the line still leads to a stream.
     #[inline]
     fn tell(&self, line: &Line, signal: Signal, now: Instant) -> bool {
-        // A connected stream is down only if its worker was deleted or replaced.
-        let seat = line.seat.lock();
-        let Some(stream) = seat.as_ref().filter(|stream| stream.state() != State::Down) else { return false };
-        deliver(&self.registry.fleet, stream, signal, now);
-        true
+        line.stream().map(|stream| deliver(&self.registry.fleet, &stream, signal, now)).is_some()
     }
 
     fn is_held_by_another(&self, line: &Line) -> bool {
-        self.speakers.lock().get(&line.key).is_some_and(|seat| !Arc::ptr_eq(seat, &line.seat))
+        self.speakers.lock().get(&line.key).is_some_and(|jack| !Arc::ptr_eq(jack, &line.jack))
     }
 
     fn connect(&self, message: Published, now: Instant) -> Result<Line, Rejection> {
@@ -165,8 +180,8 @@ impl Switchboard {
             .stream(rank, known.as_ref().map_or(model, |it| it.model()), None)
             .ok_or(Refusal::NameTaken)?;
         let line =
-            Line { key: (worker.name.clone(), rank), seat: Arc::new(Mutex::new(Some(stream.clone()))) };
-        if let Some(superseded) = self.speakers.lock().insert(line.key.clone(), line.seat.clone()) {
+            Line { key: (worker.name.clone(), rank), jack: Arc::new(Mutex::new(Some(stream.clone()))) };
+        if let Some(superseded) = self.speakers.lock().insert(line.key.clone(), line.jack.clone()) {
             superseded.lock().take();
         }
         deliver(&self.registry.fleet, &stream, Signal::Connected { can_replay: false }, now);

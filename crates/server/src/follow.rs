@@ -79,8 +79,10 @@ impl Follower {
             self.stand_in(&names);
             return Ok(());
         }
-        if let (Err(_), Some(Engine::Trtllm), Some(url)) = (&sources, spec.engine.or(names.engine), spec.url)
-        {
+        // One failure to list its models must not end the polling.
+        let is_polled =
+            spec.engine.or(names.engine).map_or(self.polling.is_some(), |it| it == Engine::Trtllm);
+        if let (Err(_), true, Some(url)) = (&sources, is_polled, spec.url) {
             self.stand_in(&names);
             if self.polling.as_ref().is_none_or(|(model, _)| *model != names.model) {
                 self.polling = Some((names.model.clone(), self.poll(url, names.model)));

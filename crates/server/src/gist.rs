@@ -2,11 +2,11 @@
 
 use bytes::Bytes;
 use kvatlas_fleet::Prompt;
-use kvatlas_openai::{Endpoint, Members};
+use kvatlas_openai::{Members, Operation};
 use kvatlas_prompt::{Form, Tokenized};
 
-use crate::api::body::{MAX_TOKENS, parse_object};
-use crate::api::error::{ApiError, Code};
+use crate::body::{MAX_TOKENS, check_tokens, parse_object};
+use crate::error::{ApiError, Code};
 use crate::registry::Registry;
 use crate::text::Text;
 use crate::token_json;
@@ -25,14 +25,15 @@ impl Gist {
     /// A text is left for [`Gist::tokenize`]. `inspect` sees the other fields.
     pub(crate) fn parse(
         body: &[u8],
-        endpoint: Option<Endpoint>,
+        operation: Option<Operation>,
         registry: &Registry,
         inspect: impl FnOnce(&Members),
     ) -> Result<Self, ApiError> {
         let mut ids = Vec::new();
-        let without_ids = (endpoint == Some(Endpoint::Completions))
+        let without_ids = (operation == Some(Operation::Completions))
             .then(|| token_json::extract(body, br#""prompt""#, &mut ids, MAX_TOKENS))
             .flatten();
+        check_tokens("prompt", ids.len())?;
         let members: Members = parse_object(without_ids.as_deref().unwrap_or(body))?;
         inspect(&members);
         let model = match members.raw("model").map(|_| members.get("model")) {
@@ -43,7 +44,7 @@ impl Gist {
         Ok(Self {
             model,
             adapter: members.get("lora_path"),
-            salt: members.get("cache_salt").filter(|salt: &String| !salt.is_empty()),
+            salt: members.get("cache_salt"),
             prompt: Tokenized { ids: if has_ids { ids } else { Vec::new() }, ..Tokenized::default() },
             has_ids,
         })
@@ -52,7 +53,7 @@ impl Gist {
     pub(crate) async fn tokenize(
         &mut self,
         body: &Bytes,
-        endpoint: Endpoint,
+        operation: Operation,
         registry: &Registry,
         text: &Text,
     ) -> Result<(), ApiError> {
@@ -61,13 +62,13 @@ impl Gist {
                 .fleet
                 .base_model(&self.model)
                 .map_err(|error| ApiError::of_model(error, registry))?;
-            let form = if endpoint == Endpoint::Chat { Form::Chat } else { Form::Text };
+            let form = if operation == Operation::Chat { Form::Chat } else { Form::Text };
             self.prompt = Box::pin(text.tokenize(&base, form, body.clone(), text.settings.timeout)).await;
         }
         Ok(())
     }
 
     pub(crate) fn with_tokens<'a>(&'a self, tokens: &'a [u32]) -> Prompt<'a> {
-        Prompt { tokens, adapter: self.adapter.as_deref(), salt: self.salt.as_deref(), media: &[] }
+        Prompt::new(tokens, self.adapter.as_deref(), self.salt.as_deref(), &[])
     }
 }

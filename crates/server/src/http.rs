@@ -13,6 +13,7 @@ use std::time::Duration;
 use axum::response::Response;
 use hyper::Request;
 use hyper::body::Incoming;
+use hyper::header::{self, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -22,6 +23,8 @@ use tokio::runtime::{Builder, Handle};
 use tokio::sync::{Semaphore, oneshot, watch};
 use tokio::time::{sleep, timeout};
 use tracing::warn;
+
+use crate::error::Code;
 
 /// Further clients wait in the listen queue.
 const MAX_CONNECTIONS: u32 = 4096;
@@ -152,7 +155,14 @@ async fn accept(
 }
 
 async fn serve_http1(mut socket: TcpStream, handler: &Arc<impl Handler>, stopping: watch::Receiver<bool>) {
-    let service = service_fn(|request| async { Ok::<_, Infallible>(handler.answer(request).await) });
+    let service = service_fn(|request| async {
+        let mut response = handler.answer(request).await;
+        // An unread body ends the connection. A client that is not told would lose its next request.
+        if response.extensions().get::<Code>().is_some_and(|code| code.comes_early()) {
+            response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+        }
+        Ok::<_, Infallible>(response)
+    });
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT);
     {

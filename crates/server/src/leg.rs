@@ -6,7 +6,7 @@ use std::time::Instant;
 use kvatlas_openai::Usage;
 use kvatlas_route::{Ask, Decision, Ending, Plan, Role, RouteError};
 
-use crate::api::error::ApiError;
+use crate::error::ApiError;
 use crate::gist::Gist;
 use crate::probe::Identity;
 use crate::registry::Registry;
@@ -31,7 +31,7 @@ impl Leg {
         longer: Option<&[u32]>,
         ask: Ask,
     ) -> Result<Result<(Self, Option<Self>), RouteError>, ApiError> {
-        let unscored_tokens = if longer.is_some() { 0 } else { gist.prompt.unknown_tokens };
+        let unscored_tokens = if longer.is_some() { 0 } else { gist.prompt.unscored_tokens };
         let prompt = gist.with_tokens(longer.unwrap_or(&gist.prompt.ids));
         let planned = registry.fleet.score(&gist.model, prompt, |scores| {
             registry.plan(&scores, Ask { unscored_tokens, ..ask }, Instant::now())

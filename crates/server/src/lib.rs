@@ -4,10 +4,13 @@
 #![doc(hidden)]
 
 mod api;
+mod body;
+mod counters;
 mod dependencies;
 mod dial_in;
 mod discovery;
 mod engine_api;
+mod error;
 mod follow;
 mod gist;
 mod heap;
@@ -20,6 +23,7 @@ mod poll;
 mod probe;
 mod proxy;
 mod readiness;
+mod recording;
 mod registry;
 mod reuse;
 mod roster;

@@ -1,5 +1,7 @@
 //! Whether this replica should be sent requests.
 
+use crate::registry::Registry;
+
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Readiness {
     /// The warm start is over, whatever came of it.
@@ -20,5 +22,25 @@ impl Readiness {
             Self { awaits_model: true, .. } => Some("no pod has told its model yet"),
             _ => None,
         }
+    }
+}
+
+impl Registry {
+    /// Why it is not ready.
+    pub(crate) fn obstacle(&self) -> Option<&'static str> {
+        self.readiness.borrow().obstacle()
+    }
+
+    pub(crate) fn is_warm(&self) -> bool {
+        self.readiness.borrow().is_warm
+    }
+
+    pub(crate) fn warmed(&self) -> impl Future<Output = ()> + use<> {
+        let mut readiness = self.readiness.subscribe();
+        async move { readiness.wait_for(|it| it.is_warm).await.map(drop).unwrap_or_default() }
+    }
+
+    pub(crate) fn end_warm_start(&self) {
+        self.readiness.send_modify(|it| it.is_warm = true);
     }
 }

@@ -1,13 +1,12 @@
-//! The workers, by name.
+//! The workers by name, with the state that all parts of the service share.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Instant;
 
-use kvatlas_capture::{Query, Recorder, Routed};
-use kvatlas_fleet::{Fleet, Scores};
-use kvatlas_route::{Ask, Forecast, Plan, RouteError, Router};
+use kvatlas_capture::Recorder;
+use kvatlas_fleet::Fleet;
+use kvatlas_route::Router;
 use parking_lot::Mutex;
 use thiserror::Error;
 use tokio::runtime::Handle;
@@ -202,52 +201,7 @@ impl Registry {
         <[_; 1]>::try_from(self.fleet.models()).ok().map(|[model]| model)
     }
 
-    /// Counts what an engine says of a request against what was predicted.
-    pub(crate) fn compare(
-        &self,
-        worker: &str,
-        forecast: Forecast,
-        prompt_tokens: Option<usize>,
-        delivered: Option<usize>,
-    ) {
-        self.get(worker).inspect(|worker| worker.reuse.lock().count(forecast, prompt_tokens, delivered));
-        self.history.lock().reuse.count(forecast, prompt_tokens, delivered);
-    }
-
-    /// Call it while the scores are held, so that no batch comes between them and their record.
-    pub(crate) fn plan(&self, scores: &Scores, ask: Ask, now: Instant) -> Result<Plan, RouteError> {
-        let plan = self.router.plan(scores, ask, now);
-        let computes = plan.as_ref().ok().map(|plan| plan.prefill.as_ref().unwrap_or(&plan.answers));
-        self.record(scores, computes.map(|it| Routed { stream: it.stream.id(), lease: it.lease.number() }));
-        plan
-    }
-
-    #[inline]
-    pub(crate) fn record(&self, scores: &Scores, routed: Option<Routed>) {
-        if let Some(recorder) = &self.recorder {
-            recorder.query(Query::answered(scores, routed));
-        }
-    }
-
     pub(crate) fn tasks(&self) -> usize {
         self.runtimes.lock().iter().chain([&self.ingest]).map(|it| it.metrics().num_alive_tasks()).sum()
-    }
-
-    /// Why it is not ready.
-    pub(crate) fn obstacle(&self) -> Option<&'static str> {
-        self.readiness.borrow().obstacle()
-    }
-
-    pub(crate) fn is_warm(&self) -> bool {
-        self.readiness.borrow().is_warm
-    }
-
-    pub(crate) fn warmed(&self) -> impl Future<Output = ()> + use<> {
-        let mut readiness = self.readiness.subscribe();
-        async move { readiness.wait_for(|it| it.is_warm).await.map(drop).unwrap_or_default() }
-    }
-
-    pub(crate) fn end_warm_start(&self) {
-        self.readiness.send_modify(|it| it.is_warm = true);
     }
 }

@@ -95,3 +95,17 @@ impl Collector for ReuseMetrics {
         Ok(())
     }
 }
+
+impl Registry {
+    /// Counts what an engine says of a request against what was predicted.
+    pub(crate) fn compare(
+        &self,
+        worker: &str,
+        forecast: Forecast,
+        prompt_tokens: Option<usize>,
+        delivered: Option<usize>,
+    ) {
+        self.get(worker).inspect(|worker| worker.reuse.lock().count(forecast, prompt_tokens, delivered));
+        self.history.lock().reuse.count(forecast, prompt_tokens, delivered);
+    }
+}

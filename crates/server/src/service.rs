@@ -20,7 +20,7 @@ use tokio::time::sleep;
 use tracing::{info, warn};
 
 use crate::api::Api;
-use crate::api::metrics::Page;
+use crate::counters::Page;
 use crate::dial_in::Switchboard;
 use crate::heap::HeapTrimmer;
 use crate::http::HttpServer;
@@ -48,7 +48,7 @@ pub struct Settings {
     pub state_dir: Option<PathBuf>,
     pub snapshot_interval: Duration,
     pub peers: Vec<HttpUrl>,
-    pub warm_timeout: Duration,
+    pub peer_timeout: Duration,
     pub token: Option<String>,
     pub allow_unauthenticated: bool,
     pub limits: Limits,
@@ -199,7 +199,7 @@ impl Service {
 
         if !registry.is_warm() {
             let (registry, state_dir) = (registry.clone(), state_dir.clone());
-            let (peers, timeout) = (settings.peers, settings.warm_timeout);
+            let (peers, timeout) = (settings.peers, settings.peer_timeout);
             tasks.spawn(WarmStart { registry, state_dir, peers, token, timeout, takes_dial_in }.run());
         }
         tasks.spawn(keep_up(registry.clone(), is_routing));

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
+use kvatlas_events::MAX_RANKS;
 use kvatlas_fleet::{HashHints, StreamOptions};
 use kvatlas_hash::{Algorithm, KeyStyle};
 use kvatlas_route::{FACTORS, Role};
@@ -17,10 +18,9 @@ use crate::transceiver::TransceiverConfig;
 
 const MAX_NAME_BYTES: usize = 253;
 const MAX_MODEL_BYTES: usize = 1024;
-pub(crate) const MAX_RANKS: u32 = 1024;
 
-/// A worker's registration. Either `url` or `events` is needed, and whatever is given is never
-/// replaced by what the engine reports.
+/// A worker's registration. Either `url` or `events` is needed. What is given has precedence over what the
+/// engine reports, except that pairing goes by the engine's own version and transceiver runtime.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
@@ -70,15 +70,17 @@ pub struct WorkerSpec {
     #[serde(default)]
     pub cordoned: bool,
     /// What `POST /register` was told.
-    pub dynamo: Option<DynamoRank>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(ignore, value_type = Option<Object>)]
+    pub(crate) dynamo: Option<DynamoRank>,
     /// For an engine that does not tell its sockets.
     #[serde(skip)]
     pub(crate) usual_source: Option<Source>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct DynamoRank {
+pub(crate) struct DynamoRank {
     pub(crate) instance_id: u64,
     pub(crate) dp_rank: u32,
     pub(crate) routing_group: String,
@@ -119,6 +121,8 @@ pub enum SpecError {
     NoModel,
     #[error("a worker with `dials_in` has no `events`")]
     DialsIn,
+    #[error("`dynamo` is set only by POST /register")]
+    Dynamo,
     #[error("`{0}` needs `events`")]
     NeedsEvents(&'static str),
     #[error("`{field}` is {endpoint}, which cannot be dialled; give the engine's host and its real port")]
@@ -135,7 +139,12 @@ pub enum SpecError {
 
 impl WorkerSpec {
     /// Checks that a worker of this name could be followed.
-    pub fn check(&self, name: &str) -> Result<(), SpecError> {
+    /// For one that a user wrote.
+    pub fn check_as_written(&self, name: &str) -> Result<(), SpecError> {
+        if self.dynamo.is_some() { Err(SpecError::Dynamo) } else { self.check(name) }
+    }
+
+    pub(crate) fn check(&self, name: &str) -> Result<(), SpecError> {
         check_name(name)?;
         self.model.as_deref().map_or(Ok(()), check_model)?;
         if let Some(Err(unknown)) = self

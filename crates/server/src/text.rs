@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use kvatlas_prompt::{Dialect, Form, Job, Library, Model, Reason, Shortfall, Tokenized};
+use parking_lot::Mutex;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use tokio::time::Instant;
 
-use crate::api::metrics::{Counters, Page};
+use crate::counters::{Counters, Page};
 use crate::registry::Registry;
 use crate::spec::Engine;
 
@@ -25,6 +26,8 @@ pub(crate) struct Text {
     library: Library,
     seconds: Histogram,
     fallbacks: Counters,
+    /// Why, for each model that has no tokenizer.
+    missing: Mutex<BTreeMap<String, String>>,
 }
 
 impl Text {
@@ -42,7 +45,14 @@ impl Text {
         );
         let fallbacks =
             Counters::register(page, "tokenize_fallbacks", "Prompts whose ids are not all known", "reason");
-        Self { settings, registry, library: Library::new(threads), seconds, fallbacks }
+        Self {
+            settings,
+            registry,
+            library: Library::new(threads),
+            seconds,
+            fallbacks,
+            missing: Mutex::default(),
+        }
     }
 
     /// `model` is a base model.
@@ -64,7 +74,24 @@ impl Text {
         if let Some(shortfall) = &tokenized.shortfall {
             self.fallbacks.count(shortfall.reason.name());
         }
+        self.note_tokenizer(model, tokenized.shortfall.as_ref());
         tokenized
+    }
+
+    fn note_tokenizer(&self, model: &str, shortfall: Option<&Shortfall>) {
+        let mut missing = self.missing.lock();
+        match shortfall {
+            Some(Shortfall { reason: Reason::Loading, .. }) => return,
+            Some(Shortfall { reason: Reason::NoTokenizer, message }) => {
+                missing.insert(model.into(), message.clone())
+            }
+            _ if missing.is_empty() => return,
+            _ => missing.remove(model),
+        };
+        missing.retain(|model, _| self.registry.fleet.base_model(model).is_ok());
+        let fault =
+            missing.first_key_value().map(|(model, cause)| format!("{model:?} has no tokenizer: {cause}"));
+        self.registry.dependencies.note("tokenizer", fault);
     }
 
     pub(crate) async fn model(&self, model: &str, patience: Duration) -> Option<Arc<Model>> {

@@ -56,7 +56,15 @@ impl FromStr for HttpUrl {
             Err(error) => error.to_string(),
             Ok(url) if url.authority().contains('@') => "it must not hold credentials".to_owned(),
             Ok(url) if url.query().or(url.fragment()).is_some() => "it must not have a query".to_owned(),
-            Ok(url) => return Ok(Self(url)),
+            Ok(mut url) => {
+                // OpenAI clients are given the address with `/v1`, so people paste it that way.
+                let mut prefix = url.path().to_owned();
+                while let Some(rest) = prefix.strip_suffix('/').or(prefix.strip_suffix("/v1")) {
+                    prefix.truncate(rest.len());
+                }
+                url.set_path(&prefix);
+                return Ok(Self(url));
+            }
         };
         Err(UrlError(fault))
     }
@@ -64,9 +72,7 @@ impl FromStr for HttpUrl {
 
 impl fmt::Display for HttpUrl {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        // OpenAI clients are given the address with `/v1`, so people paste it that way.
-        let text = self.0.as_str().trim_end_matches('/');
-        f.write_str(text.strip_suffix("/v1").filter(|_| self.0.path().len() > 1).unwrap_or(text))
+        f.write_str(self.0.as_str().trim_end_matches('/'))
     }
 }
 
@@ -100,7 +106,10 @@ mod tests {
             ("http://[::1]:1/pool/", "http://[::1]:1/pool/x"),
             ("http://v1", "http://v1/x"),
         ] {
-            assert_eq!(text.parse::<HttpUrl>().unwrap().join("/x"), joined);
+            let url: HttpUrl = text.parse().unwrap();
+            assert_eq!(url.join("/x"), joined);
+            // A snapshot's worker must equal the configured one.
+            assert_eq!(url.to_string().parse(), Ok(url));
         }
     }
 

@@ -20,6 +20,7 @@ use utoipa::ToSchema;
 use crate::probe::Identity;
 use crate::registry::Registry;
 use crate::reuse::Reuse;
+use crate::spec::DynamoRank;
 use crate::{HttpUrl, WorkerSpec};
 
 /// How a worker came to be known.
@@ -123,6 +124,12 @@ impl Worker {
 
     pub(crate) fn origin(&self) -> Origin {
         self.inner.lock().view.origin
+    }
+
+    /// With its model, if it came by `/register`.
+    pub(crate) fn dynamo_rank(&self) -> Option<(String, DynamoRank)> {
+        let spec = &self.inner.lock().view.spec;
+        spec.dynamo.clone().and_then(|rank| Some((spec.model.clone()?, rank)))
     }
 
     pub(crate) fn streams(&self) -> Vec<Arc<Stream>> {
@@ -259,7 +266,7 @@ impl Worker {
 
     pub(crate) fn note_discovery(&self, error: Option<(&'static str, String)>) {
         let before = std::mem::replace(&mut self.inner.lock().view.discovery_error, error.clone());
-        if let Some((_, cause)) = error.filter(|error| before.as_ref() != Some(error)) {
+        if let Some((_, cause)) = error.filter(|(kind, _)| before.is_none_or(|(before, _)| before != *kind)) {
             warn!(worker = self.name, cause, "discovery failed; trying again");
         }
     }
@@ -297,6 +304,7 @@ fn log_state(stream: &Stream, before: State) {
         (State::Exact, State::Recovering) | (State::Recovering, State::Exact) => {
             debug!(worker, rank, state, "the stream is replaying or has caught up")
         }
+        (_, State::Recovering) => info!(worker, rank, "the stream is connected, and replays what it missed"),
         _ => info!(worker, rank, state, "the stream is connected"),
     }
 }

@@ -3,7 +3,6 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::num::NonZeroU32;
-use std::str::FromStr;
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -16,7 +15,8 @@ const MAX_PROMPT_TOKENS: u32 = 128_000;
 const SHARED_IDS: u64 = 1 << 40;
 
 /// Half an hour of traffic that keeps 8 workers of the default timing model about half busy.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::VariantNames)]
+#[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Workload {
     /// People who come back after minutes, some with a long paste.
@@ -37,19 +37,6 @@ struct Shape {
     reply: f64,
     goes_on: f64,
     pause_seconds: f64,
-}
-
-impl FromStr for Workload {
-    type Err = &'static str;
-
-    fn from_str(name: &str) -> Result<Self, Self::Err> {
-        match name {
-            "chats" => Ok(Self::Chats),
-            "agents" => Ok(Self::Agents),
-            "documents" => Ok(Self::Documents),
-            _ => Err("it must be chats, agents or documents"),
-        }
-    }
 }
 
 impl Workload {

@@ -12,6 +12,21 @@ use std::time::Instant;
 use kvatlas_events::{Decoder, Event, Signal};
 use kvatlas_fleet::{Fleet, Limits, Prompt, StreamOptions, Verification, VerifyMode};
 use kvatlas_hash::{Backend, BackendChoice};
+use rmpv::Value;
+
+/// The plain decoder has no rule for text that is not UTF-8, for a key that repeats, or for two salts.
+fn is_regular(value: &Value) -> bool {
+    match value {
+        Value::String(text) => text.is_str(),
+        Value::Array(items) => items.iter().all(is_regular),
+        Value::Map(entries) => {
+            let count = |wanted: &Value| entries.iter().filter(|(key, _)| key == wanted).count();
+            entries.iter().all(|(key, value)| count(key) == 1 && is_regular(key) && is_regular(value))
+                && !(value["lora_name"].is_map() && count(&"cache_salt".into()) > 0)
+        }
+        _ => true,
+    }
+}
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let fleet =
@@ -22,7 +37,9 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     while let [low, high, after @ ..] = rest {
         let payload;
         (payload, rest) = after.split_at(after.len().min(u16::from_le_bytes([*low, *high & 0x7f]).into()));
-        if let Ok(ours) = comparable::decode(payload) {
+        if let Ok(ours) = comparable::decode(payload)
+            && rmpv::decode::read_value(&mut { payload }).is_ok_and(|it| is_regular(&it))
+        {
             assert_eq!(Some(ours), plain::decode(payload));
         }
         // The top bit makes a gap.

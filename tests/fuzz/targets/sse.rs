@@ -1,7 +1,7 @@
 //! Events are the same however their bytes arrive, and no stream makes its readers panic.
 #![no_main]
 
-use kvatlas_openai::{Endpoint, Events, Flow, Members, Seam, Turn, Watcher};
+use kvatlas_openai::{Events, Flow, Members, Operation, Seam, Turn, Watcher};
 
 const REQUEST: &str =
     r#"{"model":"m","stream":true,"messages":[{"role":"user","content":"a"}],"prompt":"a"}"#;
@@ -22,7 +22,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
 
     let (mut watcher, mut turn, out) = (Watcher::default(), Turn::default(), &mut Vec::new());
     let is = |bit: u8| choice >> bit & 1 == 1;
-    let endpoint = if is(0) { Endpoint::Chat } else { Endpoint::Completions };
+    let operation = if is(0) { Operation::Chat } else { Operation::Completions };
     let more = [
         ("stop", serde_json::json!(["é!", "the"])),
         ("max_tokens", 9.into()),
@@ -37,9 +37,9 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         watcher.take(event, out).ok();
         turn.pass_event(event, out);
     }
-    turn.one_token_request(endpoint, &request, None);
+    turn.one_token_request(operation, &request, None);
 
-    let mut seam = Seam::new(endpoint, &request, is(1)).expect("a request that can be continued");
+    let mut seam = Seam::new(operation, &request, is(1)).expect("a request that can be continued");
     let decode = |ids: &[u32], _| Some(ids.iter().map(|&id| char::from(id as u8)).collect());
     let mut all = all.iter();
     while all.len() > 0 && seam.begin(&request, Some(64)).is_ok() {

@@ -1,6 +1,6 @@
 //! Each way in which a batch or an event can be wrong.
 
-use kvatlas_events::{BatchError, Decoder, EngineHash, Event, Skip, SkipReason, Stored};
+use kvatlas_events::{Attention, BatchError, Decoder, EngineHash, Event, Skip, SkipReason, Stored};
 use serde_json::{Value, json};
 
 use crate::comparable::{decode, describe};
@@ -125,4 +125,13 @@ fn the_decoder_is_reusable_after_an_error() {
     assert!(decoder.open(&whole[..whole.len() - 2]).unwrap().next_event().is_err());
     let mut batch = decoder.open(&whole).unwrap();
     assert!(matches!(batch.next_event(), Ok(Some(Event::Stored(Stored { tokens: [5, 6], .. })))));
+}
+
+#[test]
+fn a_kind_of_cache_that_is_not_utf8_is_an_unknown_one() {
+    let event = json!({"type": "BlockStored", "block_hashes": [], "parent_block_hash": null, "token_ids": [], "block_size": 0, "kv_cache_spec_kind": "?"});
+    let mut payload = pack(json!([1.0, [event]]));
+    *payload.last_mut().unwrap() = 0xff;
+    let expected = Stored { attention: Attention::Other, ..Stored::default() };
+    assert_eq!(decode(&payload).unwrap().1, [describe(Event::Stored(expected))]);
 }

@@ -43,8 +43,7 @@ fn event(value: &Value) -> String {
             (name, Fields(order.iter().copied().zip(items.iter().skip(1)).collect()))
         }
         Value::Map(entries) => {
-            let fields =
-                Fields(entries.iter().filter_map(|(key, value)| Some((key.as_str()?, value))).collect());
+            let fields = Fields::of(entries);
             (fields.get("type").and_then(Value::as_str), fields)
         }
         _ => (None, Fields(HashMap::new())),
@@ -55,12 +54,19 @@ fn event(value: &Value) -> String {
         }
         Some("BlockRemoved") => fields.removed().unwrap_or_else(|reason| skipped(reason, true)),
         Some("AllBlocksCleared") => describe(Event::Cleared),
-        Some(name) => skipped(SkipReason::UnknownType, name.contains("Evict")),
+        Some(name) => {
+            let mut stems = "remov clear evict delet drop free reset invalid expir".split(' ');
+            skipped(SkipReason::UnknownType, stems.any(|stem| name.to_ascii_lowercase().contains(stem)))
+        }
         None => skipped(SkipReason::Untyped, true),
     }
 }
 
 impl<'a> Fields<'a> {
+    fn of(entries: &'a [(Value, Value)]) -> Self {
+        Self(entries.iter().filter_map(|(key, value)| Some((key.as_str()?, value))).collect())
+    }
+
     fn get(&self, name: &str) -> Option<&'a Value> {
         self.0.get(name).copied()
     }
@@ -81,7 +87,7 @@ impl<'a> Fields<'a> {
         Ok(Location {
             medium: self.name("medium")?.filter(|name| name.to_lowercase() != "gpu"),
             owner: self.name("ownership")?,
-            remote: self.name("locality")? == Some("REMOTE"),
+            remote: self.name("locality")?.is_some_and(|it| it.eq_ignore_ascii_case("remote")),
             group: self.read("group_idx", integer)?.unwrap_or(0),
         })
     }
@@ -97,7 +103,9 @@ impl<'a> Fields<'a> {
         }
         let hashes = self.hashes()?;
         let (lora_name, salt) = match self.get("lora_name") {
-            Some(map @ Value::Map(_)) => (None, map["cache_salt"].as_str()),
+            Some(Value::Map(entries)) if entries.iter().all(|(key, _)| key.is_str() || key.is_nil()) => {
+                (None, Fields::of(entries).name("cache_salt")?)
+            }
             _ => (self.name("lora_name")?, self.name("cache_salt")?),
         };
         let window = self.read("kv_cache_spec_sliding_window", integer)?.unwrap_or(0);
@@ -117,8 +125,8 @@ impl<'a> Fields<'a> {
             location: self.location()?,
             attention: match self.read("kv_cache_spec_kind", Value::as_str)? {
                 None => Attention::Unstated,
-                Some("full_attention") => Attention::Full,
-                Some("sliding_window") if window > 0 => Attention::Window(window),
+                Some("full_attention" | "mla_attention" | "sink_full_attention") => Attention::Full,
+                Some("sliding_window" | "sliding_window_mla") if window > 0 => Attention::Window(window),
                 Some("mamba") => Attention::Mamba,
                 Some(_) => Attention::Other,
             },
@@ -184,7 +192,10 @@ fn equal_lists(value: &Value) -> Option<Vec<Vec<u32>>> {
 
 fn integer<T: TryFrom<i128>>(value: &Value) -> Option<T> {
     let whole = || {
-        value.as_f64().filter(|float| float.fract() == 0.0 && float.abs() < 1e15).map(|float| float as i128)
+        value
+            .as_f64()
+            .filter(|float| float.fract() == 0.0 && float.abs() <= 2_f64.powi(53))
+            .map(|float| float as i128)
     };
     value.as_u64().map(i128::from).or(value.as_i64().map(i128::from)).or_else(whole)?.try_into().ok()
 }

@@ -1,6 +1,5 @@
 //! The ingest side of verification. It only copies, and never waits.
 
-use std::str::FromStr;
 use std::sync::Arc;
 
 use kvatlas_events::{Adapter, Attention, Stored};
@@ -28,26 +27,14 @@ const DETECTION_TOKENS: usize = 16_384;
 /// Samples past it are counted as unverifiable.
 const MAX_QUEUED_BYTES: usize = 64 << 20;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::EnumString, strum::VariantNames)]
+#[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum VerifyMode {
     #[default]
     Off,
     Sampled,
     All,
-}
-
-impl FromStr for VerifyMode {
-    type Err = &'static str;
-
-    fn from_str(name: &str) -> Result<Self, &'static str> {
-        match name {
-            "off" => Ok(Self::Off),
-            "sampled" => Ok(Self::Sampled),
-            "all" => Ok(Self::All),
-            _ => Err("it must be off, sampled or all"),
-        }
-    }
 }
 
 /// How a fleet checks hashes.

@@ -67,7 +67,7 @@ impl Ledger {
                 holding.note_mixed_hashes();
             }
         }
-        saved.adapters.iter().for_each(|name| self.shelf.adapters.add(name));
+        saved.adapters.iter().for_each(|name| self.shelf.adapters.recall(name));
         self.rank = saved.rank;
         self.sampler.forget_process();
         saved.scheme.into_iter().for_each(|scheme| self.sampler.restore(scheme));

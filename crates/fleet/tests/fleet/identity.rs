@@ -63,8 +63,19 @@ fn an_adapters_name_stands_for_its_model() {
     assert_eq!((score("x", None), score(MODEL, None)), (Ok(1), Ok(0)));
     assert_eq!(score("x", Some("y")), Err(ModelError::TwoAdapters("x".into())));
     assert_eq!(score("y", None), Err(ModelError::Unknown("y".into())));
-    worker.fleet.open("b", 0, "other", StreamOptions::default()).add_adapter("x");
+    let other = worker.fleet.open("b", 0, "other", StreamOptions::default());
+    other.add_adapter("x");
     assert_eq!(score("x", None), Err(ModelError::Ambiguous("x".into())));
+
+    (0..1200).for_each(|_| worker.fleet.upkeep(worker.now));
+    other.add_adapter("x");
+    assert_eq!(worker.fleet.base_model("x").unwrap(), "other", "it has moved");
+    worker.fleet.upkeep(worker.now);
+    (0..4096).for_each(|number| other.add_adapter(&number.to_string()));
+    assert_eq!(
+        [worker.fleet.base_model("4095"), worker.fleet.base_model("x")].map(Result::unwrap),
+        ["other", MODEL]
+    );
 }
 
 #[test]

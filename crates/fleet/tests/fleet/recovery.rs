@@ -237,3 +237,15 @@ fn an_unreachable_stream_gives_its_memory_back_in_time() {
     worker.fleet.upkeep(worker.now + worker.fleet.limits().forget_after);
     assert_eq!(worker.fleet.memory_bytes(), 0);
 }
+
+#[test]
+fn so_does_one_that_came_back_without_proof_and_sent_nothing() {
+    let (mut worker, chain) = (Worker::alone(), Chain::new(1, 2));
+    worker.send(&[chain.stored(0..2)]);
+    worker.disconnect();
+    worker.signal(Signal::Connected { can_replay: false });
+    worker.disconnect();
+    worker.fleet.upkeep(worker.now);
+    worker.fleet.upkeep(worker.now + worker.fleet.limits().forget_after);
+    assert_eq!(worker.fleet.memory_bytes(), 0);
+}

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use kvatlas_diagnosis::{Finding, Listing, Row, SAME_TOKENS};
 use kvatlas_server::{HttpUrl, Service};
 use reqwest::{Client, RequestBuilder, StatusCode, redirect};
@@ -34,7 +34,12 @@ pub(super) async fn examine(
 ) -> Result<Diagnosis> {
     let client = Client::builder().no_proxy().redirect(redirect::Policy::none()).timeout(TIMEOUT).build()?;
     // Without the token, which an engine must not be sent.
-    let (status, body) = fetch(client.get(format!("{url}/v1/workers"))).await?;
+    let (status, body) = fetch(client.get(format!("{url}/v1/workers"))).await.map_err(|error| {
+        anyhow!(
+            "{url} does not answer ({}); is kvatlas serve, or the engine, running there?",
+            error.root_cause()
+        )
+    })?;
     let answer: Value = serde_json::from_slice(&body).unwrap_or_default();
     if (status.is_success() && answer["workers"].is_array()) || answer["error"]["code"] == "unauthorized" {
         ensure!(
@@ -43,6 +48,13 @@ pub(super) async fn examine(
         );
         return Api { client, url: url.to_string(), token }.examine(prompt).await;
     }
+    ensure!(answer["error"]["code"] != "unknown_route", "{url} is the proxy; give the address of --listen");
+    let models: Value =
+        serde_json::from_slice(&fetch(client.get(format!("{url}/v1/models"))).await?.1).unwrap_or_default();
+    ensure!(
+        models["data"][0]["owned_by"] != "tensorrt_llm",
+        "reading TensorRT-LLM's events would take them from their reader; examine the kvatlas that follows it"
+    );
     let settings = crate::serve::Flags::parse_alone(&["--listen=127.0.0.1:0".into(), "--verify=all".into()])?;
     let service =
         Service::start(settings.into_settings(vec![(url.to_string(), hashes.spec_for(url))])?).await?;

@@ -46,9 +46,9 @@ fn parse_speed(text: &str) -> Result<f64> {
 }
 
 /// A worker and a rank, which keep their sockets through restarts.
-type Seat = (String, u32);
+type StreamName = (String, u32);
 
-fn seat(track: &Track) -> Seat {
+fn name_of(track: &Track) -> StreamName {
     (track.stream.worker().to_owned(), track.stream.rank())
 }
 
@@ -59,25 +59,25 @@ pub(super) fn run(
     stop: &StopFlags,
     as_json: bool,
 ) -> Result<ExitCode> {
-    let seats = scan(reader, stop)?;
+    let names = scan(reader, stop)?;
     crate::serve::raise_file_limit();
     // Its own thread serves the sockets while this one reads.
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-    let distance = REPLAY_PORT_DISTANCE.max(seats.len() as u32);
+    let distance = REPLAY_PORT_DISTANCE.max(names.len() as u32);
     let mut publishers = HashMap::new();
-    for (seat, number) in seats.iter().zip(0..) {
+    for (name, number) in names.iter().zip(0..) {
         let source =
             source_of(first, number, distance).context("the ports for --publish would pass 65535")?;
-        publishers.insert(seat.clone(), runtime.block_on(Publisher::bind(&source))?);
+        publishers.insert(name.clone(), runtime.block_on(Publisher::bind(&source))?);
     }
-    print_sources(seats.iter().map(|seat| (seat, publishers[seat].source())), as_json)?;
+    print_sources(names.iter().map(|name| (name, publishers[name].source())), as_json)?;
 
     let start = Instant::now() + flags.delay;
     stop.play(reader, |playback, moment, _, played| {
         let Some(Played { track, batch: Some((seq, payload)) }) = played else { return Ok(()) };
         let track = &playback.tracks[track];
         // A capture that is still being written may have grown since it was scanned.
-        let Some(publisher) = publishers.get_mut(&seat(track)) else { return Ok(()) };
+        let Some(publisher) = publishers.get_mut(&name_of(track)) else { return Ok(()) };
         let due = start + Duration::from_secs_f64(moment.elapsed.as_secs_f64() / flags.speed);
         runtime.block_on(async {
             if due > Instant::now() {
@@ -99,7 +99,7 @@ pub(super) fn run(
 }
 
 /// The streams that have batches, by name.
-fn scan(reader: &Reader, stop: &StopFlags) -> Result<Vec<Seat>> {
+fn scan(reader: &Reader, stop: &StopFlags) -> Result<Vec<StreamName>> {
     let mut has_snapshot = false;
     let Playback { tracks, .. } = stop.play(reader, |_, _, content, _| {
         has_snapshot |= matches!(content, Content::Stream(_, Entry::Restored(_)));
@@ -108,13 +108,13 @@ fn scan(reader: &Reader, stop: &StopFlags) -> Result<Vec<Seat>> {
     if has_snapshot {
         warn("the recorder began from a snapshot, whose blocks cannot be published");
     }
-    let mut seats: Vec<_> =
-        tracks.iter().filter(|track| track.report().counters.batches > 0).map(seat).collect();
-    seats.sort();
-    seats.dedup();
-    ensure!(!seats.is_empty(), "{} has no batch to publish", reader.name());
-    ensure!(seats.len() <= MAX_STREAMS, "{} has more than {MAX_STREAMS} streams", reader.name());
-    Ok(seats)
+    let mut names: Vec<_> =
+        tracks.iter().filter(|track| track.report().counters.batches > 0).map(name_of).collect();
+    names.sort();
+    names.dedup();
+    ensure!(!names.is_empty(), "{} has no batch to publish", reader.name());
+    ensure!(names.len() <= MAX_STREAMS, "{} has more than {MAX_STREAMS} streams", reader.name());
+    Ok(names)
 }
 
 fn source_of(first: &Endpoint, number: u32, distance: u32) -> Option<Source> {
@@ -129,7 +129,10 @@ fn source_of(first: &Endpoint, number: u32, distance: u32) -> Option<Source> {
     Some(Source { events, replay: Some(replay) })
 }
 
-fn print_sources<'a>(sources: impl Iterator<Item = (&'a Seat, &'a Source)>, as_json: bool) -> Result<()> {
+fn print_sources<'a>(
+    sources: impl Iterator<Item = (&'a StreamName, &'a Source)>,
+    as_json: bool,
+) -> Result<()> {
     let replay = |source: &Source| source.replay.as_ref().map(Endpoint::to_string).unwrap_or_default();
     let rows =
         sources.map(|((worker, rank), source)| (worker, rank, source.events.to_string(), replay(source)));

@@ -1,9 +1,8 @@
 //! The configuration file. Its keys become flags, so that both are read by the same rules.
 
-use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, anyhow, bail};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, CommandFactory, Parser};
 use kvatlas_server::WorkerSpec;
@@ -43,10 +42,7 @@ pub(crate) fn read_workers(path: &Path) -> anyhow::Result<(WorkerFlags, Workers)
 }
 
 pub(super) fn read_text(path: &Path) -> anyhow::Result<String> {
-    let mut text = String::new();
-    std::fs::File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_string(&mut text)?;
-    ensure!(text.len() as u64 <= MAX_FILE_BYTES, "it is longer than {MAX_FILE_BYTES} bytes");
-    Ok(text)
+    crate::values::read_text(path, MAX_FILE_BYTES)
 }
 
 fn parse(text: &str, is_wanted: impl Fn(&str) -> bool) -> anyhow::Result<(Vec<String>, Workers)> {
@@ -104,7 +100,7 @@ fn workers(tables: Value) -> anyhow::Result<Workers> {
         let Some(Value::String(name)) = table.remove("name") else { bail!("it needs a string `name`") };
         let spec: WorkerSpec = serde_path_to_error::deserialize(table)
             .map_err(|error| anyhow!("`{}`: {}", error.path(), error.inner().message()))?;
-        spec.check(&name)?;
+        spec.check_as_written(&name)?;
         Ok((name, spec))
     };
     let numbered = tables.into_iter().zip(1..);

@@ -31,7 +31,7 @@ pub(crate) struct Flags {
     pub(super) config: Option<PathBuf>,
 
     /// The address of the API
-    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8080")]
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8080", value_parser = values::address)]
     listen: SocketAddr,
 
     #[command(flatten)]
@@ -40,8 +40,8 @@ pub(crate) struct Flags {
     #[command(flatten)]
     pub(super) pods: PodFlags,
 
-    /// How a worker is chosen: default, round-robin or least-load
-    #[arg(long, value_name = "NAME", default_value = "default")]
+    /// How a worker is chosen
+    #[arg(long, value_name = "NAME", default_value = "default", value_parser = values::choice::<Policy>())]
     policy: Policy,
 
     /// Pair only prefill and decode workers whose known factors agree
@@ -104,7 +104,7 @@ pub(crate) struct Flags {
 
     /// How long all peers together may take
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = values::duration)]
-    warm_timeout: Duration,
+    peer_timeout: Duration,
 
     /// The bearer token that callers must send, and that is sent to peers
     #[arg(long, hide_env_values = true)]
@@ -135,12 +135,12 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "TIME", default_value = "5m", value_parser = values::duration)]
     forget_after: Duration,
 
-    /// Check the engines' block hashes: off, sampled or all
-    #[arg(long, value_name = "MODE", default_value = "sampled")]
+    /// Check the engines' block hashes
+    #[arg(long, value_name = "MODE", default_value = "sampled", value_parser = values::choice::<VerifyMode>())]
     verify: VerifyMode,
 
-    /// Where they are checked: auto, cpu or gpu
-    #[arg(long, value_name = "BACKEND", default_value = "auto")]
+    /// Where they are checked
+    #[arg(long, value_name = "BACKEND", default_value = "auto", value_parser = values::choice::<BackendChoice>())]
     hash_backend: BackendChoice,
 
     /// A PYTHONHASHSEED to try for every worker. Repeatable
@@ -222,7 +222,7 @@ impl Flags {
                 .map(|text| text.parse())
                 .collect::<Result<_, _>>()
                 .context("cannot use --peer")?,
-            warm_timeout: self.warm_timeout,
+            peer_timeout: self.peer_timeout,
             token,
             allow_unauthenticated: self.allow_unauthenticated,
             limits: Limits {
@@ -269,7 +269,11 @@ mod tests {
         for arg in Flags::command().get_arguments() {
             let default = arg.get_default_values().first().map(|value| format!("`{}` ", value.display()));
             let (flag, help) = (arg.get_long().unwrap(), arg.get_help().unwrap());
-            let row = format!("| `--{flag}` | {}| {help} |", default.unwrap_or_default());
+            let names: Vec<_> =
+                arg.get_possible_values().iter().map(|it| format!("`{}`", it.get_name())).collect();
+            let is_choice = !names.is_empty() && arg.get_value_names().unwrap()[0] != "BOOL";
+            let choices = if is_choice { format!(": {}", names.join(", ")) } else { String::new() };
+            let row = format!("| `--{flag}` | {}| {help}{choices} |", default.unwrap_or_default());
             assert!(manual.contains(&row), "docs/configuration.md lacks this row:\n{row}");
         }
     }

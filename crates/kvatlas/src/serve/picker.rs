@@ -9,19 +9,19 @@ use kvatlas_server::{BodyMode, PickerSettings};
 #[derive(Debug, clap::Args)]
 pub(super) struct PickerFlags {
     /// Serve Envoy's ext_proc protocol here, as an Endpoint Picker
-    #[arg(long, value_name = "ADDR")]
+    #[arg(long, value_name = "ADDR", value_parser = crate::values::address)]
     ext_proc_listen: Option<SocketAddr>,
 
     /// How many further endpoints the gateway is given. Plain Envoy takes none
     #[arg(long, value_name = "COUNT", default_value = "0")]
     ext_proc_fallbacks: u8,
 
-    /// How a gateway that does not tell sends requests: full-duplex, buffered, streamed or none
-    #[arg(long, value_name = "MODE", default_value = "full-duplex")]
+    /// How a gateway that does not tell sends requests
+    #[arg(long, value_name = "MODE", default_value = "full-duplex", value_parser = crate::values::choice::<BodyMode>())]
     ext_proc_request_body: BodyMode,
 
     /// The same for responses
-    #[arg(long, value_name = "MODE", default_value = "full-duplex")]
+    #[arg(long, value_name = "MODE", default_value = "full-duplex", value_parser = crate::values::choice::<BodyMode>())]
     ext_proc_response_body: BodyMode,
 
     /// A PEM certificate chain, with which the picker speaks TLS

@@ -16,8 +16,8 @@ pub(super) struct PodFlags {
     #[arg(long, value_name = "NAME", value_parser = object_name)]
     kube_pool: Option<String>,
 
-    /// Take the labels, ports and names of llm-d or aibrix
-    #[arg(long, value_name = "STACK")]
+    /// Take the labels, ports and names of this stack
+    #[arg(long, value_name = "STACK", value_parser = crate::values::choice::<Preset>())]
     kube_preset: Option<Preset>,
 
     /// The pods' namespace. By default our own

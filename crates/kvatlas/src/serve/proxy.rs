@@ -16,11 +16,11 @@ use crate::values;
 #[derive(Debug, clap::Args)]
 pub(super) struct ProxyFlags {
     /// Serve the OpenAI routes here, and pass each request to the best worker
-    #[arg(long, value_name = "ADDR")]
+    #[arg(long, value_name = "ADDR", value_parser = values::address)]
     proxy_listen: Option<SocketAddr>,
 
-    /// What the proxy does when a worker fails: off, retry or tokens
-    #[arg(long, value_name = "LEVEL", default_value = "retry")]
+    /// What the proxy does when a worker fails
+    #[arg(long, value_name = "LEVEL", default_value = "retry", value_parser = values::choice::<Resume>())]
     resume: Resume,
 
     /// The most workers that one request is sent to
@@ -44,12 +44,12 @@ pub(super) struct ProxyFlags {
     #[arg(num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true")]
     warm_prefill: bool,
 
-    /// How the reply gets there: request or transfer
-    #[arg(long, value_name = "WAY", default_value = "request")]
+    /// How the reply gets there
+    #[arg(long, value_name = "WAY", default_value = "request", value_parser = values::choice::<WarmBy>())]
     warm_by: WarmBy,
 
-    /// The order of TensorRT-LLM's legs: context-first or generation-first
-    #[arg(long, value_name = "ORDER", default_value = "context-first")]
+    /// The order of TensorRT-LLM's legs
+    #[arg(long, value_name = "ORDER", default_value = "context-first", value_parser = values::choice::<Schedule>())]
     trtllm_schedule: Schedule,
 
     /// The internal_request_auth_key of TensorRT-LLM's workers
@@ -63,6 +63,10 @@ impl ProxyFlags {
         let are_all =
             |is: fn(&WorkerSpec) -> bool| !workers.is_empty() && workers.iter().all(|(_, spec)| is(spec));
         for (does_nothing, why) in [
+            (
+                self.proxy_listen.is_some() && are_all(|it| it.url.is_none()),
+                "--proxy-listen needs workers with an HTTP address; a [[workers]] table takes `url` beside `events`",
+            ),
             (
                 self.warm_prefill && are_all(|it| it.role == Some(Role::Both)),
                 "--warm-prefill needs workers with the roles prefill and decode",

@@ -14,7 +14,7 @@ pub(crate) struct WorkerFlags {
     #[arg(long, value_name = "URL", value_delimiter = ',', hide_env_values = true)]
     worker: Vec<String>,
 
-    /// The model of every --worker and pod
+    /// The model of the workers that flags name
     #[arg(long, value_name = "NAME")]
     pub(super) model: Option<String>,
 

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::value_parser;
 use kvatlas_sim::{Rule, Setup, Workload};
 
@@ -19,8 +20,8 @@ pub(crate) struct Flags {
     #[arg(required_unless_present = "workload")]
     pub(super) trace: Option<PathBuf>,
 
-    /// Generated traffic in place of a trace: chats, agents or documents
-    #[arg(long, value_name = "NAME", conflicts_with = "trace")]
+    /// Generated traffic in place of a trace
+    #[arg(long, value_name = "NAME", conflicts_with = "trace", value_parser = crate::values::choice::<Workload>())]
     pub(super) workload: Option<Workload>,
 
     /// How many workers there are
@@ -33,6 +34,7 @@ pub(crate) struct Flags {
 
     /// The policies to compare, with commas. By default all
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    #[arg(value_parser = PossibleValuesParser::new(Rule::all().map(Rule::name)).try_map(|name| name.parse::<Rule>()))]
     pub(super) policy: Vec<Rule>,
 
     /// Let requests arrive this many times as fast

@@ -48,6 +48,7 @@ impl Destination {
 
     fn draft(&self) -> Result<NamedTempFile> {
         let folder = self.0.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        ensure!(folder.is_dir(), "there is no folder {folder:?}");
         let draft =
             tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o666)).tempfile_in(folder);
         draft.map_err(|error| std::io::Error::from(error.kind())).with_context(|| format!("{:?}", self.0))

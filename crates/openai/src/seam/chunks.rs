@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 
 use super::Seam;
 use crate::sse::{self, DONE, write_event};
-use crate::{Endpoint, Failure, Fault, Flow, Usage};
+use crate::{Failure, Fault, Flow, Operation, Usage};
 
 /// Of a chat's `delta`, in the order in which a model writes them.
 pub(super) const TEXT_FIELDS: [&str; 3] = ["reasoning", "reasoning_content", "content"];
@@ -110,7 +110,7 @@ impl Seam {
             self.ids = told.unwrap_or_default();
             self.prompt_tokens = self.ids.len();
         } else if told.as_ref() != Some(&self.ids) {
-            self.avoids_chat_route = self.endpoint == Endpoint::Chat;
+            self.avoids_chat_route = self.operation == Operation::Chat;
             return Err(Fault::IgnoredIds.with("it did not continue from the tokens that it was given"));
         }
         Ok(())
@@ -177,7 +177,7 @@ impl Seam {
     }
 
     fn with_texts(&self, mut choice: Object, texts: Texts) -> Object {
-        if self.endpoint == Endpoint::Completions {
+        if self.operation == Operation::Completions {
             choice.insert("text".into(), texts[CONTENT].as_str().into());
         } else if let Value::Object(delta) = choice.entry("delta").or_insert(json!({})) {
             for (field, text) in TEXT_FIELDS.into_iter().zip(texts) {

@@ -10,7 +10,7 @@ use serde_json::{Map, Value, json};
 
 use crate::resumable::Wishes;
 use crate::stop::StopFilter;
-use crate::{Endpoint, Flow, Members, Usage};
+use crate::{Flow, Members, Operation, Usage};
 
 /// Enough for a decoder to know the spacing and the character that the next id belongs to.
 const CONTEXT_IDS: usize = 8;
@@ -26,7 +26,7 @@ pub struct Seam {
     pub usage: Option<Usage>,
     /// The worker has sent all but `[DONE]`.
     pub has_usage: bool,
-    endpoint: Endpoint,
+    operation: Operation,
     wishes: Wishes,
     /// A chunk with one id and some text ends at a whole character, as in vLLM.
     trusts_single_ids: bool,
@@ -52,11 +52,15 @@ pub struct Seam {
 
 impl Seam {
     /// The error names the field for which the request could not be continued.
-    pub fn new(endpoint: Endpoint, request: &Members, trusts_single_ids: bool) -> Result<Self, &'static str> {
+    pub fn new(
+        operation: Operation,
+        request: &Members,
+        trusts_single_ids: bool,
+    ) -> Result<Self, &'static str> {
         Ok(Self {
             usage: None,
-            endpoint,
-            wishes: Wishes::of(endpoint, request)?,
+            operation,
+            wishes: Wishes::of(operation, request)?,
             trusts_single_ids,
             ids: Vec::new(),
             prompt_tokens: 0,
@@ -116,15 +120,15 @@ impl Seam {
         &mut self,
         request: &Members,
         context_tokens: Option<usize>,
-    ) -> Result<(Endpoint, Vec<u8>), &'static str> {
+    ) -> Result<(Operation, Vec<u8>), &'static str> {
         (self.inherited, self.awaits_first_chunk) = (self.committed, true);
         let mut options = request.small("stream_options");
         options["include_usage"] = true.into();
         let mut set = vec![("return_token_ids", true.into()), ("stream_options", options)];
         if self.committed == 0 {
-            return Ok((self.endpoint, request.rewrite(|name| name == "stop", &set)));
+            return Ok((self.operation, request.rewrite(|name| name == "stop", &set)));
         }
-        let endpoint = if self.avoids_chat_route { Endpoint::Completions } else { self.endpoint };
+        let operation = if self.avoids_chat_route { Operation::Completions } else { self.operation };
         let mut left = self.wishes.max_tokens.map(|most| most - self.committed);
         if self.avoids_chat_route {
             if self.has_reasoned {
@@ -137,9 +141,9 @@ impl Seam {
                     .ok_or("the worker cannot continue a chat, and its context length is unknown")?,
             );
         }
-        set.push(match endpoint {
-            Endpoint::Completions => ("prompt", json!(self.ids)),
-            Endpoint::Chat => ("kv_transfer_params", json!({"prompt_token_ids": self.ids})),
+        set.push(match operation {
+            Operation::Completions => ("prompt", json!(self.ids)),
+            Operation::Chat => ("kv_transfer_params", json!({"prompt_token_ids": self.ids})),
         });
         set.extend(left.map(|left| ("max_tokens", left.into())));
         set.push(("min_tokens", self.wishes.min_tokens.saturating_sub(self.committed).into()));
@@ -147,6 +151,6 @@ impl Seam {
             matches!(name, "stop" | "max_completion_tokens")
                 || (self.avoids_chat_route && CHAT_FIELDS.contains(&name))
         };
-        Ok((endpoint, request.rewrite(is_dropped, &set)))
+        Ok((operation, request.rewrite(is_dropped, &set)))
     }
 }

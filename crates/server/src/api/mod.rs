@@ -1,10 +1,8 @@
 //! The HTTP API, which `docs/api.md` describes.
 
-pub(crate) mod body;
 mod dynamo;
-pub(crate) mod error;
 mod groups;
-pub(crate) mod metrics;
+mod metrics;
 mod openapi;
 mod route;
 mod score;
@@ -27,9 +25,10 @@ use hyper_util::service::TowerToHyperService;
 use subtle::ConstantTimeEq;
 use tokio::sync::Semaphore;
 
-use self::body::BodyBudget;
-use self::error::{ApiError, Code};
-use self::metrics::{Metrics, Page};
+use self::metrics::Metrics;
+use crate::body::BodyBudget;
+use crate::counters::Page;
+use crate::error::{ApiError, Code};
 use crate::http::Handler;
 use crate::registry::Registry;
 use crate::text::Text;

@@ -4,8 +4,8 @@ use axum::Json;
 use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 
-use super::error::{ApiError, ErrorBody};
 use super::{dynamo, metrics, route, score, snapshot, status, tokenize, workers};
+use crate::error::{ApiError, ErrorBody};
 
 #[derive(OpenApi)]
 #[openapi(

@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::Shared;
-use super::error::{ApiError, Code};
 use super::score::{Question, RawOptions, ScoreRequest, with_scores};
+use crate::error::{ApiError, Code};
 
 #[derive(Serialize, ToSchema)]
 struct Choice<'a> {
@@ -75,15 +75,12 @@ pub(super) async fn route(State(shared): State<Arc<Shared>>, request: Request) -
 }
 
 fn decide(shared: &Shared, question: Question, scores: &Scores) -> Result<Vec<u8>, ApiError> {
-    let Question { request, shortfall, unknown_tokens, began } = question;
+    let Question { request, shortfall, unscored_tokens, began } = question;
     let wanted = request.wanted_workers();
     let is_wanted =
         |stream: &Stream, _: &Profile| wanted.as_ref().is_some_and(|it| it.contains(stream.worker()));
-    let ask = Ask {
-        admits: wanted.is_some().then_some(&is_wanted),
-        explain: request.explains(),
-        unscored_tokens: unknown_tokens,
-    };
+    let ask =
+        Ask { admits: wanted.is_some().then_some(&is_wanted), explain: request.explains(), unscored_tokens };
     let plan = shared.registry.plan(scores, ask, began).map_err(|error| match error {
         RouteError::NoCandidate if wanted.is_some() => {
             Code::UnknownWorker.with(format!("none of `workers` serves the model {:?}", scores.model))

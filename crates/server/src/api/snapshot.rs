@@ -13,7 +13,7 @@ use tokio::sync::mpsc;
 use tracing::warn;
 
 use super::Shared;
-use super::error::{ApiError, Code};
+use crate::error::{ApiError, Code};
 
 pub(super) const MAX_AT_ONCE: usize = 4;
 const CHUNK_BYTES: usize = 64 << 10;

@@ -11,9 +11,9 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::Shared;
-use super::body::{MAX_JSON_BYTES, parse_object};
-use super::error::{ApiError, Code};
 use super::score::{ScoreRequest, tokenize_text};
+use crate::body::{MAX_JSON_BYTES, parse_object};
+use crate::error::{ApiError, Code};
 
 /// Long enough for a first request to download the tokenizer.
 const PATIENCE: Duration = Duration::from_secs(60);

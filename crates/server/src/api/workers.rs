@@ -15,10 +15,10 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::Shared;
-use super::body::parse_object;
-use super::error::{ApiError, Code};
 use super::groups::{self, Group};
 use crate::WorkerSpec;
+use crate::body::parse_object;
+use crate::error::{ApiError, Code};
 use crate::registry::Registry;
 use crate::reuse::Reuse;
 use crate::transceiver::Resolution;
@@ -35,7 +35,7 @@ pub(super) struct WorkerList {
     /// Only in the list of all workers.
     #[serde(skip_serializing_if = "Option::is_none")]
     groups: Option<Vec<Group>>,
-    /// Also only there: each of `kubernetes`, `store`, `config` and `certificate` that is in use, with its fault or null.
+    /// Also only there: each of `kubernetes`, `store`, `config`, `certificate` and `tokenizer` that is in use, with its fault or null.
     #[serde(skip_serializing_if = "Option::is_none")]
     dependencies: Option<BTreeMap<&'static str, Option<String>>>,
 }
@@ -57,6 +57,8 @@ struct WorkerRow {
     rank: u32,
     /// Null until it is discovered.
     model: Option<String>,
+    /// The base models that the engine lists at `/v1/models`.
+    listed_models: Vec<String>,
     /// `connecting`, `idle`, `exact`, `partial`, `recovering` or `down`.
     state: &'static str,
     /// The last batch that scores reflect.
@@ -121,6 +123,7 @@ fn rows(worker: &Worker, fleet: &Fleet) -> Vec<WorkerRow> {
         name: worker.name.clone(),
         rank: 0,
         model: None,
+        listed_models: view.identity.listed_models.clone(),
         state: kvatlas_fleet::State::Connecting.name(),
         last_seq: None,
         blocks: 0,
@@ -210,8 +213,10 @@ pub(super) async fn register(
     name: Name,
     body: Body,
 ) -> Result<Json<WorkerList>, ApiError> {
-    let spec = parse_object(&shared.bodies.read(body, MAX_SPEC_BYTES).await?)?;
-    let worker = shared.registry.register(&changeable(&shared, name)?, Origin::Api, spec)?;
+    let spec: WorkerSpec = parse_object(&shared.bodies.read(body, MAX_SPEC_BYTES).await?)?;
+    let name = changeable(&shared, name)?;
+    spec.check_as_written(&name).map_err(|error| Code::InvalidRequest.with(error))?;
+    let worker = shared.registry.register(&name, Origin::Api, spec)?;
     Ok(Json(WorkerList { workers: rows(&worker, &shared.registry.fleet), groups: None, dependencies: None }))
 }
 

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use kvatlas_events::MAX_RANKS;
 use kvatlas_stream::Source;
 use serde::Deserialize;
 
 use super::{DiscoveryError, Sources, from_outside};
 use crate::SpecError;
-use crate::spec::MAX_RANKS;
 
 pub(super) const ROUTE: &str = "/kv_event_sources";
 

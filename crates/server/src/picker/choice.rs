@@ -6,12 +6,12 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use kvatlas_fleet::Stream;
-use kvatlas_openai::Endpoint;
+use kvatlas_openai::Operation;
 use kvatlas_route::{Ask, Candidate, Health, Profile, Role, RouteError};
 
 use super::Picker;
 use super::messages::DESTINATION;
-use crate::api::error::{ApiError, Code};
+use crate::error::{ApiError, Code};
 use crate::gist::Gist;
 use crate::leg::Leg;
 use crate::steering::{PREFILLER_HEADER, RANK_HEADER};
@@ -60,7 +60,7 @@ impl Picker {
     /// Whatever cannot be read is routed by load, and left for the engine to judge.
     pub(super) async fn choose(
         &self,
-        endpoint: Option<Endpoint>,
+        operation: Option<Operation>,
         body: &Bytes,
         subset: Option<&Subset>,
     ) -> Result<Choice, ApiError> {
@@ -69,7 +69,7 @@ impl Picker {
             profile.role != Role::Prefill
                 && profile.address.is_some_and(|at| subset.is_none_or(|it| it.has(at)))
         };
-        let mut gist = Gist::parse(body, endpoint, registry, |_| ()).ok();
+        let mut gist = Gist::parse(body, operation, registry, |_| ()).ok();
         if let Some(Err(unknown)) = gist.as_ref().map(|gist| registry.fleet.base_model(&gist.model)) {
             // With one model it may be an adapter that was loaded a moment ago.
             if registry.fleet.models().len() > 1 && registry.is_warm() {
@@ -90,10 +90,10 @@ impl Picker {
             }
             _ => Code::NoHealthyWorker.with(error),
         };
-        if let Some(endpoint) = endpoint
+        if let Some(operation) = operation
             && let Some(mut gist) = gist.take()
         {
-            gist.tokenize(body, endpoint, registry, &self.text).await?;
+            gist.tokenize(body, operation, registry, &self.text).await?;
             let admits = |_: &Stream, it: &Profile| {
                 may_answer(it) || (it.role == Role::Prefill && it.address.is_some())
             };
@@ -138,7 +138,7 @@ impl Picker {
             }
         }
         let kept = gist.prompt.ids.len().min(if fallbacks.is_empty() { 0 } else { MAX_KEPT_TOKENS });
-        gist.prompt.unknown_tokens += gist.prompt.ids.len() - kept;
+        gist.prompt.unscored_tokens += gist.prompt.ids.len() - kept;
         gist.prompt.ids = gist.prompt.ids[..kept].into();
         Choice { answers, prefill, fallbacks, gist }
     }
@@ -160,7 +160,7 @@ impl Picker {
 
     /// Its hit is neither counted nor compared, since the prompt is unknown or the worker has begun with it.
     fn book_alone(&self, gist: &Gist, ask: Ask) -> Result<Leg, RouteError> {
-        let (registry, ask) = (&self.registry, Ask { unscored_tokens: gist.prompt.unknown_tokens, ..ask });
+        let (registry, ask) = (&self.registry, Ask { unscored_tokens: gist.prompt.unscored_tokens, ..ask });
         let routed = registry.fleet.score(&gist.model, gist.with_tokens(&gist.prompt.ids), |scores| {
             registry.router.route_uncounted(&scores, ask, Instant::now())
         });

@@ -10,7 +10,7 @@ use envoy_types::pb::envoy::service::ext_proc::v3::{
     BodyResponse, CommonResponse, HeadersResponse, HttpBody, HttpHeaders, ProcessingRequest,
     ProcessingResponse,
 };
-use kvatlas_openai::Endpoint;
+use kvatlas_openai::Operation;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, timeout_at};
 use tonic::{Status, Streaming};
@@ -19,8 +19,8 @@ use super::Picker;
 use super::answer::Answer;
 use super::choice::{Choice, Subset};
 use super::messages::{self, BodyMode, reply};
-use crate::api::body::{BODY_TIMEOUT, MAX_JSON_BYTES, WholeBody};
-use crate::api::error::{ApiError, Code};
+use crate::body::{BODY_TIMEOUT, MAX_JSON_BYTES, WholeBody};
+use crate::error::{ApiError, Code};
 
 /// Envoy asks for pieces of at most 64 KiB.
 const PIECE_BYTES: usize = 62_000;
@@ -51,7 +51,7 @@ pub(super) struct Conversation {
     stage: Stage,
     request_mode: BodyMode,
     response_mode: BodyMode,
-    endpoint: Option<Endpoint>,
+    operation: Option<Operation>,
     subset: Option<Subset>,
     forged_headers: Vec<String>,
     /// The decoder keeps a buffer as large as the largest message.
@@ -68,7 +68,7 @@ impl Conversation {
             stage: Stage::Opening,
             request_mode,
             response_mode,
-            endpoint: None,
+            operation: None,
             subset: None,
             forged_headers: Vec::new(),
             buffer_share: None,
@@ -158,8 +158,8 @@ impl Conversation {
     async fn take_request_headers(&mut self, headers: &HttpHeaders) -> Result<(), ApiError> {
         // A gateway may strip a prefix only afterwards.
         let path = messages::header(headers, ":path").split('?').next().unwrap_or_default();
-        self.endpoint =
-            [Endpoint::Chat, Endpoint::Completions].into_iter().find(|it| path.ends_with(it.path()));
+        self.operation =
+            [Operation::Chat, Operation::Completions].into_iter().find(|it| path.ends_with(it.path()));
         self.forged_headers = messages::forged_headers(headers);
         // In these modes the headers go on before the body is seen.
         if headers.end_of_stream || matches!(self.request_mode, BodyMode::None | BodyMode::Streamed) {
@@ -206,7 +206,7 @@ impl Conversation {
     }
 
     async fn choose(&mut self, body: &Bytes, wrap: fn(CommonResponse) -> Response) -> Result<(), ApiError> {
-        let mut choice = self.picker.choose(self.endpoint, body, self.subset.take().as_ref()).await?;
+        let mut choice = self.picker.choose(self.operation, body, self.subset.take().as_ref()).await?;
         // Unless a failure is seen, which not every gateway shows.
         choice.prefill.iter_mut().chain([&mut choice.answers]).for_each(|leg| leg.has_computed = true);
         let headers = choice.headers();

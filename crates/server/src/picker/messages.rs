@@ -1,7 +1,6 @@
 //! Reading and writing the messages of ext_proc.
 
 use std::collections::HashMap;
-use std::str::FromStr;
 
 use envoy_types::pb::envoy::config::core::v3::header_value_option::HeaderAppendAction;
 use envoy_types::pb::envoy::config::core::v3::{HeaderValue, HeaderValueOption, Metadata};
@@ -16,14 +15,15 @@ use envoy_types::pb::envoy::r#type::v3::HttpStatus;
 use envoy_types::pb::google::protobuf::value::Kind;
 use envoy_types::pb::google::protobuf::{Struct, Value};
 
-use crate::api::error::{ApiError, Code};
+use crate::error::{ApiError, Code};
 use crate::steering::is_steering_header;
 
 pub(super) const DESTINATION: &str = "x-gateway-destination-endpoint";
 const BALANCER: &str = "envoy.lb";
 
 /// How the gateway passes a body.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::VariantNames)]
+#[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum BodyMode {
     /// Not at all.
@@ -34,20 +34,6 @@ pub enum BodyMode {
     Buffered,
     /// In pieces. Only what is sent back goes on.
     FullDuplex,
-}
-
-impl FromStr for BodyMode {
-    type Err = &'static str;
-
-    fn from_str(name: &str) -> Result<Self, Self::Err> {
-        match name {
-            "none" => Ok(Self::None),
-            "streamed" => Ok(Self::Streamed),
-            "buffered" => Ok(Self::Buffered),
-            "full-duplex" => Ok(Self::FullDuplex),
-            _ => Err("it must be full-duplex, buffered, streamed or none"),
-        }
-    }
 }
 
 impl BodyMode {

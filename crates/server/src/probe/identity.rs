@@ -11,6 +11,7 @@ use crate::spec::{Engine, check_model};
 use crate::transceiver::{self, Resolution, Runtime};
 
 const MAX_FACTOR_CHARS: usize = 256;
+const MAX_LISTED_MODELS: usize = 64;
 
 #[derive(Clone, Default, PartialEq, Eq)]
 pub(crate) struct Identity {
@@ -19,6 +20,7 @@ pub(crate) struct Identity {
     pub(crate) engine: Option<Engine>,
     /// The model as it was given to the engine, whatever name it is served under.
     pub(crate) root: Option<String>,
+    pub(crate) listed_models: Vec<String>,
     pub(crate) context_tokens: Option<usize>,
     role: Option<Role>,
     factors: BTreeMap<&'static str, String>,
@@ -67,11 +69,18 @@ impl Identity {
     ) -> Result<Self, RequestError> {
         let list = json(engine, "/v1/models").await?;
         let cards = list["data"].as_array().map_or(&[][..], Vec::as_slice);
-        let card = cards.iter().find(|card| card["parent"].is_null()).unwrap_or(&Value::Null);
+        let bases = || cards.iter().filter(|card| card["parent"].is_null());
+        let (card, names) =
+            (bases().next().unwrap_or(&Value::Null), bases().filter_map(|card| card["id"].as_str()));
         let mut this = Self {
             incarnation,
             engine: spec.engine.or_else(|| Engine::of_owner(card["owned_by"].as_str()?)),
             root: card["root"].as_str().filter(|root| check_model(root).is_ok()).map(str::to_owned),
+            listed_models: names
+                .filter(|name| check_model(name).is_ok())
+                .take(MAX_LISTED_MODELS)
+                .map(str::to_owned)
+                .collect(),
             context_tokens: card["max_model_len"].as_u64().map(|tokens| tokens as usize),
             ..Self::default()
         };
@@ -160,7 +169,7 @@ impl Identity {
         )
     }
 
-    /// What is declared has precedence over what the engine reports.
+    /// What is declared has precedence over what the engine reports, but for its version and its runtime.
     pub(crate) fn profile(&self, spec: &WorkerSpec) -> Profile {
         let derived = |factor| match factor {
             "engine" => self.engine.map(|engine| format!("{engine:?}").to_lowercase()),

@@ -2,10 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use kvatlas_events::MAX_RANKS;
 use kvatlas_route::EngineLoad;
 use serde::Deserialize;
-
-use crate::spec::MAX_RANKS;
 
 #[derive(Debug, Default, PartialEq)]
 pub(super) struct Reading {

@@ -16,16 +16,16 @@ use std::sync::Arc;
 use axum::response::{IntoResponse, Response};
 use hyper::body::Incoming;
 use hyper::{Method, Request};
-use kvatlas_openai::Endpoint;
+use kvatlas_openai::Operation;
 
 use self::asked::Asked;
 use self::budget::RetryBudget;
 use self::exchange::Exchange;
 pub use self::settings::{ProxySettings, Resume, Schedule, WarmBy};
 use self::warming::Warming;
-use crate::api::body::BodyBudget;
-use crate::api::error::{ApiError, Code};
-use crate::api::metrics::{Counters, Page};
+use crate::body::BodyBudget;
+use crate::counters::{Counters, Page};
+use crate::error::{ApiError, Code};
 use crate::http::Handler;
 use crate::registry::Registry;
 use crate::text::Text;
@@ -67,10 +67,10 @@ impl Proxy {
 
     async fn dispatch(self: &Arc<Self>, request: Request<Incoming>) -> Result<Response, ApiError> {
         let (method, path) = (request.method(), request.uri().path());
-        let endpoint = [Endpoint::Chat, Endpoint::Completions].into_iter().find(|it| it.path() == path);
-        match (method, endpoint) {
-            (&Method::POST, Some(endpoint)) => {
-                Exchange::new(self.clone(), Asked::read(self, endpoint, request).await?).answer().await
+        let operation = [Operation::Chat, Operation::Completions].into_iter().find(|it| it.path() == path);
+        match (method, operation) {
+            (&Method::POST, Some(operation)) => {
+                Exchange::new(self.clone(), Asked::read(self, operation, request).await?).answer().await
             }
             (&Method::GET, None) if path == models::PATH => {
                 models::list(self, request.into_parts().0.headers).await

@@ -13,7 +13,7 @@ use tokio::time::timeout;
 
 use super::upstream::Call;
 use super::{Proxy, headers};
-use crate::api::error::{ApiError, Code};
+use crate::error::{ApiError, Code};
 
 pub(super) const PATH: &str = "/v1/models";
 const PATIENCE: Duration = Duration::from_secs(5);

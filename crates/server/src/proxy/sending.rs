@@ -4,7 +4,7 @@ use bytes::Bytes;
 use hyper::header::HeaderValue;
 use hyper::http::response::Parts;
 use hyper::{HeaderMap, Method};
-use kvatlas_openai::{Endpoint, Failure, Fault};
+use kvatlas_openai::{Failure, Fault, Operation};
 use kvatlas_route::Contact;
 
 use super::asked::Asked;
@@ -13,15 +13,15 @@ use super::upstream::{Call, Reply};
 use crate::leg::Leg;
 
 pub(super) struct Outgoing {
-    pub(super) endpoint: Endpoint,
+    pub(super) operation: Operation,
     pub(super) body: Bytes,
     /// For TensorRT-LLM.
     pub(super) signature: Option<HeaderValue>,
 }
 
 impl Outgoing {
-    pub(super) fn new(endpoint: Endpoint, body: impl Into<Bytes>) -> Self {
-        Self { endpoint, body: body.into(), signature: None }
+    pub(super) fn new(operation: Operation, body: impl Into<Bytes>) -> Self {
+        Self { operation, body: body.into(), signature: None }
     }
 }
 
@@ -40,7 +40,7 @@ impl Leg {
             headers.insert("x-trtllm-disagg-auth", signature);
             headers
         });
-        let (headers, path) = (signed.as_ref().unwrap_or(headers), outgoing.endpoint.path());
+        let (headers, path) = (signed.as_ref().unwrap_or(headers), outgoing.operation.path());
         let sent = Call {
             url: self.url(),
             method: Method::POST,

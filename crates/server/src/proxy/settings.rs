@@ -1,10 +1,10 @@
 //! What the proxy was told. `docs/configuration.md` describes each setting.
 
-use std::str::FromStr;
 use std::time::Duration;
 
 /// How far the proxy goes when a worker fails.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::VariantNames)]
+#[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Resume {
     Off,
@@ -12,19 +12,6 @@ pub enum Resume {
     Retry,
     /// Also continues a broken stream.
     Tokens,
-}
-
-impl FromStr for Resume {
-    type Err = &'static str;
-
-    fn from_str(name: &str) -> Result<Self, Self::Err> {
-        match name {
-            "off" => Ok(Self::Off),
-            "retry" => Ok(Self::Retry),
-            "tokens" => Ok(Self::Tokens),
-            _ => Err("it must be off, retry or tokens"),
-        }
-    }
 }
 
 pub struct ProxySettings {
@@ -40,7 +27,8 @@ pub struct ProxySettings {
 }
 
 /// How a reply gets to the next turn's prefill worker.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::VariantNames)]
+#[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum WarmBy {
     /// It computes the reply again.
@@ -49,33 +37,10 @@ pub enum WarmBy {
     Transfer,
 }
 
-impl FromStr for WarmBy {
-    type Err = &'static str;
-
-    fn from_str(name: &str) -> Result<Self, Self::Err> {
-        match name {
-            "request" => Ok(Self::Request),
-            "transfer" => Ok(Self::Transfer),
-            _ => Err("it must be request or transfer"),
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::VariantNames)]
+#[strum(serialize_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Schedule {
     ContextFirst,
     GenerationFirst,
-}
-
-impl FromStr for Schedule {
-    type Err = &'static str;
-
-    fn from_str(name: &str) -> Result<Self, Self::Err> {
-        match name {
-            "context-first" => Ok(Self::ContextFirst),
-            "generation-first" => Ok(Self::GenerationFirst),
-            _ => Err("it must be context-first or generation-first"),
-        }
-    }
 }

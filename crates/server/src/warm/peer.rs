@@ -13,7 +13,7 @@ use tracing::info;
 use crate::HttpUrl;
 use crate::url::root_cause;
 
-const TOO_SLOW: &str = "it did not come within --warm-timeout";
+const TOO_SLOW: &str = "it did not come within --peer-timeout";
 
 /// Blocks the thread that reads it.
 pub(super) struct Download {

@@ -16,8 +16,8 @@ use utoipa::{IntoParams, ToSchema};
 use super::{DEFAULT_GROUP, Refusal, conflict, parse};
 use crate::WorkerSpec;
 use crate::api::Shared;
-use crate::api::error::{ApiError, Code};
 use crate::api::workers::MAX_SPEC_BYTES;
+use crate::error::{ApiError, Code};
 use crate::spec::DynamoRank;
 use crate::worker::Origin;
 

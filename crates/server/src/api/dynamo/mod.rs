@@ -14,8 +14,8 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::json;
 
-use super::body::parse_object;
-use super::error::{ApiError, Code};
+use crate::body::parse_object;
+use crate::error::{ApiError, Code};
 use crate::registry::Registry;
 use crate::spec::DynamoRank;
 
@@ -73,8 +73,7 @@ impl Directory {
         }
         let mut ranks = Ranks { generation, ..Ranks::default() };
         for worker in registry.workers() {
-            let spec = worker.view().spec;
-            let Some((model, rank)) = spec.model.zip(spec.dynamo) else { continue };
+            let Some((model, rank)) = worker.dynamo_rank() else { continue };
             ranks.block_sizes.insert((model.clone(), rank.routing_group.clone()), rank.block_size);
             ranks.all.insert(worker.name.clone(), (model, rank));
         }

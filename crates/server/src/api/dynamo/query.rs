@@ -13,8 +13,8 @@ use utoipa::ToSchema;
 
 use super::{DEFAULT_GROUP, Ranks, Refusal, parse};
 use crate::api::Shared;
-use crate::api::body::{MAX_JSON_BYTES, MAX_TOKENS, parse_object};
-use crate::api::error::{ApiError, Code};
+use crate::body::{MAX_JSON_BYTES, MAX_TOKENS, parse_object};
+use crate::error::{ApiError, Code};
 use crate::token_json;
 
 /// Dynamo's own limit. A parsed hash takes up to four times the bytes of its JSON.
@@ -120,15 +120,11 @@ pub(in crate::api) async fn by_tokens(
             None => parse(&body)?,
         };
     let length = tokens.len();
-    if length > MAX_TOKENS {
-        return Err(Code::TooLarge.with(format!("`token_ids` has more than {MAX_TOKENS} tokens")).into());
-    }
+    crate::body::check_tokens("token_ids", length)?;
     let scope = Scope::find(&shared, model_name, routing_group)?;
     // Dynamo counts a last whole block, which an engine would compute again.
     tokens.push(u32::MAX);
-    let [adapter, salt] =
-        [&lora_name, &cache_salt].map(|name| name.as_deref().filter(|name| !name.is_empty()));
-    let prompt = Prompt { tokens: &tokens, adapter, salt, media: &[] };
+    let prompt = Prompt::new(&tokens, lora_name.as_deref(), cache_salt.as_deref(), &[]);
     let overlap = shared.registry.fleet.score(&scope.key.0, prompt, |scores| scope.overlap(&scores.rows));
     Ok(overlap.map_err(|error| ApiError::of_model(error, &shared.registry))?.counted(&shared, began, length))
 }

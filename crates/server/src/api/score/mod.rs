@@ -17,8 +17,8 @@ use kvatlas_prompt::{Form, Reason, Shortfall, Tokenized};
 use self::answer::ScoreAnswer;
 pub(super) use self::request::{RawOptions, ScoreRequest};
 use super::Shared;
-use super::body::{MAX_JSON_BYTES, MAX_TOKENS};
-use super::error::{ApiError, Code};
+use crate::body::{MAX_JSON_BYTES, MAX_TOKENS};
+use crate::error::{ApiError, Code};
 
 /// After a longer prompt, the thread's buffer is given back.
 const KEPT_TOKENS: usize = 1 << 19;
@@ -54,7 +54,7 @@ pub(super) struct Question<'a> {
     pub(super) request: &'a ScoreRequest,
     /// Why only the start of the prompt was scored, and an estimate of the rest.
     pub(super) shortfall: Option<&'a Shortfall>,
-    pub(super) unknown_tokens: usize,
+    pub(super) unscored_tokens: usize,
     /// When the work began, apart from tokenizing.
     pub(super) began: Instant,
 }
@@ -70,24 +70,26 @@ pub(super) async fn with_scores(
         let essence = kind.as_bytes().split(|&byte| byte == b';').next().unwrap_or_default();
         essence.trim_ascii().eq_ignore_ascii_case(b"application/octet-stream")
     });
-    if !is_raw && head.uri.query().is_some_and(|query| !query.is_empty()) {
-        return Err(Code::InvalidRequest.with("a query goes with a binary body; put its fields in the JSON"));
-    }
     let body = shared.bodies.read(body, if is_raw { MAX_TOKENS * 4 } else { MAX_JSON_BYTES }).await?;
+    if !is_raw && head.uri.query().is_some_and(|query| !query.is_empty()) {
+        return Err(Code::InvalidRequest.with(
+            "a query goes with Content-Type: application/octet-stream; for JSON, put its fields in the body",
+        ));
+    }
     let (began, mut ids) = (Instant::now(), TOKENS.take());
     let request = if is_raw {
         ScoreRequest::from_raw(&head.uri, &body, &mut ids)
     } else {
         ScoreRequest::from_json(&body, &mut ids)
     }?;
-    let question = Question { request: &request, shortfall: None, unknown_tokens: 0, began };
+    let question = Question { request: &request, shortfall: None, unscored_tokens: 0, began };
     let json = if let Some(form) = request.text_form()? {
         let patience = shared.text.settings.timeout;
-        let Tokenized { ids, unknown_tokens, shortfall } =
+        let Tokenized { ids, unscored_tokens, shortfall } =
             Box::pin(tokenize_text(shared, &request, form, Bytes::from_owner(body), patience)).await?;
         answer(
             shared,
-            Question { shortfall: shortfall.as_ref(), unknown_tokens, began: Instant::now(), ..question },
+            Question { shortfall: shortfall.as_ref(), unscored_tokens, began: Instant::now(), ..question },
             &ids,
             write,
         )
@@ -129,9 +131,7 @@ fn answer(
 ) -> Result<Vec<u8>, ApiError> {
     let request = question.request;
     let media = request.media(tokens.len())?;
-    let (adapter, salt) = (request.lora_name.as_deref(), request.cache_salt.as_deref());
-    // Engines treat an empty salt as none.
-    let prompt = Prompt { tokens, adapter, salt: salt.filter(|salt| !salt.is_empty()), media: &media };
+    let prompt = Prompt::new(tokens, request.lora_name.as_deref(), request.cache_salt.as_deref(), &media);
     let scored = shared.registry.fleet.score(&request.model, prompt, |scores| write(question, scores));
     scored.map_err(|error| ApiError::of_model(error, &shared.registry))?
 }

@@ -6,12 +6,12 @@ use axum::extract::Query;
 use axum::http::Uri;
 use kvatlas_fleet::{MediaItem, Scores};
 use kvatlas_prompt::Form;
-use serde::Deserialize;
-use serde::de::IgnoredAny;
+use serde::de::{IgnoredAny, Visitor};
+use serde::{Deserialize, Deserializer};
 use utoipa::{IntoParams, ToSchema};
 
-use crate::api::body::{MAX_TOKENS, bounded, parse_object};
-use crate::api::error::{ApiError, Code};
+use crate::body::{MAX_TOKENS, bounded, check_tokens, parse_object};
+use crate::error::{ApiError, Code};
 use crate::token_json;
 
 const IDS_KEY: &[u8] = br#""token_ids""#;
@@ -26,7 +26,7 @@ pub(in crate::api) struct ScoreRequest {
     token_ids: Option<Vec<u32>>,
     // The tokenizer's threads read these.
     #[schema(value_type = Option<String>)]
-    prompt: Option<IgnoredAny>,
+    prompt: Option<AnyText>,
     #[schema(value_type = Option<Vec<Object>>)]
     messages: Option<IgnoredAny>,
     #[schema(value_type = Option<Vec<Object>>)]
@@ -53,6 +53,28 @@ pub(in crate::api) struct ScoreRequest {
     limit: Option<usize>,
     /// Have `/v1/route` show how each candidate stood.
     explain: Option<bool>,
+}
+
+/// A string that is not kept.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct AnyText;
+
+impl<'de> Deserialize<'de> for AnyText {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        from.deserialize_str(Self)
+    }
+}
+
+impl Visitor<'_> for AnyText {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("a string; ids go in `token_ids`")
+    }
+
+    fn visit_str<E>(self, _: &str) -> Result<Self, E> {
+        Ok(self)
+    }
 }
 
 #[derive(Debug, PartialEq, Deserialize, ToSchema)]
@@ -93,9 +115,7 @@ impl ScoreRequest {
                 request
             }
         };
-        if tokens.len() > MAX_TOKENS {
-            return Err(Code::TooLarge.with(format!("`token_ids` has more than {MAX_TOKENS} tokens")));
-        }
+        check_tokens("token_ids", tokens.len())?;
         Ok(request)
     }
 

@@ -13,8 +13,8 @@ use sha2::{Digest, Sha256};
 use utoipa::ToSchema;
 
 use super::Shared;
-use super::error::{ApiError, Code};
 use super::workers::WorkerList;
+use crate::error::{ApiError, Code};
 use crate::history::Sample;
 
 const STYLE: &str = include_str!("page.css");
@@ -49,7 +49,7 @@ pub(super) struct Status {
     index_bytes: usize,
     index_limit_bytes: usize,
     /// The other replicas that are heard through the store.
-    siblings: u64,
+    other_replicas: u64,
     #[serde(flatten)]
     list: WorkerList,
     /// Doctor's, apart from those for which it asks the engines.
@@ -71,7 +71,7 @@ pub(super) async fn status(State(shared): State<Arc<Shared>>) -> Result<Json<Sta
             not_ready,
             index_bytes: registry.fleet.memory_bytes(),
             index_limit_bytes: registry.fleet.limits().memory_bytes,
-            siblings: totals.siblings,
+            other_replicas: totals.other_replicas,
             list,
             findings,
             history,

@@ -7,7 +7,7 @@
  * @typedef {{code: string, worker: ?string, cause: string, fix: string}} Finding
  * @typedef {{time: number, routed: number, routed_predicted: number, compared: number, predicted: number,
  *   delivered: number}} Sample
- * @typedef {{version: string, not_ready: ?string, index_bytes: number, index_limit_bytes: number, siblings: number,
+ * @typedef {{version: string, not_ready: ?string, index_bytes: number, index_limit_bytes: number, other_replicas: number,
  *   dependencies: Record<string, ?string>, workers: Stream[], findings: Finding[], history: Sample[]}} Status
  * @typedef {{prompt_tokens: number, fallback?: {message: string},
  *   scores: {worker: string, rank: number, cached_tokens: number, state: string}[]}} Scores
@@ -99,7 +99,7 @@ function showFigures(status) {
       : percent(now?.routed_predicted ?? 0, now?.routed ?? 0),
     "Delivered hits": percent(now?.delivered ?? 0, now?.compared ?? 0),
     "Index, MiB": mebibytes.join(" of "),
-    ...("store" in status.dependencies && { "Other replicas": count(status.siblings) }),
+    ...("store" in status.dependencies && { "Other replicas": count(status.other_replicas) }),
   };
   const cards = Object.entries(figures).map(([name, value]) =>
     make("div", "", make("dt", "", name), make("dd", "", value)),

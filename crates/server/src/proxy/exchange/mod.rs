@@ -17,7 +17,7 @@ use bytes::Bytes;
 use hyper::StatusCode;
 use hyper::http::response::Parts;
 use kvatlas_fleet::Stream;
-use kvatlas_openai::{Endpoint, Failure, Fault, Seam, Turn, Watcher};
+use kvatlas_openai::{Failure, Fault, Operation, Seam, Turn, Watcher};
 use kvatlas_route::{Ask, Profile, Role, RouteError};
 use tokio::time::timeout;
 
@@ -26,7 +26,7 @@ use self::relay::{Relay, Streaming};
 use super::asked::Asked;
 use super::sending::Outgoing;
 use super::{Proxy, Resume, WarmBy, headers};
-use crate::api::error::{ApiError, Code};
+use crate::error::{ApiError, Code};
 use crate::leg::Leg;
 use crate::spec::Engine;
 
@@ -188,7 +188,7 @@ impl Exchange {
         let (asked, engine, settings) = (&self.asked, leg.identity.engine, &self.proxy.settings);
         let is_vllm = engine == Some(Engine::Vllm);
         let returns_ids =
-            is_vllm || (engine, asked.endpoint) == (Some(Engine::Sglang), Endpoint::Completions);
+            is_vllm || (engine, asked.operation) == (Some(Engine::Sglang), Operation::Completions);
         let members = (settings.resume == Resume::Tokens).then(|| asked.members().ok()).flatten();
         if !self.has_begun {
             self.turn = (leg.role() == Role::Decode).then(Turn::default);
@@ -196,7 +196,7 @@ impl Exchange {
             self.relay = match &members {
                 None => plain(String::new()),
                 Some(_) if !returns_ids => plain("its engine is not known to stream token ids".into()),
-                Some(members) => match Seam::new(asked.endpoint, members, is_vllm) {
+                Some(members) => match Seam::new(asked.operation, members, is_vllm) {
                     Ok(seam) => Relay::Seamed(seam.into()),
                     Err(field) => plain(format!("a request with this `{field}` cannot be continued")),
                 },
@@ -205,7 +205,7 @@ impl Exchange {
         if let (Relay::Seamed(seam), Some(members)) = (&mut self.relay, members) {
             return seam
                 .begin(&members, leg.identity.context_tokens)
-                .map(|(endpoint, body)| Outgoing::new(endpoint, body));
+                .map(|(operation, body)| Outgoing::new(operation, body));
         }
         // Only the reply's own ids can prove that the next turn extends it.
         if let Some(turn) =
@@ -214,11 +214,11 @@ impl Exchange {
         {
             turn.hides_ids = members.small("return_token_ids") != true;
             return Ok(Outgoing::new(
-                asked.endpoint,
+                asked.operation,
                 members.rewrite(|_| false, &[("return_token_ids", true.into())]),
             ));
         }
-        Ok(Outgoing::new(asked.endpoint, asked.body.clone()))
+        Ok(Outgoing::new(asked.operation, asked.body.clone()))
     }
 
     async fn send(&mut self, leg: Leg, outgoing: Outgoing) -> State {

@@ -33,7 +33,7 @@ impl Exchange {
         }
         decode.follow(&prefill);
         let pair = Pair {
-            endpoint: outgoing.endpoint,
+            operation: outgoing.operation,
             request: &request,
             settings: &proxy.settings,
             prefill: &identity,
@@ -45,7 +45,7 @@ impl Exchange {
                 .flatten(),
         };
         let (flow, opening) =
-            match transfer::flow_of(identity.engine).and_then(|flow| Ok((flow, flow.open(&pair)?))) {
+            match transfer::transfer_of(identity.engine).and_then(|flow| Ok((flow, flow.open(&pair)?))) {
                 Ok(opened) => opened,
                 Err(failure) => return failed(&prefill, failure),
             };

@@ -7,7 +7,7 @@ use serde_json::json;
 use tracing::debug;
 
 use super::{Exchange, Relay, State};
-use crate::api::error::Code;
+use crate::error::Code;
 use crate::proxy::Resume;
 
 /// A request that came as ids has not needed its tokenizer before.
@@ -26,7 +26,7 @@ impl Exchange {
                 return state;
             }
             Fault::Unreachable => (true, true),
-            Fault::IgnoredIds => (false, self.asked.endpoint != kvatlas_openai::Endpoint::Chat),
+            Fault::IgnoredIds => (false, self.asked.operation != kvatlas_openai::Operation::Chat),
             Fault::Broken | Fault::Stalled | Fault::Unavailable | Fault::Failed | Fault::Malformed => {
                 (false, true)
             }

@@ -5,7 +5,7 @@ mod sglang;
 pub(super) mod trtllm;
 
 use bytes::Bytes;
-use kvatlas_openai::{Endpoint, Failure, Fault, Members};
+use kvatlas_openai::{Failure, Fault, Members, Operation};
 use serde_json::Value;
 
 use super::ProxySettings;
@@ -15,7 +15,7 @@ use crate::spec::Engine;
 
 /// What a flow may know.
 pub(super) struct Pair<'a> {
-    pub(super) endpoint: Endpoint,
+    pub(super) operation: Operation,
     pub(super) request: &'a Members<'a>,
     pub(super) settings: &'a ProxySettings,
     pub(super) prefill: &'a Identity,
@@ -41,14 +41,14 @@ pub(super) enum HandOver {
     },
 }
 
-pub(super) trait Flow: Sync {
+pub(super) trait Transfer: Sync {
     fn open(&self, pair: &Pair) -> Result<Opening, Failure>;
 
     /// Called with the prefill's answer, if the opening had no decode leg.
     fn hand_over(&self, pair: &Pair, answer: Value) -> Result<HandOver, Failure>;
 }
 
-pub(super) fn flow_of(engine: Option<Engine>) -> Result<&'static dyn Flow, Failure> {
+pub(super) fn transfer_of(engine: Option<Engine>) -> Result<&'static dyn Transfer, Failure> {
     match engine {
         Some(Engine::Vllm) => Ok(&nixl::Nixl),
         Some(Engine::Sglang) => Ok(&sglang::Bootstrap),
@@ -59,6 +59,6 @@ pub(super) fn flow_of(engine: Option<Engine>) -> Result<&'static dyn Flow, Failu
 
 impl Pair<'_> {
     fn with(&self, dropped: &[&str], set: &[(&str, Value)]) -> Outgoing {
-        Outgoing::new(self.endpoint, self.request.rewrite(|name| dropped.contains(&name), set))
+        Outgoing::new(self.operation, self.request.rewrite(|name| dropped.contains(&name), set))
     }
 }

@@ -3,7 +3,7 @@
 use kvatlas_openai::Failure;
 use serde_json::{Value, json};
 
-use super::{Flow, HandOver, Opening, Pair};
+use super::{HandOver, Opening, Pair, Transfer};
 
 const PARAMS: &str = "kv_transfer_params";
 
@@ -21,7 +21,7 @@ fn with_prompt(pair: &Pair, mut params: Value) -> Value {
     params
 }
 
-impl Flow for Nixl {
+impl Transfer for Nixl {
     fn open(&self, pair: &Pair) -> Result<Opening, Failure> {
         let params = pair
             .earlier_turn

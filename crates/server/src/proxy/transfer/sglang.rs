@@ -3,14 +3,14 @@
 use kvatlas_openai::{Failure, Fault};
 use serde_json::Value;
 
-use super::{Flow, HandOver, Opening, Pair};
+use super::{HandOver, Opening, Pair, Transfer};
 use crate::HttpUrl;
 
 const DEFAULT_PORT: u64 = 8998;
 
 pub(super) struct Bootstrap;
 
-impl Flow for Bootstrap {
+impl Transfer for Bootstrap {
     fn open(&self, pair: &Pair) -> Result<Opening, Failure> {
         let url: HttpUrl = pair.prefill_url.parse().map_err(|error| Fault::Failed.with(error))?;
         // A batch takes the rooms after this one too.

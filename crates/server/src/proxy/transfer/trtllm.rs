@@ -4,11 +4,11 @@ use std::fmt::Write;
 
 use hmac::{Hmac, KeyInit, Mac};
 use hyper::header::HeaderValue;
-use kvatlas_openai::{Endpoint, Failure, Fault, write_event};
+use kvatlas_openai::{Failure, Fault, Operation, write_event};
 use serde_json::{Map, Value, json};
 use sha2::Sha256;
 
-use super::{Flow, HandOver, Opening, Pair};
+use super::{HandOver, Opening, Pair, Transfer};
 use crate::proxy::sending::Outgoing;
 use crate::proxy::{ProxySettings, Schedule};
 
@@ -43,7 +43,7 @@ fn generation_leg(pair: &Pair, mut params: Value, prompt: Option<(&str, Value)>)
     }
 }
 
-impl Flow for Disaggregated {
+impl Transfer for Disaggregated {
     fn open(&self, pair: &Pair) -> Result<Opening, Failure> {
         let id = new_id();
         let mut params = json!({"request_type": "context_only", "disagg_request_id": id});
@@ -83,7 +83,7 @@ impl Flow for Disaggregated {
         if params["ctx_request_id"].is_null() || params["disagg_request_id"].is_null() {
             return Err(malformed());
         }
-        let field = if pair.endpoint == Endpoint::Chat { "prompt_token_ids" } else { "prompt" };
+        let field = if pair.operation == Operation::Chat { "prompt_token_ids" } else { "prompt" };
         Ok(HandOver::Decode(generation_leg(pair, params, prompt.map(|ids| (field, ids)))))
     }
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use kvatlas_fleet::{Scores, Stream};
-use kvatlas_openai::{Endpoint, Turn};
+use kvatlas_openai::{Operation, Turn};
 use kvatlas_prompt::{Form, Tokenized};
 use kvatlas_route::{Ask, Profile, Role};
 use serde_json::json;
@@ -42,14 +42,14 @@ impl Job {
             WarmBy::Request => &next.ids,
             WarmBy::Transfer => self.held_by_source(&next).await?,
         };
-        let mut leg = self.book_when_idle(ids, next.unknown_tokens).await?;
+        let mut leg = self.book_when_idle(ids, next.unscored_tokens).await?;
         let outgoing = match self.way {
             WarmBy::Request
                 if leg.identity.engine == Some(Engine::Sglang) && !leg.identity.prefill_answers_alone =>
             {
                 return Err(Skip::Unsupported);
             }
-            WarmBy::Request => Outgoing::new(self.asked.endpoint, request),
+            WarmBy::Request => Outgoing::new(self.asked.operation, request),
             WarmBy::Transfer => self.transfer_request(&leg, ids)?,
         };
         let answered = async {
@@ -81,17 +81,17 @@ impl Job {
             .await;
             let ids = reply.shortfall.is_none().then_some(reply.ids).ok_or(Skip::NotTokenized)?;
             let request =
-                turn.one_token_request(asked.endpoint, &members, Some(&ids)).ok_or(Skip::NoReply)?;
+                turn.one_token_request(asked.operation, &members, Some(&ids)).ok_or(Skip::NoReply)?;
             return Ok((
                 request.into(),
                 Tokenized { ids: [&asked.gist.prompt.ids[..], &ids].concat(), ..Tokenized::default() },
             ));
         }
         let request =
-            Bytes::from(turn.one_token_request(asked.endpoint, &members, None).ok_or(Skip::NoReply)?);
+            Bytes::from(turn.one_token_request(asked.operation, &members, None).ok_or(Skip::NoReply)?);
         Ok((
             request.clone(),
-            tokenize(if asked.endpoint == Endpoint::Chat { Form::Chat } else { Form::Text }, request).await,
+            tokenize(if asked.operation == Operation::Chat { Form::Chat } else { Form::Text }, request).await,
         ))
     }
 
@@ -169,6 +169,6 @@ impl Job {
         if let Some(salt) = &self.asked.gist.salt {
             body["cache_salt"] = salt.as_str().into();
         }
-        Ok(Outgoing { signature, ..Outgoing::new(Endpoint::Completions, body.to_string()) })
+        Ok(Outgoing { signature, ..Outgoing::new(Operation::Completions, body.to_string()) })
     }
 }

@@ -16,7 +16,7 @@ use self::handles::Handles;
 use self::job::Job;
 use super::asked::Asked;
 use super::{Proxy, WarmBy};
-use crate::api::metrics::{Counters, Page};
+use crate::counters::{Counters, Page};
 use crate::leg::Leg;
 use crate::spec::Engine;
 

@@ -1,124 +1,20 @@
-//! `GET /metrics`. What concerns a stream is read from it at each scrape, so it ends with the stream.
+//! The metrics of the workers. They are read at each scrape, so that they end with their stream.
 
-use std::fmt::{self, Debug};
+use std::fmt;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use axum::extract::State;
-use axum::http::{HeaderMap, header};
-use axum::response::IntoResponse;
 use kvatlas_events::SkipReason;
 use kvatlas_fleet::Report;
 use kvatlas_route::{Health, Load};
 use prometheus_client::collector::Collector;
-use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, MetricEncoder, text};
+use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, MetricEncoder};
 use prometheus_client::metrics::MetricType;
-use prometheus_client::metrics::counter::{ConstCounter, Counter};
-use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
-use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 
-use super::Shared;
-use super::error::{ApiError, Code};
 use crate::registry::Registry;
-use crate::reuse::ReuseMetrics;
 use crate::worker::Slot;
-
-pub(crate) type Page = prometheus_client::registry::Registry;
-
-/// Counters that one label tells apart.
-pub(crate) struct Counters(&'static str, Family<[(&'static str, &'static str); 1], Counter>);
-
-impl Counters {
-    pub(crate) fn register(page: &mut Page, name: &str, help: &str, label: &'static str) -> Self {
-        let family = Family::default();
-        page.register(name, help, family.clone());
-        Self(label, family)
-    }
-
-    pub(crate) fn count(&self, value: &'static str) {
-        self.1.get_or_create(&[(self.0, value)]).inc();
-    }
-}
-
-pub(super) struct Metrics {
-    all: Page,
-    score_seconds: Histogram,
-    route_seconds: Histogram,
-    prompt_tokens: Counter,
-    cached_tokens: Counter,
-    errors: Counters,
-}
-
-impl Metrics {
-    pub(super) fn new(registry: Arc<Registry>, mut all: Page) -> Self {
-        let [score_seconds, route_seconds] =
-            [(); 2].map(|()| Histogram::new(exponential_buckets(4e-6, 4.0, 9)));
-        let (prompt_tokens, cached_tokens) = (Counter::default(), Counter::default());
-        all.register("score_seconds", "Time to parse, score and answer a prompt", score_seconds.clone());
-        all.register("route_seconds", "Time to parse, route and answer a prompt", route_seconds.clone());
-        all.register("score_prompt_tokens", "Tokens of the prompts scored", prompt_tokens.clone());
-        all.register("score_cached_tokens", "Those that the best worker had cached", cached_tokens.clone());
-        let errors = Counters::register(&mut all, "api_errors", "Requests refused", "code");
-        all.register_collector(Box::new(ReuseMetrics(registry.clone())));
-        all.register_collector(Box::new(FleetMetrics(registry)));
-        Self { all, score_seconds, route_seconds, prompt_tokens, cached_tokens, errors }
-    }
-
-    #[inline]
-    pub(super) fn count_score(&self, took: Duration, prompt_tokens: usize, cached_tokens: usize) {
-        self.score_seconds.observe(took.as_secs_f64());
-        self.prompt_tokens.inc_by(prompt_tokens as u64);
-        self.cached_tokens.inc_by(cached_tokens as u64);
-    }
-
-    #[inline]
-    pub(super) fn count_route(&self, took: Duration) {
-        self.route_seconds.observe(took.as_secs_f64());
-    }
-
-    pub(super) fn count_error(&self, code: Code) {
-        self.errors.count(code.name());
-    }
-}
-
-/// Metrics for Prometheus.
-#[utoipa::path(get, path = "/metrics", responses((status = 200, description = "OpenMetrics if it is accepted, or else text"), ApiError))]
-pub(super) async fn metrics(
-    State(shared): State<Arc<Shared>>,
-    headers: HeaderMap,
-) -> Result<impl IntoResponse, ApiError> {
-    let mut accepted = headers.get_all(header::ACCEPT).iter().filter_map(|kinds| kinds.to_str().ok());
-    let is_open = accepted.any(|kinds| kinds.contains("application/openmetrics-text"));
-    // A large fleet takes milliseconds, for which scoring should not wait.
-    let encoded = tokio::task::spawn_blocking(move || {
-        let mut page = String::new();
-        text::encode(&mut page, &shared.metrics.all)
-            .map(|()| if is_open { page } else { in_older_format(&page) })
-    });
-    let page = encoded
-        .await
-        .map_err(|error| Code::Internal.with(error))?
-        .map_err(|error| Code::Internal.with(error))?;
-    let kind =
-        if is_open { "application/openmetrics-text; version=1.0.0" } else { "text/plain; version=0.0.4" };
-    Ok(([(header::CONTENT_TYPE, format!("{kind}; charset=utf-8"))], page))
-}
-
-/// There a counter is described under the name of its samples.
-fn in_older_format(page: &str) -> String {
-    let (mut older, mut lines) = (String::with_capacity(page.len()), page.split_inclusive('\n').peekable());
-    while let Some(line) = lines.next().filter(|&line| line != "# EOF\n") {
-        let is_counter = |next: &&str| next.starts_with("# TYPE ") && next.ends_with(" counter\n");
-        match line.strip_prefix("# HELP ").and_then(|rest| rest.split_once(' ')) {
-            Some((name, help)) if lines.next_if(is_counter).is_some() => {
-                older += &format!("# HELP {name}_total {help}# TYPE {name}_total counter\n");
-            }
-            _ => older += line,
-        }
-    }
-    older
-}
 
 /// A value, and the label that sets it apart from the stream's others of that name.
 type Sample = (Option<(&'static str, &'static str)>, u64);
@@ -183,7 +79,7 @@ type TargetMetric = (&'static str, &'static str, fn(Health, Load) -> Sample);
 
 const TARGET_GAUGES: &[TargetMetric] = &[
     ("stream_health", "1 for the worker's health", |health, _| (Some(("health", health.name())), 1)),
-    ("stream_leases", "Requests under way, of this replica and its siblings", |_, load| {
+    ("stream_leases", "Requests under way, of this replica and the others", |_, load| {
         (None, load.leases.into())
     }),
     ("stream_other_requests", "Those that the engine reports besides", |_, load| {
@@ -193,7 +89,7 @@ const TARGET_GAUGES: &[TargetMetric] = &[
 ];
 
 #[derive(Debug)]
-struct FleetMetrics(Arc<Registry>);
+pub(super) struct FleetMetrics(pub(super) Arc<Registry>);
 
 impl Collector for FleetMetrics {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
@@ -215,7 +111,11 @@ impl Collector for FleetMetrics {
             ),
             ("leases", "Requests booked and not yet released", routed.leases as usize),
             ("shared_leases", "Those of the other replicas", routed.shared_leases as usize),
-            ("siblings", "Other replicas that are heard through the store", routed.siblings as usize),
+            (
+                "other_replicas",
+                "Other replicas that are heard through the store",
+                routed.other_replicas as usize,
+            ),
             ("tasks", "Connections, subscriptions and other work under way", self.0.tasks()),
             ("index_bytes", "Heap that all blocks take, at most", fleet.memory_bytes()),
             ("index_limit_bytes", "The memory limit", fleet.limits().memory_bytes),

@@ -8,15 +8,15 @@ use std::time::Duration;
 
 use axum::body::{Body, Bytes, HttpBody};
 use http_body_util::BodyExt;
+pub(crate) use kvatlas_prompt::MAX_TOKENS;
 use serde::de::{self, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
-use super::error::{ApiError, Code};
+use crate::error::{ApiError, Code};
 
 pub(crate) const BODY_TIMEOUT: Duration = Duration::from_secs(30);
-pub(crate) const MAX_TOKENS: usize = 1 << 21;
 /// Room for the longest ids, with white space between them.
 pub(crate) const MAX_JSON_BYTES: usize = MAX_TOKENS * 16;
 
@@ -102,7 +102,7 @@ impl BodyBudget {
             while let Some(frame) = body.frame().await {
                 let broken = |error| Code::InvalidRequest.with(format!("the body broke off: {error}"));
                 let Ok(data) = frame.map_err(broken)?.into_data() else { continue };
-                // Such a body is answered at once, so stalled ones cannot crowd it out.
+                // It is no larger than a connection's buffer. Left out of the budget, stalled bodies cannot crowd it out.
                 if whole.is_empty() && body.is_end_stream() && data.len() <= limit {
                     whole.only_piece = data;
                     break;
@@ -134,6 +134,14 @@ impl BodyBudget {
         whole.joined.extend_from_slice(data);
         Ok(())
     }
+}
+
+#[inline]
+pub(crate) fn check_tokens(field: &str, count: usize) -> Result<(), ApiError> {
+    if count > MAX_TOKENS {
+        return Err(Code::TooLarge.with(format!("`{field}` has more than {MAX_TOKENS} tokens")));
+    }
+    Ok(())
 }
 
 fn too_large(limit: usize) -> ApiError {

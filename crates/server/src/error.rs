@@ -11,7 +11,7 @@ use serde::Serialize;
 use utoipa::ToSchema;
 use utoipa::openapi::{self, Content, Ref, RefOr, ResponseBuilder};
 
-use super::body::BODY_TIMEOUT;
+use crate::body::BODY_TIMEOUT;
 use crate::registry::{Refusal, Registry};
 
 /// A message may quote the request. Past this its middle is left out.
@@ -44,6 +44,12 @@ impl Code {
 
     pub(crate) fn status(self) -> StatusCode {
         self.meaning().1
+    }
+
+    /// Whether a request may get this before its body has been read.
+    pub(crate) fn comes_early(self) -> bool {
+        use Code::*;
+        matches!(self, Unauthorized | UnknownRoute | WrongMethod | BodyTimeout | TooLarge | Overloaded)
     }
 
     fn meaning(self) -> (&'static str, StatusCode) {
