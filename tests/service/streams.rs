@@ -130,3 +130,22 @@ fn the_newer_of_two_callers_counts_and_neither_replaces_a_registered_worker() {
     assert!(service.logged("ignoring an engine that dialled in")["cause"].to_string().contains("registered"));
     assert_eq!((service.column("origin"), service.column("blocks")), (json!(["api"]), json!([0])));
 }
+
+#[test]
+fn a_relays_topic_makes_room_once_its_worker_is_deleted() {
+    let (service, endpoint) = listening(&[]);
+    let (relay, batch) = (Engine::dial(&endpoint, ""), rmp_serde::to_vec(&json!([1.0, []])).unwrap());
+    let send = |number: usize| {
+        relay.socket.send_multipart([format!("kv@{number}@m").as_bytes(), &[0; 8], &batch], 0).unwrap()
+    };
+    // In steps, for libzmq's high-water mark.
+    for first in [0, 512] {
+        (first..first + 512).for_each(send);
+        eventually(|| service.column("name").as_array().unwrap().len(), first + 512);
+    }
+    send(1024);
+    assert_eq!(service.logged("ignoring an engine that dialled in")["topic"], "kv@1024@m");
+    service.call("DELETE", "/v1/workers/0", "");
+    send(1024);
+    eventually(|| service.column("name").as_array().unwrap().contains(&json!("1024")), true);
+}

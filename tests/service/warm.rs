@@ -16,13 +16,13 @@ fn flag(folder: &TempDir) -> String {
     format!("--state-dir={}", folder.path().display())
 }
 
-/// An engine with six blocks that replay no longer tells of.
 fn start_ready(flags: &[&str]) -> Kvatlas {
     let service = Kvatlas::start(flags);
     service.await_ready();
     service
 }
 
+/// An engine with six blocks that replay no longer tells of.
 fn fill(service: &Kvatlas) -> Engine {
     let mut engine = service.join("a");
     engine.serve(&prompt(0, 6));
