@@ -5,6 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from email.message import Message
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -166,6 +167,11 @@ class _Handler(BaseHTTPRequestHandler):
     def log_message(self, format: str, *args: Any) -> None:
         pass
 
+    def handle(self) -> None:
+        # Clients are free to leave.
+        with suppress(ConnectionError):
+            super().handle()
+
     def _begin(self, status: int, kind: str = "application/json") -> None:
         self.wfile.write(f"HTTP/1.1 {status} X\r\ncontent-type: {kind}\r\nconnection: close\r\n\r\n".encode())
 
@@ -199,7 +205,5 @@ class _Handler(BaseHTTPRequestHandler):
                     self._begin(200, "text/event-stream" if request.get("stream") else "application/json")
                 seen.answer += piece.encode()
                 self.wfile.write(piece.encode())
-        except ConnectionError:
-            pass
         finally:
             engine.running -= 1

@@ -40,7 +40,7 @@ def serving(scene, *flags):
 
 def test_too_much_is_refused_clearly_under_a_memory_cap(scene):
     engine, service = serving(scene, "--proxy-listen=127.0.0.1:0", "--ext-proc-listen=127.0.0.1:0")
-    proxy = f"http://{service.logged('proxying')['address']}"
+    proxy, gateway = f"http://{service.logged('proxying')['address']}", start_envoy(scene, service)
     resource.prlimit(service.process.pid, resource.RLIMIT_DATA, (384 * MEBIBYTE, 384 * MEBIBYTE))
     for url, path in ((service.url, "/v1/score"), (proxy, "/v1/completions")):
         assert refusal(send(scene, url, path, 1 << 40)) == (413, "too_large")
@@ -54,7 +54,8 @@ def test_too_much_is_refused_clearly_under_a_memory_cap(scene):
         (f"{service.url}/query", b'{"model_name":"m","token_ids":[%b0]}' % ids, 413, b"2097152 tokens"),
         (f"{service.url}/query_by_hash", b'{"model_name":"m","block_hashes":[%b0]}' % ids[:8_000_000], 404, b"group"),
         (f"{proxy}/v1/completions", b'{%b"model":"m"}' % members, 400, b"1024 fields"),
-        (f"{start_envoy(scene, service)}/v1/completions", b" " * (33 * MEBIBYTE), 413, b"longer than"),
+        (f"{gateway}/v1/completions", b'{"model":"m","prompt":[%b0]}' % ids[:5_000_000], 413, b"2097152 tokens"),
+        (f"{gateway}/v1/completions", b" " * (33 * MEBIBYTE), 413, b"longer than"),
     ):
         answer = call("POST", url, body)
         assert (answer.status, words in answer.body) == (status, True), answer

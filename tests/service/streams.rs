@@ -146,6 +146,9 @@ fn a_relays_topic_makes_room_once_its_worker_is_deleted() {
     send(1024);
     assert_eq!(service.logged("ignoring an engine that dialled in")["topic"], "kv@1024@m");
     service.call("DELETE", "/v1/workers/0", "");
-    send(1024);
-    eventually(|| service.column("name").as_array().unwrap().contains(&json!("1024")), true);
+    let is_taken = || {
+        send(1024);
+        service.column("name").as_array().unwrap().contains(&json!("1024"))
+    };
+    eventually(is_taken, true);
 }

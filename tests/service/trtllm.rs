@@ -149,3 +149,15 @@ fn a_failure_to_list_the_models_does_not_end_the_polling() {
     engine.await_requests("/kv_cache_events", engine.requests("/kv_cache_events") + 20);
     assert_eq!(service.column("discovery_fault"), json!([null]));
 }
+
+#[test]
+fn what_follows_an_image_is_left_out_and_is_no_loss() {
+    let (engine, service, tokens) = (engine(), Kvatlas::start(&[]), prompt(0, 3));
+    service.register("t", json!({"url": engine.url}));
+    let (mut chat, mut reply) =
+        (stored(&tokens[..48], |at| json!(at), None), stored(&prompt(900, 2), |at| json!(9 + at), None));
+    (chat["blocks"][1]["mm_keys"], reply["parent_hash"]) = (json!([{"hash": "a"}]), json!(2));
+    engine.drain_once("/kv_cache_events", json!([event(0, 64, chat), event(1, 64, reply)]));
+    service.expect(&tokens, &[("t", 16)]);
+    assert_eq!((service.column("state"), service.column("orphan_blocks")), (json!(["exact"]), json!([0])));
+}

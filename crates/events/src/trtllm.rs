@@ -2,7 +2,7 @@
 //!
 //! Its ids become sequence numbers that have a gap, or start again, where the ids do.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -97,6 +97,8 @@ struct Rank {
     /// The largest window, and its first layer group. A smaller one's evictions lose no prefix.
     window: Option<(u64, Option<u64>)>,
     blocks: HashMap<EngineHash, Block>,
+    /// Blocks with media, and those after them. Announced, their children would look like a loss.
+    left_out: HashSet<EngineHash>,
     batch: BatchWriter,
     has_news: bool,
 }
@@ -129,6 +131,7 @@ impl TrtllmTranslator {
                 }
                 // What is known may have moved or gone since.
                 rank.blocks.clear();
+                rank.left_out.clear();
                 rank.next_seq += u64::from(event.event_id != rank.next_id || data.is_none());
             }
             (rank.next_id, rank.has_news) = (event.event_id.saturating_add(1), true);
@@ -163,6 +166,7 @@ impl Rank {
     }
 
     fn forget_all(&mut self) {
+        self.left_out.clear();
         self.blocks.drain().for_each(|(hash, block)| self.batch.removed(&[hash], location(block.level)));
     }
 
@@ -186,6 +190,7 @@ impl Rank {
             Data::Updated { .. } => {}
             Data::Removed { block_hashes } => {
                 for hash in block_hashes.iter().map(Hash::handle) {
+                    self.left_out.remove(&hash);
                     // After a gap, an index takes the ancestors of a new block to be on the GPU.
                     let level = self.blocks.remove(&hash).map_or(0, |block| block.level);
                     self.batch.removed(&[hash], location(level));
@@ -209,12 +214,19 @@ impl Rank {
                 |it: &Token| it.token_id.try_into().ok().filter(|_| it.token_extra_id.unwrap_or(0) == 0);
             let tokens: Option<Box<[u32]>> = stored.tokens.iter().map(plain).collect();
             let has_media = stored.mm_keys.is_some_and(|keys| !keys.is_empty());
-            let Some(tokens) = tokens
-                .filter(|it| Some(it.len()) == *block_size && !has_media && self.blocks.len() < MAX_BLOCKS)
-            else {
-                return;
-            };
             let hash = stored.block_hash.handle();
+            let has_room = self.blocks.len() + self.left_out.len() < MAX_BLOCKS;
+            let tokens = match tokens
+                .filter(|_| !has_media && !parent.is_some_and(|it| self.left_out.contains(&it)))
+            {
+                None if has_room => {
+                    self.left_out.insert(hash);
+                    parent = Some(hash);
+                    continue;
+                }
+                Some(tokens) if has_room && Some(tokens.len()) == *block_size => tokens,
+                _ => return,
+            };
             let block = Block {
                 parent: parent.replace(hash),
                 tokens,

@@ -46,8 +46,16 @@ impl Path<'_> {
     /// shorter one misses, so this searches downwards.
     pub fn gpu_hit(&self, limit: usize, groups: &[Group]) -> usize {
         let step = groups.iter().fold(self.block_size, |step, group| lcm(step, group.block_size));
-        let mut hit = limit / step * step;
-        while let Some(hole) = groups.iter().find_map(|group| self.last_hole(group, hit)) {
+        let (whole, mut hit) = (|group: &&Group| group.reach == Reach::Everything, limit / step * step);
+        // These serve every hit before their first hole, so one pass settles them.
+        for group in groups.iter().filter(whole) {
+            let mut ends = (1..=hit / group.block_size).map(|blocks| blocks * group.block_size);
+            hit =
+                ends.find(|&end| !self.is_in(group.blocks, end)).map_or(hit, |hole| (hole - 1) / step * step);
+        }
+        while let Some(hole) =
+            groups.iter().filter(|it| !whole(it)).find_map(|group| self.last_hole(group, hit))
+        {
             // Every hit between the hole and this one would need the same block.
             hit = (hole - 1) / step * step;
         }

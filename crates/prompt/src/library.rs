@@ -18,7 +18,7 @@ use crate::{Dialect, Form, Model, Reason, Shortfall};
 
 const MAX_MODELS: usize = 32;
 const RELOAD_PAUSE: Duration = Duration::from_secs(30);
-/// A tokenizer that has been unused for longer goes when another is loaded.
+/// A tokenizer that has been unused for longer gives way when there is no room for another.
 const KEPT_UNUSED: Duration = Duration::from_secs(600);
 const QUEUED_JOBS: usize = 256;
 const QUEUED_BYTES: usize = 64 << 20;
@@ -98,7 +98,8 @@ impl Library {
             slot.used = now;
             return Ok(slot.loaded.clone());
         }
-        models.retain(|_, slot| is_current(slot) && now - slot.used < KEPT_UNUSED);
+        let has_room = models.len() < MAX_MODELS;
+        models.retain(|_, slot| is_current(slot) && (has_room || now - slot.used < KEPT_UNUSED));
         if models.len() >= MAX_MODELS {
             return Err(Reason::NoTokenizer.with(format!("{MAX_MODELS} other tokenizers are in use")));
         }

@@ -112,6 +112,7 @@ impl Switchboard {
 
     async fn take_call(self: Arc<Self>, caller: Caller) {
         let (mut lines, mut has_complained) = (HashMap::<Vec<u8>, Line>::new(), false);
+        let mut next_sweep = Instant::now();
         let consume = |message: Option<Published>, now| {
             let Some(message @ Published { topic, seq, payload }) = message else {
                 for line in lines.values() {
@@ -123,10 +124,13 @@ impl Switchboard {
             match lines.get(topic) {
                 Some(line) if self.tell(line, signal, now) => return,
                 Some(line) if self.is_held_by_another(line) => return,
-                None if lines.len() == MAX_TOPICS => {
-                    lines
-                        .extract_if(|_, line| line.stream().is_none())
-                        .for_each(|(_, line)| self.release(&line));
+                None if lines.len() == MAX_TOPICS && now >= next_sweep => {
+                    next_sweep = now + SWEEP_INTERVAL;
+                    let is_gone = |line: &Line| {
+                        let is_dead = line.stream().is_none();
+                        is_dead && !self.is_held_by_another(line)
+                    };
+                    lines.extract_if(|_, line| is_gone(line)).for_each(|(_, line)| self.release(&line));
                 }
                 _ => {}
             }

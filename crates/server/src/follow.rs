@@ -73,7 +73,7 @@ impl Follower {
     }
 
     fn adopt(&mut self, Plan { names, sources }: Plan) -> Result<(), DiscoveryError> {
-        self.worker.note_adapter_paths(names.adapters.clone());
+        names.adapters.iter().for_each(|paths| self.worker.note_adapter_paths(paths.clone()));
         let spec = self.worker.view().spec;
         if spec.dials_in {
             self.stand_in(&names);

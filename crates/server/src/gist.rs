@@ -40,11 +40,12 @@ impl Gist {
             Some(model) => model.ok_or_else(|| Code::InvalidRequest.with("`model` must be a string"))?,
             None => registry.only_model().ok_or_else(|| Code::InvalidRequest.with("`model` is missing"))?,
         };
+        let name = |field| members.get(field).filter(|name: &String| !name.is_empty());
         let has_ids = without_ids.is_some();
         Ok(Self {
             model,
-            adapter: members.get("lora_path"),
-            salt: members.get("cache_salt"),
+            adapter: name("lora_path"),
+            salt: name("cache_salt"),
             prompt: Tokenized { ids: if has_ids { ids } else { Vec::new() }, ..Tokenized::default() },
             has_ids,
         })

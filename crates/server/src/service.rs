@@ -189,9 +189,13 @@ impl Service {
             request_paths.push(server);
         }
         let serve = |listen| {
-            HttpServer::start(listen, settings.threads, Api::new(registry.clone(), text, page, token.clone()))
-                .inspect(|http| info!(address = %http.address(), "listening"))
-                .map_err(unusable(format!("--listen {listen}")))
+            HttpServer::start(
+                listen,
+                settings.threads,
+                Api::new(registry.clone(), text.clone(), page, token.clone()),
+            )
+            .inspect(|http| info!(address = %http.address(), "listening"))
+            .map_err(unusable(format!("--listen {listen}")))
         };
         let http = listen.map(serve).transpose()?;
         *registry.runtimes.lock() =
@@ -202,7 +206,7 @@ impl Service {
             let (peers, timeout) = (settings.peers, settings.peer_timeout);
             tasks.spawn(WarmStart { registry, state_dir, peers, token, timeout, takes_dial_in }.run());
         }
-        tasks.spawn(keep_up(registry.clone(), is_routing));
+        tasks.spawn(keep_up(registry.clone(), text, is_routing));
         if let Some(folder) = &state_dir {
             tasks.spawn(save_regularly(folder.clone(), registry.clone(), settings.snapshot_interval));
         }
@@ -255,7 +259,7 @@ impl Service {
     }
 }
 
-async fn keep_up(registry: Arc<Registry>, is_routing: watch::Sender<bool>) {
+async fn keep_up(registry: Arc<Registry>, text: Arc<Text>, is_routing: watch::Sender<bool>) {
     registry.warmed().await;
     let (mut trimmer, mut decisions, mut last_routed) = (HeapTrimmer::default(), 0, None);
     loop {
@@ -263,6 +267,7 @@ async fn keep_up(registry: Arc<Registry>, is_routing: watch::Sender<bool>) {
         let now = Instant::now();
         registry.fleet.upkeep(now);
         registry.router.upkeep(now);
+        text.upkeep();
         if registry.readiness.borrow().awaits_model && !registry.fleet.models().is_empty() {
             registry.readiness.send_modify(|it| it.awaits_model = false);
         }

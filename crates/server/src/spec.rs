@@ -71,7 +71,7 @@ pub struct WorkerSpec {
     pub cordoned: bool,
     /// What `POST /register` was told.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schema(ignore, value_type = Option<Object>)]
+    #[schema(read_only, value_type = Option<Object>)]
     pub(crate) dynamo: Option<DynamoRank>,
     /// For an engine that does not tell its sockets.
     #[serde(skip)]
@@ -138,12 +138,12 @@ pub enum SpecError {
 }
 
 impl WorkerSpec {
-    /// Checks that a worker of this name could be followed.
     /// For one that a user wrote.
     pub fn check_as_written(&self, name: &str) -> Result<(), SpecError> {
         if self.dynamo.is_some() { Err(SpecError::Dynamo) } else { self.check(name) }
     }
 
+    /// Checks that a worker of this name could be followed.
     pub(crate) fn check(&self, name: &str) -> Result<(), SpecError> {
         check_name(name)?;
         self.model.as_deref().map_or(Ok(()), check_model)?;

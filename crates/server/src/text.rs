@@ -14,6 +14,9 @@ use crate::counters::{Counters, Page};
 use crate::registry::Registry;
 use crate::spec::Engine;
 
+/// A missing tokenizer counts as a fault for so long after a request has needed it.
+const MISSED_FOR: Duration = Duration::from_secs(600);
+
 pub struct TextSettings {
     /// By model: a folder, or a Hugging Face name.
     pub tokenizers: BTreeMap<String, String>,
@@ -26,8 +29,8 @@ pub(crate) struct Text {
     library: Library,
     seconds: Histogram,
     fallbacks: Counters,
-    /// Why, for each model that has no tokenizer.
-    missing: Mutex<BTreeMap<String, String>>,
+    /// For each model that has no tokenizer: why, and when it was last needed.
+    missing: Mutex<BTreeMap<String, (String, Instant)>>,
 }
 
 impl Text {
@@ -83,14 +86,28 @@ impl Text {
         match shortfall {
             Some(Shortfall { reason: Reason::Loading, .. }) => return,
             Some(Shortfall { reason: Reason::NoTokenizer, message }) => {
-                missing.insert(model.into(), message.clone())
+                missing.insert(model.into(), (message.clone(), Instant::now()))
             }
             _ if missing.is_empty() => return,
             _ => missing.remove(model),
         };
-        missing.retain(|model, _| self.registry.fleet.base_model(model).is_ok());
-        let fault =
-            missing.first_key_value().map(|(model, cause)| format!("{model:?} has no tokenizer: {cause}"));
+        self.report(&mut missing);
+    }
+
+    pub(crate) fn upkeep(&self) {
+        let mut missing = self.missing.lock();
+        if !missing.is_empty() {
+            self.report(&mut missing);
+        }
+    }
+
+    fn report(&self, missing: &mut BTreeMap<String, (String, Instant)>) {
+        missing.retain(|model, (_, needed)| {
+            needed.elapsed() < MISSED_FOR && self.registry.fleet.base_model(model).is_ok()
+        });
+        let fault = missing
+            .first_key_value()
+            .map(|(model, (cause, _))| format!("{model:?} has no tokenizer: {cause}"));
         self.registry.dependencies.note("tokenizer", fault);
     }
 

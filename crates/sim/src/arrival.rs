@@ -34,7 +34,7 @@ impl Arrival {
                 hash_ids.len()
             ));
         }
-        // A last part without an id is shared with no other request.
+        // A last part without an id is shared only with a request that has the same ids and time.
         let seeds = hash_ids.iter().map(|id| xxh3_64(&id.to_le_bytes())).chain([time.as_nanos() as u64]);
         let mut tokens = vec![0; input_length as usize];
         tokens.chunks_mut(size).zip(seeds).for_each(|(chunk, seed)| make_up(chunk, seed));

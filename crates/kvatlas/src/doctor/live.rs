@@ -48,7 +48,10 @@ pub(super) async fn examine(
         );
         return Api { client, url: url.to_string(), token }.examine(prompt).await;
     }
-    ensure!(answer["error"]["code"] != "unknown_route", "{url} is the proxy; give the address of --listen");
+    ensure!(
+        answer["error"]["code"] != "unknown_route",
+        "{url} is the proxy, or has a path; give the bare address of --listen"
+    );
     let models: Value =
         serde_json::from_slice(&fetch(client.get(format!("{url}/v1/models"))).await?.1).unwrap_or_default();
     ensure!(

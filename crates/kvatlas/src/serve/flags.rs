@@ -196,7 +196,9 @@ impl Flags {
         );
         let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
         let threads = self.threads.map_or((cores / 2).min(4), |threads| threads as usize);
-        Ok(Settings {
+        let has_no_url =
+            !self.pods.are_given() && !workers.is_empty() && workers.iter().all(|(_, it)| it.url.is_none());
+        let settings = Settings {
             listen: Some(self.listen),
             pods: self.pods.into_settings(self.workers.model, !self.workers.events_listen.is_empty())?,
             picker: self.picker.into_settings()?,
@@ -234,7 +236,12 @@ impl Flags {
             verification: Verification { mode: self.verify, seeds: self.hash_seed },
             hash_backend: self.hash_backend,
             threads: NonZeroUsize::new(threads).unwrap_or(NonZeroUsize::MIN),
-        })
+        };
+        ensure!(
+            !has_no_url || (settings.proxy.is_none() && settings.picker.is_none()),
+            "the proxy and the picker need workers with an HTTP address; a [[workers]] table takes `url` beside `events`"
+        );
+        Ok(settings)
     }
 }
 

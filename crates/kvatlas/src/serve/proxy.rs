@@ -64,10 +64,6 @@ impl ProxyFlags {
             |is: fn(&WorkerSpec) -> bool| !workers.is_empty() && workers.iter().all(|(_, spec)| is(spec));
         for (does_nothing, why) in [
             (
-                self.proxy_listen.is_some() && are_all(|it| it.url.is_none()),
-                "--proxy-listen needs workers with an HTTP address; a [[workers]] table takes `url` beside `events`",
-            ),
-            (
                 self.warm_prefill && are_all(|it| it.role == Some(Role::Both)),
                 "--warm-prefill needs workers with the roles prefill and decode",
             ),

@@ -28,13 +28,13 @@ pub(crate) struct ModelNames {
     pub(crate) model: String,
     pub(crate) engine: Option<Engine>,
     pub(crate) aliases: Vec<String>,
-    /// With their paths.
-    pub(crate) adapters: BTreeMap<String, String>,
+    /// With their paths. `None` if the engine has not told them.
+    pub(crate) adapters: Option<BTreeMap<String, String>>,
 }
 
 impl ModelNames {
     pub(crate) fn give_to(&self, stream: &Stream) {
-        self.adapters.keys().for_each(|adapter| stream.add_adapter(adapter));
+        self.adapters.iter().flatten().for_each(|(adapter, _)| stream.add_adapter(adapter));
         self.aliases.iter().for_each(|alias| stream.add_alias(alias));
     }
 }
@@ -141,7 +141,9 @@ impl EngineApi<'_> {
             model,
             engine,
             aliases: bases.collect(),
-            adapters: adapters.into_iter().map(|card| (card.id, card.root.unwrap_or_default())).collect(),
+            adapters: Some(
+                adapters.into_iter().map(|card| (card.id, card.root.unwrap_or_default())).collect(),
+            ),
         })
     }
 }

@@ -69,7 +69,10 @@ impl Picker {
             profile.role != Role::Prefill
                 && profile.address.is_some_and(|at| subset.is_none_or(|it| it.has(at)))
         };
-        let mut gist = Gist::parse(body, operation, registry, |_| ()).ok();
+        let mut gist = match Gist::parse(body, operation, registry, |_| ()) {
+            Err(error) if error.code == Code::TooLarge => return Err(error),
+            parsed => parsed.ok(),
+        };
         if let Some(Err(unknown)) = gist.as_ref().map(|gist| registry.fleet.base_model(&gist.model)) {
             // With one model it may be an adapter that was loaded a moment ago.
             if registry.fleet.models().len() > 1 && registry.is_warm() {
