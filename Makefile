@@ -84,10 +84,11 @@ dist: release
 	deploy/archive.sh $(RELEASE) target/dist
 
 # The archive, and the last commit as cargo installs it, each run the demo far from the checkout.
+# The installation builds from nothing, since it would take our own artifacts for fresh.
 test-dist: dist
 	away=$$(mktemp -d) && trap 'rm -rf "$$away"' EXIT && cd "$$away" && \
 		tar -xf $(CURDIR)/target/dist/*.tar.gz && ./kvatlas-*/bin/kvatlas demo --once && \
-		$(CARGO) install --locked --git file://$(CURDIR) --root . --target-dir $(CURDIR)/target kvatlas && \
+		$(CARGO) install --locked --git file://$(CURDIR) --root . kvatlas && \
 		bin/kvatlas demo --once
 
 python: $(PYTHON)/installed
