@@ -87,14 +87,20 @@ def test_stalled_clients_hold_up_nobody_and_are_dropped(scene):
 def test_stalled_uploads_at_the_gateway_leave_room_for_ordinary_requests(scene):
     _, service = serving(scene, "--ext-proc-listen=127.0.0.1:0")
     gateway = start_envoy(scene, service)
-    for size in (16 * MEBIBYTE, MEBIBYTE, MEBIBYTE // 4):
-        refused = service.metric('picks_total{outcome="overloaded"}')
-        for _ in range(100):
-            if service.metric('picks_total{outcome="overloaded"}') > refused:
+
+    def refusals():
+        return service.metric('picks_total{outcome="overloaded"}')
+
+    # Smaller ones take the room that is left.
+    for size, most in ((16 * MEBIBYTE, 24), (MEBIBYTE, 100), (MEBIBYTE // 4, 100)):
+        before = refusals()
+        for _ in range(most):
+            if refusals() > before:
                 break
             with suppress(ConnectionError):
                 send(scene, gateway, "/v1/completions", 32 * MEBIBYTE, b" " * size)
-    assert service.metric('picks_total{outcome="overloaded"}') > 0
+        # Envoy takes uploads faster than it passes them on.
+        eventually(lambda: refusals() > 0)
     assert call("POST", f"{gateway}/v1/completions", {"model": "m", "prompt": prompt(1, 900)}).status == 200
 
 
