@@ -20,6 +20,8 @@ pub enum Operation {
 }
 
 impl Operation {
+    pub const ALL: [Self; 2] = [Self::Chat, Self::Completions];
+
     pub fn path(self) -> &'static str {
         match self {
             Self::Completions => "/v1/completions",

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use futures_util::StreamExt;
 use kvatlas_route::{BULLETIN_INTERVAL, Router};
 use redis::aio::{MultiplexedConnection, PubSub};
-use redis::{AsyncConnectionConfig, Client, RedisError};
+use redis::{AsyncConnectionConfig, Client};
 use sha2::{Digest, Sha256};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
@@ -33,16 +33,7 @@ pub(crate) struct Store {
     has_news: Arc<Notify>,
 }
 
-enum Failure {
-    Store(RedisError),
-    Other(String),
-}
-
-impl From<RedisError> for Failure {
-    fn from(error: RedisError) -> Self {
-        Self::Store(error)
-    }
-}
+type Failure = Box<dyn std::error::Error + Send + Sync>;
 
 impl Store {
     pub(crate) fn new(StoreSettings { url, channel }: StoreSettings) -> Result<Self, &'static str> {
@@ -63,11 +54,7 @@ impl Store {
     pub(crate) async fn run(self, registry: Arc<Registry>) {
         loop {
             let Err(failure) = self.exchange(&registry).await;
-            let cause = match failure {
-                Failure::Store(error) => error.to_string(),
-                Failure::Other(cause) => cause,
-            };
-            registry.dependencies.note(DEPENDENCY, Some(cause));
+            registry.dependencies.note(DEPENDENCY, Some(failure.to_string()));
             sleep(RECONNECT_PAUSE).await;
         }
     }
@@ -94,8 +81,7 @@ impl Store {
         router: &Router,
     ) -> Result<Infallible, Failure> {
         loop {
-            let bytes = rmp_serde::to_vec_named(&router.take_bulletin());
-            let bytes = bytes.map_err(|error| Failure::Other(error.to_string()))?;
+            let bytes = rmp_serde::to_vec_named(&router.take_bulletin())?;
             redis::cmd("PUBLISH").arg(&self.channel).arg(bytes).exec_async(&mut connection).await?;
             sleep(SEND_PAUSE).await;
             timeout(BULLETIN_INTERVAL, self.has_news.notified()).await.unwrap_or_default();
@@ -107,7 +93,7 @@ async fn receive(subscription: PubSub, registry: &Registry) -> Result<Infallible
     let (mut messages, mut last_unreadable) = (subscription.into_on_message(), None::<Instant>);
     loop {
         let message = timeout(PATIENCE, messages.next()).await.map_err(|_| silent())?;
-        let message = message.ok_or_else(|| Failure::Other("it has closed the connection".to_owned()))?;
+        let message = message.ok_or("it has closed the connection")?;
         let now = Instant::now();
         match rmp_serde::from_slice(message.get_payload_bytes()) {
             Ok(bulletin) => registry.router.hear(&bulletin, now),
@@ -120,5 +106,5 @@ async fn receive(subscription: PubSub, registry: &Registry) -> Result<Infallible
 }
 
 fn silent() -> Failure {
-    Failure::Other(format!("it has been silent for {PATIENCE:?}"))
+    format!("it has been silent for {PATIENCE:?}").into()
 }

@@ -196,8 +196,6 @@ impl Flags {
         );
         let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
         let threads = self.threads.map_or((cores / 2).min(4), |threads| threads as usize);
-        let has_no_url =
-            !self.pods.are_given() && !workers.is_empty() && workers.iter().all(|(_, it)| it.url.is_none());
         let settings = Settings {
             listen: Some(self.listen),
             pods: self.pods.into_settings(self.workers.model, !self.workers.events_listen.is_empty())?,
@@ -237,8 +235,11 @@ impl Flags {
             hash_backend: self.hash_backend,
             threads: NonZeroUsize::new(threads).unwrap_or(NonZeroUsize::MIN),
         };
+        let Settings { workers, pods, proxy, picker, .. } = &settings;
+        let may_have_url =
+            pods.is_some() || workers.is_empty() || workers.iter().any(|(_, it)| it.url.is_some());
         ensure!(
-            !has_no_url || (settings.proxy.is_none() && settings.picker.is_none()),
+            may_have_url || (proxy.is_none() && picker.is_none()),
             "the proxy and the picker need workers with an HTTP address; a [[workers]] table takes `url` beside `events`"
         );
         Ok(settings)

@@ -158,8 +158,7 @@ impl Conversation {
     async fn take_request_headers(&mut self, headers: &HttpHeaders) -> Result<(), ApiError> {
         // A gateway may strip a prefix only afterwards.
         let path = messages::header(headers, ":path").split('?').next().unwrap_or_default();
-        self.operation =
-            [Operation::Chat, Operation::Completions].into_iter().find(|it| path.ends_with(it.path()));
+        self.operation = Operation::ALL.into_iter().find(|it| path.ends_with(it.path()));
         self.forged_headers = messages::forged_headers(headers);
         // In these modes the headers go on before the body is seen.
         if headers.end_of_stream || matches!(self.request_mode, BodyMode::None | BodyMode::Streamed) {

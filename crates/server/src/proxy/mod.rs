@@ -67,7 +67,7 @@ impl Proxy {
 
     async fn dispatch(self: &Arc<Self>, request: Request<Incoming>) -> Result<Response, ApiError> {
         let (method, path) = (request.method(), request.uri().path());
-        let operation = [Operation::Chat, Operation::Completions].into_iter().find(|it| it.path() == path);
+        let operation = Operation::ALL.into_iter().find(|it| it.path() == path);
         match (method, operation) {
             (&Method::POST, Some(operation)) => {
                 Exchange::new(self.clone(), Asked::read(self, operation, request).await?).answer().await
