@@ -1,5 +1,7 @@
 //! The CUDA back end. The driver and NVRTC are loaded at run time, so no build needs either.
 
+mod compile;
+
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
@@ -7,12 +9,12 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use cudarc::driver::{
     CudaContext, CudaFunction, CudaSlice, CudaStream, DriverError, LaunchConfig, PushKernelArg,
 };
-use cudarc::nvrtc::{CompileOptions, Ptx, compile_ptx_with_opts};
+use cudarc::nvrtc::Ptx;
 use thiserror::Error;
 
+pub use self::compile::compile_kernel;
 use crate::Chains;
 
-const SOURCE: &str = concat!(include_str!("digests.cuh"), include_str!("kernel.cu"));
 /// Small, so that a few thousand chains reach every multiprocessor.
 const THREADS_PER_BLOCK: u32 = 32;
 
@@ -31,18 +33,6 @@ pub enum GpuError {
     Compile(String),
     #[error("the NVIDIA driver reports {:?}", .0.0)]
     Driver(#[from] DriverError),
-}
-
-/// The kernel as PTX for a compute capability, such as `(9, 0)`.
-pub fn compile_kernel((major, minor): (i32, i32)) -> Result<String, GpuError> {
-    #[expect(unsafe_code)]
-    // SAFETY: it loads NVIDIA's library, whose initialisers are sound to run at any time.
-    if !unsafe { cudarc::nvrtc::sys::is_culib_present() } {
-        return Err(GpuError::NoCompiler);
-    }
-    let options = vec![format!("--gpu-architecture=compute_{major}{minor}")];
-    let compiled = compile_ptx_with_opts(SOURCE, CompileOptions { options, ..CompileOptions::default() });
-    compiled.map(|ptx| ptx.to_src()).map_err(|error| GpuError::Compile(error.to_string()))
 }
 
 /// cudarc panics when a library lacks a function.
@@ -69,9 +59,8 @@ impl Gpu {
         }
         guarded(|| {
             let context = CudaContext::new(0)?;
-            // The driver compiles PTX for any newer card, which an older NVRTC may not know by number.
-            let ptx = compile_kernel(context.compute_capability()?.min((9, 0)))?;
-            let kernel = context.load_module(Ptx::from_src(ptx))?.load_function("hash_chains")?;
+            let image = Ptx::from_binary(compile_kernel(context.compute_capability()?)?);
+            let kernel = context.load_module(image)?.load_function("hash_chains")?;
             let stream = context.default_stream();
             let [a, b, c, d, e, f, g, h, i] = std::array::from_fn(|_| stream.alloc_zeros(8));
             let buffers = [a?, b?, c?, d?, e?, f?, g?, h?, i?];

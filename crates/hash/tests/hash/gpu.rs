@@ -63,12 +63,16 @@ fn assert_agrees_with_the_cpu(backend: &mut Backend, seed: u64, chains: usize, m
 }
 
 #[test]
-fn nvrtc_compiles_the_kernel_for_ampere_and_hopper() {
+fn a_card_gets_a_cubin_unless_it_is_newer_than_nvrtc() {
     let test = || {
-        for (capability, target) in [((8, 0), ".target sm_80"), ((9, 0), ".target sm_90")] {
-            let ptx = compile_kernel(capability).unwrap();
-            assert!(ptx.contains(target) && ptx.contains(".entry hash_chains("));
+        for (capability, architecture) in [((8, 0), 80), ((8, 9), 89), ((9, 0), 90), ((9, 5), 90)] {
+            let cubin = compile_kernel(capability).unwrap();
+            // The low byte of the ELF header's flags is the architecture.
+            assert_eq!((&cubin[..4], cubin[48]), (&b"\x7fELF"[..], architecture));
         }
+        let ptx = String::from_utf8(compile_kernel((12, 0)).unwrap()).unwrap();
+        assert!(ptx.contains(".target sm_90") && ptx.contains(".entry hash_chains(") && ptx.ends_with('\0'));
+        assert!(compile_kernel((2, 0)).unwrap_err().to_string().contains("capability 2.0"));
     };
     with_libraries(|| vec![&NVRTC_FOLDER], "", test);
 }

@@ -19,7 +19,7 @@ static unsigned long long __umul64hi(unsigned long long a, unsigned long long b)
 #include "../../src/cuda/digests.cuh"
 #include "../../src/cuda/kernel.cu"
 
-enum Result { SUCCESS = 0, INVALID_VALUE = 1, NO_DEVICE = 100, INVALID_PTX = 218, NOT_FOUND = 500, LAUNCH_FAILED = 719 };
+enum Result { SUCCESS = 0, INVALID_VALUE = 1, NO_DEVICE = 100, UNSUPPORTED_PTX_VERSION = 222, NOT_FOUND = 500, LAUNCH_FAILED = 719 };
 
 static const size_t PAGE = 4096;
 static std::map<u8*, size_t> allocations;
@@ -66,8 +66,9 @@ Result cuCtxGetCurrent(void** context) { return *context = current_context, SUCC
 
 Result cuCtxSetCurrent(void* context) { return current_context = context, SUCCESS; }
 
-Result cuModuleLoadData(void** module, const char* ptx) {
-    return strstr(ptx, ".entry hash_chains(") ? give_handle(module) : INVALID_PTX;
+// Like a driver that is older than NVRTC, it takes a cubin and no PTX.
+Result cuModuleLoadData(void** module, const char* image) {
+    return memcmp(image, "\177ELF", 4) ? UNSUPPORTED_PTX_VERSION : give_handle(module);
 }
 
 Result cuModuleUnload(void*) { return SUCCESS; }
