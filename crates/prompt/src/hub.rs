@@ -80,6 +80,15 @@ fn token() -> Option<String> {
     Some(token.trim().to_owned()).filter(|token| !token.is_empty() && !is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN"))
 }
 
+enum Download {
+    File(Vec<u8>),
+    /// The hub says that this commit has no such file. Engines that share the cache believe that for good.
+    Absent,
+    /// A 404 without a reason, as from a mirror. It holds only for this load.
+    NotServed,
+    Refused(String),
+}
+
 pub(crate) struct Repository {
     name: String,
     revision: String,
@@ -116,21 +125,22 @@ impl Repository {
                 .map(|_| None)
                 .ok_or("it is not cached, and HF_HUB_OFFLINE is set".into());
         }
-        let content = self.download(file).map_err(|error| match error {
-            ureq::Error::StatusCode(status @ (401 | 403)) => {
-                format!("the hub answers {status}; the model is unknown there, or needs HF_TOKEN")
-            }
-            other => other.to_string(),
-        })?;
+        let (kind, content) = match self.download(file).map_err(|error| error.to_string())? {
+            Download::File(content) => ("snapshots", Some(content)),
+            Download::Absent => (".no_exist", None),
+            Download::NotServed => return Ok(None),
+            Download::Refused(cause) => return Err(cause),
+        };
         // A cache that cannot be written only costs another download at the next start.
-        self.keep(file, content.as_deref()).unwrap_or_default();
+        self.keep(kind, file, content.as_deref().unwrap_or_default()).unwrap_or_default();
         Ok(content)
     }
 
-    fn download(&mut self, file: &str) -> Result<Option<Vec<u8>>, ureq::Error> {
+    fn download(&mut self, file: &str) -> Result<Download, ureq::Error> {
         let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
         let revision = self.commit.as_ref().unwrap_or(&self.revision);
         let agent = ureq::Agent::config_builder()
+            .http_status_as_error(false)
             .timeout_connect(Some(CONNECT_TIMEOUT))
             .timeout_global(Some(DOWNLOAD_TIMEOUT))
             .redirect_auth_headers(RedirectAuthHeaders::SameHost)
@@ -142,19 +152,28 @@ impl Repository {
         if let Some(token) = token() {
             request = request.header("authorization", format!("Bearer {token}"));
         }
-        let mut response = match request.call() {
-            Err(ureq::Error::StatusCode(404)) => return Ok(None),
-            response => response?,
+        let mut response = request.call()?;
+        let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok());
+        let (status, told) = (response.status().as_u16(), header("x-repo-commit").and_then(as_commit));
+        let download = match (status, header("x-error-code")) {
+            (200, _) => {
+                Download::File(response.body_mut().with_config().limit(MAX_FILE_BYTES).read_to_vec()?)
+            }
+            (404, Some("EntryNotFound")) => Download::Absent,
+            (404, None) => return Ok(Download::NotServed),
+            (401 | 403 | 404, _) => {
+                let cause = "the model or its revision is unknown there, or needs HF_TOKEN";
+                return Ok(Download::Refused(format!("the hub answers {status}; {cause}")));
+            }
+            _ => return Err(ureq::Error::StatusCode(status)),
         };
-        let told = response.headers().get("x-repo-commit").and_then(|it| as_commit(it.to_str().ok()?));
         self.commit = self.commit.take().or(told);
-        response.body_mut().with_config().limit(MAX_FILE_BYTES).read_to_vec().map(Some)
+        Ok(download)
     }
 
-    fn keep(&self, file: &str, content: Option<&[u8]>) -> io::Result<()> {
-        let kind = if content.is_some() { "snapshots" } else { ".no_exist" };
+    fn keep(&self, kind: &str, file: &str, content: &[u8]) -> io::Result<()> {
         let Some((path, commit)) = self.place(kind, file).zip(self.commit.as_ref()) else { return Ok(()) };
-        write_new(&path, content.unwrap_or_default())?;
+        write_new(&path, content)?;
         if *commit == self.revision {
             Ok(())
         } else {
