@@ -79,7 +79,7 @@ class Result:
 class Proxy:
     def __init__(self, scene: Scene, engines: list[Vllm], *flags: str) -> None:
         workers = [f"--worker={engine.url}" for engine in engines]
-        self.service = Kvatlas(scene, "--proxy-listen=127.0.0.1:0", *workers, *flags)
+        self.service = Kvatlas(scene, "--proxy-listen=127.0.0.1:0", "--reveal-hits", *workers, *flags)
         address = self.service.logged("proxying")["address"]
         self.client = openai.OpenAI(base_url=f"http://{address}/v1", api_key="none", max_retries=0)
         self.await_workers()

@@ -10,12 +10,14 @@ from harness import Kvatlas, begin, call, eventually, free_port, make_certificat
 
 DESTINATION = "x-gateway-destination-endpoint"
 MODES = {"full-duplex": ("FULL_DUPLEX_STREAMED", "FULL_DUPLEX_STREAMED"), "buffered": ("BUFFERED", "STREAMED")}
+# In this one the picker chooses before it sees the prompt.
+ALL_MODES = {**MODES, "streamed": ("STREAMED", "STREAMED")}
 
 
 class Fleet:
     def __init__(self, scene, mode, *flags, change=lambda _: None, roles=(None, None, None)):
         def configure(config):
-            config.modes["request_body_mode"], config.modes["response_body_mode"] = MODES[mode]
+            config.modes["request_body_mode"], config.modes["response_body_mode"] = ALL_MODES[mode]
             change(config)
 
         self.engines = [Engine(scene) for _ in roles]
@@ -63,6 +65,27 @@ def test_a_request_reaches_the_holder_of_its_prefix_byte_for_byte(scene, mode):
             assert [seen.headers[name] for name in forged] == [engine.address, None, None, "kept"]
     eventually(lambda: [it["exact"] for it in fleet.service.column("reuse").values()], [2, 2, 2])
     eventually(lambda: fleet.service.metric("leases"), 0)
+
+
+@pytest.mark.parametrize("mode", ALL_MODES)
+def test_a_client_cannot_steer_an_engine(scene, mode):
+    fleet = Fleet(scene, mode, roles=(None,))
+    url, seen = f"{fleet.url}/v1/completions", fleet.engines[0].seen
+    clean = {"model": "m", "prompt": [1, 2], "user": "x" * 300_000, "vllm_xargs": {"own": 1}}
+    steering = {"kv_transfer_params": {"remote_host": "127.0.0.1"}, "bootstrap_host": "127.0.0.1"}
+    headers = {"x-kv-cache-source-host-port": "127.0.0.1:1", "x-override-bootstrap-host": "127.0.0.1"}
+    body = json.dumps({**clean, **steering, "vllm_xargs": {"own": 1, **steering}})
+    for request in (json.dumps(clean).encode(), body.encode()):
+        for content in (request, iter([request[:7], request[7:99_999], request[99_999:]])):
+            assert call("POST", url, content, headers).status == 200
+            last = seen.pop()
+            assert json.loads(last.body) == clean and not any(name in last.headers for name in headers)
+    # Python reads both of these.
+    for unreadable in (body.encode("utf-16"), body.replace('"own": 1', '"own": NaN').encode()):
+        assert call("POST", url, unreadable).status == 400
+    assert not any(it.body for it in seen)
+    assert call("POST", url, {**clean, "extra_key": "tenant"}).status == 200
+    assert json.loads(seen.pop().body)["cache_salt"]
 
 
 def test_a_chat_is_tokenized_and_follows_its_first_turn(scene, mode):

@@ -112,7 +112,9 @@ fn the_longest_prompt_is_scored_and_a_longer_body_is_refused_unread() {
 
     let (mut socket, mut answer) =
         (TcpStream::connect(&service.url["http://".len()..]).unwrap(), String::new());
-    socket.write_all(b"POST /v1/score HTTP/1.1\r\nhost: a\r\ncontent-length: 999999999999\r\n\r\n").unwrap();
+    socket
+        .write_all(b"POST /v1/score HTTP/1.1\r\nhost: localhost\r\ncontent-length: 999999999999\r\n\r\n")
+        .unwrap();
     socket.read_to_string(&mut answer).unwrap();
     assert!(answer.starts_with("HTTP/1.1 413") && answer.contains("too_large"), "{answer}");
 }
@@ -129,6 +131,36 @@ fn a_token_guards_everything_but_the_probes() {
         assert_eq!(service.call("POST", "/v1/score", "").0, if status == 200 { 400 } else { 401 });
     }
     assert!(!service.log().contains("secre"));
+}
+
+#[test]
+fn without_a_token_no_other_sites_page_can_use_the_api() {
+    let status = |service: &Kvatlas, method, path, headers: &[(&str, &str)]| {
+        let request = service.request(method, path).body(r#"{"model":"m","events":"ipc:///nowhere"}"#);
+        headers.iter().fold(request, |it, &(name, value)| it.header(name, value)).send().unwrap().status()
+    };
+    let (service, waived) = (Kvatlas::start(&[]), Kvatlas::start(&["--allow-unauthenticated"]));
+    let (site, rebound) = (("origin", "http://site.example"), ("host", "site.example"));
+    for headers in [
+        &[site][..],
+        &[site, rebound],
+        &[site, rebound, ("sec-fetch-site", "same-origin")],
+        &[("origin", "null")],
+        &[("origin", "http://localhost:3000"), ("host", "localhost:8080"), ("sec-fetch-site", "same-site")],
+        &[("host", "localhost.site.example")],
+    ] {
+        assert_eq!(status(&service, "PUT", "/v1/workers/w", headers), 403, "{headers:?}");
+    }
+    assert_eq!(status(&service, "POST", "/register", &[site]), 403);
+    assert_eq!(status(&service, "GET", "/v1/snapshot", &[rebound]), 403);
+    assert_eq!(status(&waived, "PUT", "/v1/workers/w", &[site]), 403);
+    assert_eq!((service.column("name"), waived.column("name")), (json!([]), json!([])));
+
+    for headers in [&[("origin", &*service.url)][..], &[("host", "LocalHost:9")], &[("host", "[::1]:9")]] {
+        assert_eq!(status(&service, "PUT", "/v1/workers/w", headers), 200, "{headers:?}");
+    }
+    assert_eq!(status(&service, "GET", "/readyz", &[rebound]), 200);
+    assert_eq!(status(&waived, "PUT", "/v1/workers/w", &[rebound]), 200);
 }
 
 #[test]

@@ -11,7 +11,7 @@ use crate::engine::{Engine, prompt};
 use crate::process::Kvatlas;
 use crate::{FIXTURES, eventually};
 
-/// An engine's HTTP server.
+/// An engine's HTTP server. An answer that is a number is a status.
 pub(crate) struct Routes {
     pub(crate) url: String,
     answers: Arc<Mutex<HashMap<&'static str, Value>>>,
@@ -37,10 +37,10 @@ impl Routes {
                 let route = head.split(' ').nth(1).unwrap_or_default();
                 asked.lock().unwrap().push(route.into());
                 let answer = answers.lock().unwrap().get_mut(route).map(read);
-                let status = if answer.is_some() { "200 OK" } else { "404 Not Found" };
+                let status = answer.as_ref().map_or(404, |answer| answer.as_u64().unwrap_or(200));
                 let answer = answer.unwrap_or_default();
                 let body = answer.as_str().map_or(answer.to_string(), str::to_owned);
-                write!(socket, "HTTP/1.1 {status}\r\nconnection: close\r\n\r\n{}", body).ok();
+                write!(socket, "HTTP/1.1 {status} X\r\nconnection: close\r\n\r\n{}", body).ok();
             }
         });
         this

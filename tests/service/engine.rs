@@ -103,6 +103,17 @@ impl Engine {
 
     pub(crate) fn serve(&mut self, tokens: &[u32]) {
         self.serve_unheard(tokens);
+        self.publish_last();
+    }
+
+    /// Events that its pool knows nothing of.
+    pub(crate) fn publish(&self, events: Value) {
+        let time = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
+        self.history.lock().unwrap().push(rmp_serde::to_vec(&json!([time, events, self.rank])).unwrap());
+        self.publish_last();
+    }
+
+    fn publish_last(&self) {
         let history = self.history.lock().unwrap();
         let seq = history.len() as u64 - 1;
         self.socket

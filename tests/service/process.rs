@@ -101,6 +101,15 @@ impl Kvatlas {
         eventually(observe, json!(scores));
     }
 
+    /// The first row's tokens in the scores and in the likely hits, or 0.
+    pub(crate) fn sure_and_likely(&self, mut request: Value) -> [u64; 2] {
+        request["model"] = "m".into();
+        let (status, answer) = self.call("POST", "/v1/score", request);
+        assert!(status == 200 || answer["error"]["code"] == "unknown_model", "{answer}");
+        [&answer["scores"][0]["cached_tokens"], &answer["likely"][0]["tokens"]]
+            .map(|it| it.as_u64().unwrap_or(0))
+    }
+
     pub(crate) fn metrics(&self) -> String {
         self.request("GET", "/metrics").send().unwrap().text().unwrap()
     }

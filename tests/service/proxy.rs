@@ -12,7 +12,7 @@ use crate::verification::{file_of, report};
 
 #[test]
 fn each_turn_goes_where_its_prefix_is_and_the_prediction_is_delivered() {
-    let fleet = Proxied::start(3, &[]);
+    let fleet = Proxied::start(3, &["--reveal-hits"]);
     let (mut messages, mut workers) =
         (vec![json!({"role": "user", "content": "tell me ".repeat(40)})], Vec::new());
     for turn in 0..4 {
@@ -43,6 +43,18 @@ fn each_turn_goes_where_its_prefix_is_and_the_prediction_is_delivered() {
 }
 
 #[test]
+fn by_default_a_client_is_not_told_its_hit() {
+    let fleet = Proxied::start(1, &[]);
+    for stream in [false, true] {
+        let response = fleet.post(&chat(json!({"stream": stream}))).send().unwrap();
+        let mut ours: Vec<_> =
+            response.headers().keys().filter_map(|it| it.as_str().strip_prefix("x-kvatlas-")).collect();
+        ours.sort_unstable();
+        assert_eq!(ours, ["rank", "worker"]);
+    }
+}
+
+#[test]
 fn the_clients_bytes_pass_but_nothing_that_steers_a_worker() {
     let fleet = Proxied::start(1, &[]);
     let send = |body: &str| {
@@ -53,6 +65,9 @@ fn the_clients_bytes_pass_but_nothing_that_steers_a_worker() {
             ("x-mine", "1"),
             ("x-prefiller-host-port", "h:1"),
             ("x-data-parallel-rank", "7"),
+            ("x-kv-cache-source-host-port", "h:1"),
+            ("X-Override-Bootstrap-Host", "h"),
+            ("x-request-id", "___prefill_addr_h:1___decode_addr_h:2_0"),
             ("x-trace", "t"),
         ];
         let response = headers
@@ -69,12 +84,17 @@ fn the_clients_bytes_pass_but_nothing_that_steers_a_worker() {
     assert_eq!(seen.body, body);
     assert!(seen.head.contains("authorization: bearer key") && seen.head.contains("x-trace: t"));
     assert!(
-        ["x-mine", "x-prefiller", "x-data-parallel"].iter().all(|name| !seen.head.contains(name)),
+        ["x-mine", "x-prefiller", "x-data-parallel", "x-kv-cache", "x-override", "_addr_"]
+            .iter()
+            .all(|name| !seen.head.contains(name)),
         "{}",
         seen.head
     );
     let steering = r#""kv_transfer_param\u0073":{"remote_host":"h"},"bootstrap_host":"h","disaggregated_params":{},"bootstrap_host":"i""#;
     assert_eq!(send(&format!("{{{steering},{rest}}}")).body, format!("{{{}}}", rest.replacen(": ", ":", 1)));
+    let nested = json!({"vllm_xargs": {"kv_transfer_params": {"remote_host": "h"}, "own": 1}, "request_id": "___decode_addr_h:2"});
+    let sent: Value = serde_json::from_str(&send(&chat(nested).to_string()).body).unwrap();
+    assert_eq!(sent, chat(json!({"vllm_xargs": {"own": 1}})));
 }
 
 #[test]
@@ -90,7 +110,7 @@ fn a_worker_with_several_ranks_is_told_the_rank_and_its_name_stays_text() {
 
 #[test]
 fn refusals_name_their_cause_and_reveal_no_hit() {
-    let fleet = Proxied::start(2, &[]);
+    let fleet = Proxied::start(2, &["--reveal-hits"]);
     let code = |method: &str, path: &str, body: &str| {
         let request = fleet.client.request(method.parse().unwrap(), format!("{}{path}", fleet.url));
         request.body(body.to_owned()).send().unwrap().json::<Value>().unwrap()["error"]["code"].take()

@@ -28,9 +28,15 @@ fn hub() -> (String, Receiver<String>) {
             let file = std::fs::read(
                 folder.path().join(head.split(' ').nth(1).unwrap().rsplit('/').next().unwrap()),
             );
+            let (is_refused, is_mirrored) = (head.contains("/refused/"), head.contains("/mirrored/"));
             sender.send(head).ok();
-            let status = if file.is_ok() { 200 } else { 404 };
-            let head = format!("HTTP/1.1 {status} X\r\nx-repo-commit: {COMMIT}\r\nconnection: close\r\n\r\n");
+            let status = match &file {
+                _ if is_refused => "404 X\r\nx-error-code: RepoNotFound",
+                _ if is_mirrored => "404 X",
+                Ok(_) => "200 X",
+                Err(_) => "404 X\r\nx-error-code: EntryNotFound",
+            };
+            let head = format!("HTTP/1.1 {status}\r\nx-repo-commit: {COMMIT}\r\nconnection: close\r\n\r\n");
             socket.write_all(&[head.into_bytes(), file.unwrap_or_default()].concat()).ok();
         }
     });
@@ -149,4 +155,22 @@ fn a_tokenizer_is_fetched_by_the_models_name_once_and_never_for_a_topic() {
     assert!(home.path().join(format!("hub/models--org--m/snapshots/{COMMIT}/tokenizer.json")).exists());
     assert!(tokenize(&start(""), "org/m") == expected && heads.try_recv().is_err());
     assert!(!service.log().contains("t0ken"));
+}
+
+#[test]
+fn only_the_hubs_word_on_one_file_marks_it_as_absent_in_the_shared_cache() {
+    let ((endpoint, _heads), cache) = (hub(), tempfile::tempdir().unwrap());
+    let mut serve = command(&["serve", "--listen=127.0.0.1:0"]);
+    let service = Kvatlas::spawn(serve.env("HF_ENDPOINT", endpoint).env("HF_HUB_CACHE", cache.path()));
+    for (model, words, is_marked) in
+        [("refused", "HF_TOKEN", false), ("mirrored", "no tokenizer.json", false), ("m", "", true)]
+    {
+        let folder = cache.path().join(format!("models--{model}"));
+        std::fs::create_dir_all(folder.join("refs")).unwrap();
+        std::fs::write(folder.join("refs/main"), COMMIT).unwrap();
+        service.register(model, json!({"model": model, "events": "ipc:///nowhere"}));
+        let answer = service.call("POST", "/v1/tokenize", chat(json!({"model": model}))).1;
+        assert!(answer["fallback"]["message"].as_str().unwrap_or_default().contains(words), "{answer}");
+        assert_eq!(folder.join(".no_exist").exists(), is_marked, "{model}");
+    }
 }

@@ -4,14 +4,12 @@ use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
 use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 
 use crate::discovery::Routes;
 use crate::engine::prompt;
 use crate::eventually;
 use crate::process::{Background, Kvatlas, command};
-
-/// Above what a float holds exactly.
-const BIG: u64 = 12_345_678_901_234_567_890;
 
 fn engine() -> Routes {
     let routes = Routes::serve();
@@ -25,87 +23,151 @@ fn event(id: u64, window: u64, data: Value) -> Value {
     json!({"event_id": id, "window_size": window, "data": data})
 }
 
-/// The last block is short.
-fn stored(tokens: &[u32], hash: impl Fn(u64) -> Value, salt: Option<&str>) -> Value {
-    let token = |id: &u32| json!({"type": "unique_token", "token_id": id, "token_extra_id": 0});
-    let block = |(tokens, at): (&[u32], u64)| {
-        let tokens: Value = tokens.iter().map(token).collect();
-        json!({"type": "stored_block", "block_hash": hash(at), "cache_level": 0, "priority": 35, "cache_salt": salt, "mm_keys": [], "tokens": tokens})
+/// Cache manager V2's digest of each block.
+fn digests(tokens: &[u32], salt: Option<&str>) -> Vec<[u8; 32]> {
+    let root = salt.map_or(vec![0], |salt| [&[2], &Sha256::digest(salt)[..8]].concat());
+    let chain = |parent: &mut [u8; 32], block: &[u32]| {
+        let tokens = block.iter().flat_map(|token| token.to_le_bytes());
+        *parent = Sha256::digest(parent.iter().copied().chain(tokens).collect::<Vec<_>>()).into();
+        Some(*parent)
     };
-    json!({"type": "stored", "parent_hash": null, "blocks": tokens.chunks(16).zip(0..).map(block).collect::<Value>()})
+    tokens.chunks(16).scan(Sha256::digest(root).into(), chain).collect()
+}
+
+/// Most are above what a float holds exactly.
+fn numbers(tokens: &[u32]) -> Vec<Value> {
+    digests(tokens, None).iter().map(|it| u64::from_be_bytes(*it.first_chunk().unwrap()).into()).collect()
+}
+
+fn texts(tokens: &[u32], salt: Option<&str>) -> Vec<Value> {
+    digests(tokens, salt).iter().map(|digest| hex::encode(digest).into()).collect()
+}
+
+fn stored(tokens: &[u32], hashes: &[Value], salt: Option<&str>) -> Value {
+    let token = |id: &u32| json!({"type": "unique_token", "token_id": id, "token_extra_id": 0});
+    let block = |(tokens, hash): (&[u32], &Value)| {
+        let tokens: Value = tokens.iter().map(token).collect();
+        json!({"type": "stored_block", "block_hash": hash, "cache_level": 0, "priority": 35, "cache_salt": salt, "mm_keys": [], "tokens": tokens})
+    };
+    json!({"type": "stored", "parent_hash": null, "blocks": tokens.chunks(16).zip(hashes).map(block).collect::<Value>()})
+}
+
+fn created() -> Value {
+    json!({"type": "created", "num_blocks_per_cache_level": [9, 9]})
+}
+
+fn removed(hashes: &[Value]) -> Value {
+    json!({"type": "removed", "block_hashes": hashes})
+}
+
+/// Hands over the events, and waits for each service's rows for `prompt(0, 4)`.
+#[track_caller]
+fn step(engine: &Routes, services: &[Kvatlas], (events, mut asked): (Value, Value), expected: Value) {
+    engine.drain_once("/kv_cache_events", events);
+    (asked["model"], asked["token_ids"]) = ("m".into(), json!(prompt(0, 4)));
+    for service in services {
+        let row = |row: &Value| json!([row["rank"], row["cached_tokens"], row["tiers"]["cpu"], row["state"]]);
+        let observe = || {
+            service.call("POST", "/v1/score", &asked).1["scores"]
+                .as_array()
+                .map(|rows| rows.iter().map(row).collect::<Value>())
+        };
+        eventually(observe, Some(expected.clone()));
+    }
+}
+
+fn followed() -> (Routes, [Kvatlas; 1]) {
+    let (engine, service) = (engine(), Kvatlas::start(&[]));
+    service.register("t", json!({"url": engine.url}));
+    (engine, [service])
 }
 
 fn play(engine: &Routes, services: &[Kvatlas]) {
-    let (tokens, created) = (prompt(0, 4), json!({"type": "created", "num_blocks_per_cache_level": [9, 9]}));
-    let removed = |hashes: &[u64]| json!({"type": "removed", "block_hashes": hashes});
-    let moved = |hash, from, to| json!({"type": "updated", "block_hash": hash, "priority": null, "cache_level": {"type": "event_diff", "old_value": from, "new_value": to}});
-    let step = |events: Value, mut asked: Value, expected: Value| {
-        engine.drain_once("/kv_cache_events", events);
-        (asked["model"], asked["token_ids"]) = ("m".into(), json!(tokens));
-        for service in services {
-            let row =
-                |row: &Value| json!([row["rank"], row["cached_tokens"], row["tiers"]["cpu"], row["state"]]);
-            let observe = || {
-                service.call("POST", "/v1/score", &asked).1["scores"]
-                    .as_array()
-                    .map(|rows| rows.iter().map(row).collect::<Value>())
-            };
-            eventually(observe, Some(expected.clone()));
-        }
-    };
-    let numbered = || stored(&tokens, |at| json!(BIG + at), None);
-    let first = json!([
-        event(0, 64, created.clone()),
-        event(1, 4096, created.clone()),
-        event(2, 4096, numbered()),
-        event(3, 64, numbered()),
-        event(4, 64, removed(&[BIG]))
-    ]);
-    step(first, json!({}), json!([[0, 64, null, "exact"]]));
-    let reprioritised = json!({"type": "updated", "block_hash": BIG, "cache_level": null});
-    step(
-        json!([
-            event(5, 4096, removed(&[BIG + 4])),
-            event(6, 4096, reprioritised),
-            event(7, 4096, moved(BIG + 3, 0, 1))
-        ]),
-        json!({}),
+    // The last block is short.
+    let tokens = prompt(0, 4);
+    let (hashes, event) = (numbers(&tokens), |id, data| event(id, 4096, data));
+    let moved = |from, to| json!({"type": "updated", "block_hash": hashes[3], "priority": null, "cache_level": {"type": "event_diff", "old_value": from, "new_value": to}});
+    let plain = |events, expected| step(engine, services, (events, json!({})), expected);
+    let salted = |events, expected| step(engine, services, (events, json!({"cache_salt": "s"})), expected);
+    let first = json!([event(0, created()), event(1, stored(&tokens, &hashes, None))]);
+    plain(first.clone(), json!([[0, 64, null, "exact"]]));
+    let reprioritised = json!({"type": "updated", "block_hash": hashes[0], "cache_level": null});
+    plain(
+        json!([event(2, removed(&hashes[4..])), event(3, reprioritised), event(4, moved(0, 1))]),
         json!([[0, 64, 16, "exact"]]),
     );
-    step(json!([event(8, 4096, moved(BIG + 3, 1, 0))]), json!({}), json!([[0, 64, null, "exact"]]));
-    step(
-        json!([event(9, 4096, moved(BIG + 3, 0, 1)), event(10, 4096, removed(&[BIG + 3]))]),
-        json!({}),
-        json!([[0, 48, null, "exact"]]),
-    );
+    plain(json!([event(5, moved(1, 0))]), json!([[0, 64, null, "exact"]]));
+    plain(json!([event(6, moved(0, 1)), event(7, removed(&hashes[3..4]))]), json!([[0, 48, null, "exact"]]));
 
-    let salted = stored(&tokens, |at| json!(format!("{at:064x}")), Some("s"));
-    step(json!([event(20, 4096, salted)]), json!({"cache_salt": "s"}), json!([[0, 64, null, "partial"]]));
-    step(json!([]), json!({}), json!([]));
-    let mut child = stored(&tokens[48..64], |_| json!(5), None);
-    child["parent_hash"] = json!(BIG + 2);
-    step(json!([event(21, 4096, child)]), json!({}), json!([[0, 64, null, "partial"]]));
-    step(json!([event(22, 4096, removed(&[5, BIG + 2]))]), json!({}), json!([[0, 32, null, "partial"]]));
-    step(
-        json!([event(0, 4096, created), event(1, 4096, numbered())]),
-        json!({}),
-        json!([[0, 64, null, "exact"]]),
+    salted(
+        json!([event(20, stored(&tokens, &texts(&tokens, Some("s")), Some("s")))]),
+        json!([[0, 64, null, "partial"]]),
     );
-    step(json!([]), json!({"cache_salt": "s"}), json!([]));
+    plain(json!([]), json!([]));
+    plain(first, json!([[0, 64, null, "exact"]]));
+    salted(json!([]), json!([]));
 }
 
 #[test]
-fn a_url_is_enough_to_follow_windows_tiers_salts_gaps_restarts_and_ranks() {
-    let (engine, service) = (engine(), Kvatlas::start(&[]));
-    service.register("t", json!({"url": engine.url}));
-    play(&engine, std::slice::from_ref(&service));
-    let mut other_rank = event(0, 4096, stored(&prompt(0, 1), |at| json!(at), None));
-    other_rank["attention_dp_rank"] = 1.into();
-    engine.drain_once("/kv_cache_events", json!([other_rank, event(2, 4096, json!({"type": "unheard of"}))]));
+fn a_url_is_enough_to_follow_tiers_salts_gaps_and_restarts() {
+    let (engine, services) = followed();
+    play(&engine, &services);
+    engine.drain_once("/kv_cache_events", json!([event(2, 4096, json!({"type": "unheard of"}))]));
     eventually(
-        || (service.column("blocks"), service.column("state")),
-        (json!([0, 1]), json!(["partial", "exact"])),
+        || (services[0].column("blocks"), services[0].column("state")),
+        (json!([0]), json!(["partial"])),
     );
+}
+
+#[test]
+fn a_hit_needs_its_last_tokens_in_every_window() {
+    let ((engine, services), tokens) = (followed(), prompt(0, 4));
+    let (hashes, plain) =
+        (numbers(&tokens), |events, expected| step(&engine, &services, (events, json!({})), expected));
+    let both = |id, data: Value| [event(id, 32, data.clone()), event(id + 1, 4096, data)];
+    plain(
+        json!([both(0, created()), both(2, stored(&tokens, &hashes, None))].concat()),
+        json!([[0, 64, null, "exact"]]),
+    );
+    plain(json!([event(4, 32, removed(&hashes[3..]))]), json!([[0, 48, null, "exact"]]));
+    plain(json!([event(5, 32, removed(&hashes[1..2]))]), json!([[0, 16, null, "exact"]]));
+}
+
+#[test]
+fn an_adapters_blocks_are_not_the_base_models() {
+    let ((engine, services), tokens) = (followed(), prompt(0, 4));
+    let (of_adapter, base) =
+        (stored(&tokens, &numbers(&prompt(7, 4)), None), stored(&tokens, &numbers(&tokens)[..2], None));
+    step(
+        &engine,
+        &services,
+        (json!([event(0, 64, base), event(1, 64, of_adapter)]), json!({})),
+        json!([[0, 32, null, "partial"]]),
+    );
+    assert!(services[0].column("caveats")[0]["numbered_adapter"].is_string());
+}
+
+#[test]
+fn a_leaf_that_another_prompt_matches_in_part_may_be_taken_over() {
+    let ((engine, services), tokens) = (followed(), prompt(0, 4)[..64].to_vec());
+    let other = [&tokens[..50], &[7; 14]].concat();
+    let mut fork = stored(&other[48..], &numbers(&other)[3..], None);
+    fork["parent_hash"] = numbers(&other)[2].take();
+    let events = json!([event(0, 64, stored(&tokens, &numbers(&tokens), None)), event(1, 64, fork)]);
+    step(&engine, &services, (events, json!({})), json!([[0, 48, null, "exact"]]));
+}
+
+#[test]
+fn the_engine_chooses_the_rank_so_only_what_all_ranks_hold_is_sure() {
+    let ((engine, services), tokens) = (followed(), prompt(0, 4));
+    let mut other_rank = event(0, 64, stored(&tokens, &numbers(&tokens)[..1], None));
+    other_rank["attention_dp_rank"] = 1.into();
+    engine.drain_once(
+        "/kv_cache_events",
+        json!([event(0, 64, stored(&tokens, &numbers(&tokens), None)), other_rank]),
+    );
+    eventually(|| services[0].sure_and_likely(json!({"token_ids": tokens})), [16, 64]);
+    assert_eq!(services[0].column("state"), json!(["partial", "partial"]));
 }
 
 #[test]
@@ -154,9 +216,10 @@ fn a_failure_to_list_the_models_does_not_end_the_polling() {
 fn what_follows_an_image_is_left_out_and_is_no_loss() {
     let (engine, service, tokens) = (engine(), Kvatlas::start(&[]), prompt(0, 3));
     service.register("t", json!({"url": engine.url}));
+    let hashes = numbers(&tokens);
     let (mut chat, mut reply) =
-        (stored(&tokens[..48], |at| json!(at), None), stored(&prompt(900, 2), |at| json!(9 + at), None));
-    (chat["blocks"][1]["mm_keys"], reply["parent_hash"]) = (json!([{"hash": "a"}]), json!(2));
+        (stored(&tokens[..48], &hashes, None), stored(&prompt(900, 2), &numbers(&prompt(900, 2)), None));
+    (chat["blocks"][1]["mm_keys"], reply["parent_hash"]) = (json!([{"hash": "a"}]), hashes[2].clone());
     engine.drain_once("/kv_cache_events", json!([event(0, 64, chat), event(1, 64, reply)]));
     service.expect(&tokens, &[("t", 16)]);
     assert_eq!((service.column("state"), service.column("orphan_blocks")), (json!(["exact"]), json!([0])));

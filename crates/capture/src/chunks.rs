@@ -10,7 +10,8 @@ use xxhash_rust::xxh3::xxh3_64;
 use zstd::stream::raw::{self, Operation};
 
 pub(crate) const MAGIC: &[u8; 16] = b"kvatlas-capture\n";
-const VERSION: u32 = 1;
+/// Version 2 only adds kinds of entries, so one reader takes both.
+const VERSION: u32 = 2;
 /// A length, its complement and a checksum: as long as [`MAGIC`], which no head can equal.
 const HEAD_BYTES: usize = 16;
 const COMPRESSION_LEVEL: i32 = 1;
@@ -70,10 +71,11 @@ impl<R: Read> ChunkReader<R> {
             if &head == MAGIC {
                 self.take(4, &mut bytes)?;
                 match word(&bytes[HEAD_BYTES..]) {
-                    Some(VERSION) => self.decoder = Some(raw::Decoder::new()?),
+                    Some(1..=VERSION) => self.decoder = Some(raw::Decoder::new()?),
                     Some(other) => {
-                        let fault =
-                            format!("its format version is {other}, and this build reads version {VERSION}");
+                        let fault = format!(
+                            "its format version is {other}, and this build reads versions 1 to {VERSION}"
+                        );
                         return self.resume_after(bytes, &fault);
                     }
                     None => return Ok(Step::Cut),

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -49,7 +50,7 @@ struct Queue {
     /// Later ones were dropped.
     has_overflowed: bool,
     section: u64,
-    /// What each section must repeat to stand alone: each stream's opening, hints and state.
+    /// What each section must repeat to stand alone: each stream's opening, hints, traits and state.
     standing: BTreeMap<(StreamId, u8), Vec<u8>>,
     is_closing: bool,
     tally: Tally,
@@ -73,7 +74,13 @@ impl Recording {
         });
         recorder.begin_section(&mut recorder.queue.lock(), 0);
         let own = recorder.clone();
-        let thread = std::thread::Builder::new().name("record".into()).spawn(move || own.write(output))?;
+        let thread = std::thread::Builder::new().name("record".into()).spawn(move || {
+            catch_unwind(AssertUnwindSafe(|| own.write(output))).unwrap_or_else(|_| {
+                warn!("the recording thread has failed, and the capture ends here");
+                own.queue.lock().tally.losses += 1;
+                Err(io::Error::other("the recording thread has failed"))
+            })
+        })?;
         Ok(Self { recorder, thread })
     }
 
@@ -159,10 +166,11 @@ impl Journal for Recorder {
         match entry {
             Entry::Opened { .. } => drop(queue.standing.insert((stream, 0), record)),
             Entry::Hints(_) => drop(queue.standing.insert((stream, 1), record)),
-            Entry::State(_) => drop(queue.standing.insert((stream, 2), record)),
-            Entry::Closed => (0..3).for_each(|kind| drop(queue.standing.remove(&(stream, kind)))),
+            Entry::Traits(_) => drop(queue.standing.insert((stream, 2), record)),
+            Entry::State(_) => drop(queue.standing.insert((stream, 3), record)),
+            Entry::Closed => (0..4).for_each(|kind| drop(queue.standing.remove(&(stream, kind)))),
             Entry::Batch { .. } => queue.tally.batches += 1,
-            Entry::Restored(_) | Entry::Break(_) | Entry::Expired => {}
+            Entry::Restored(_) | Entry::AdapterGone(_) | Entry::Break(_) | Entry::Expired => {}
         }
     }
 }

@@ -38,6 +38,7 @@ pub struct Row {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Hashes {
+    pub algorithm: Option<String>,
     pub mismatched: u64,
     pub first_mismatched_batch: Option<u64>,
     pub differ_from: Option<String>,
@@ -48,6 +49,7 @@ pub struct Hashes {
 #[non_exhaustive]
 pub struct Registration {
     pub url: Option<String>,
+    pub loses_state: Option<bool>,
 }
 
 impl Row {
@@ -58,6 +60,7 @@ impl Row {
             self.link(),
             self.name_of_model(),
             self.replay(),
+            self.model_kind(),
             self.layout(),
             self.losses(),
             self.mismatch(),
@@ -112,6 +115,15 @@ impl Row {
         (self.events.is_some() && self.replay.is_none()).then(|| Finding::new("no_replay", cause, ADD_REPLAY))
     }
 
+    fn model_kind(&self) -> Option<Finding> {
+        let Registration { url, loses_state } = &self.registration;
+        let is_sglang = self.hashes.algorithm.as_deref() == Some("sglang");
+        let cause = "this SGLang cannot be asked whether its model has Mamba or sliding-window layers, so it is taken to have none";
+        (is_sglang && self.rank == 0 && self.events.is_some() && url.is_none() && loses_state.is_none()).then(
+            || Finding::new("model_kind_assumed", cause, "give the worker's `url`, or its `loses_state`"),
+        )
+    }
+
     fn layout(&self) -> Option<Finding> {
         let cause = format!(
             "some batches or events cannot be read: {}",
@@ -126,7 +138,12 @@ impl Row {
     fn losses(&self) -> Option<Finding> {
         let cause =
             format!("scores are lower bounds: {}", self.error.as_deref().unwrap_or("blocks were dropped"));
-        (self.state == "partial").then(|| match self.gaps {
+        // A caveat that lowers scores has a finding of its own.
+        let has_loss = self.error.is_some() || self.gaps > 0 || self.caveats.is_empty();
+        (self.state == "partial" && has_loss).then(|| match self.gaps {
+            0 if self.error.as_ref().is_some_and(|error| error.contains("emptied")) => {
+                Finding::new("partial", cause, "nothing; hits count again as blocks are stored")
+            }
             0 => Finding::new(
                 "partial",
                 cause,
@@ -171,14 +188,20 @@ impl Row {
     }
 }
 
-/// `None` for those that are chosen, or that another finding covers.
+/// `None` for those that are chosen, that nothing can change, or that another finding covers.
 fn fix_for(caveat: &str) -> Option<&'static str> {
     Some(match caveat {
-        "repeats_ignored" | "skipped_events" => return None,
-        "old_layout" | "numbered_adapter" => "upgrade the engine: vLLM from 0.20, SGLang from 0.5.20",
+        "repeats_ignored" | "skipped_events" | "silent_state_loss" | "unconfirmed_blocks" => return None,
+        "old_layout" | "hidden_scopes" => "upgrade the engine: vLLM from 0.20, SGLang from 0.5.23",
+        "numbered_adapter" => "upgrade vLLM to 0.20 or later; no release of TensorRT-LLM names its adapters",
         "no_full_attention" | "unknown_hit_rule" => {
-            "set PYTHONHASHSEED on the engine, and give it as --hash-seed"
+            "set PYTHONHASHSEED on the engine, and give it as --hash-seed; a hybrid model's offloaded hits stay only likely"
         }
+        "unknown_model_kind" => {
+            "set the worker's `loses_state`: true for a model with Mamba or sliding-window layers, else false"
+        }
+        "possible_drafter" => "upgrade vLLM to 0.35 or later",
+        "rank_not_chosen" => "run each rank as an engine of its own",
         "mixed_ranks" => "give each rank its own endpoint, and set `ranks`",
         "replay_unanswered" => {
             "check that the replay port is the engine's replay_endpoint, and that it is open"

@@ -11,6 +11,13 @@ pub struct BatchWriter {
     count: u32,
 }
 
+/// What sets a block apart from another with the same tokens.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Scope<'a> {
+    pub(crate) salt: Option<&'a str>,
+    pub(crate) has_unnamed_adapter: bool,
+}
+
 impl BatchWriter {
     pub fn is_empty(&self) -> bool {
         self.count == 0
@@ -24,18 +31,26 @@ impl BatchWriter {
         tokens: (&[u32], u32),
         place: (Location, Attention),
     ) {
-        self.stored_with_salt(parent, hashes, tokens, place, None);
+        self.stored_in_scope(parent, hashes, tokens, place, Scope::default());
     }
 
-    pub(crate) fn stored_with_salt(
+    pub(crate) fn stored_in_scope(
         &mut self,
         parent: Option<EngineHash>,
         hashes: &[EngineHash],
         (tokens, block_size): (&[u32], u32),
         (location, attention): (Location, Attention),
-        salt: Option<&str>,
+        Scope { salt, has_unnamed_adapter }: Scope,
     ) {
-        let out = self.begin("BlockStored", 5 + u32::from(salt.is_some()), hashes, location);
+        let out = self.begin(
+            "BlockStored",
+            5 + u32::from(salt.is_some()) + u32::from(has_unnamed_adapter),
+            hashes,
+            location,
+        );
+        if has_unnamed_adapter {
+            out.text("lora_id").optional(Some(1));
+        }
         if let Some(salt) = salt {
             out.text("cache_salt").text(salt);
         }

@@ -49,6 +49,8 @@ pub struct Stored<'a> {
     pub attention: Attention,
     /// An array without a group: a layout of releases that cannot express all of a block's identity.
     pub old_layout: bool,
+    /// An array with no place for a salt or media, although the block may have them.
+    pub omits_extra_keys: bool,
 }
 
 impl<'a> Stored<'a> {

@@ -231,6 +231,9 @@ impl<'a> Fields<'a> {
             names_gpu: self.names_gpu,
             attention: self.attention(),
             old_layout: self.positional && self.present & Field::Group.bit() == 0,
+            omits_extra_keys: self.positional
+                && self.present & Field::ExtraKeys.bit() == 0
+                && self.salt.is_none(),
         })
     }
 

@@ -46,6 +46,8 @@ pub enum Break {
     Unproven,
     /// What comes next is from another process.
     Restart,
+    /// The engine may have emptied its cache without saying so, as it does to sleep or to take new weights.
+    Emptied,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

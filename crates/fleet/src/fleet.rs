@@ -123,6 +123,12 @@ impl Fleet {
         wants
     }
 
+    /// For a stream whose reader has failed, perhaps in the middle of a batch. Nothing of it is kept.
+    pub fn abandon(&self, stream: &Stream, now: Instant) {
+        self.handle(stream, Signal::Disconnected { cause: "the task that reads it has failed" }, now);
+        stream.start_afresh();
+    }
+
     pub(crate) fn streams(&self) -> Vec<Arc<Stream>> {
         let models = self.models.read();
         models.values().flat_map(|model| &model.streams).map(|(_, stream)| stream.clone()).collect()

@@ -12,7 +12,7 @@ use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 
 use crate::cursor::{Break, Link};
-use crate::{Fleet, HashHints, SavedStream, SnapshotError, State, Stream, StreamOptions};
+use crate::{Fleet, HashHints, SavedStream, SnapshotError, State, Stream, StreamOptions, Traits};
 
 /// Names a stream for as long as its fleet exists.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -29,6 +29,9 @@ pub enum Entry<'a> {
         options: StreamOptions,
     },
     Hints(Cow<'a, HashHints>),
+    Traits(Traits),
+    /// This adapter was unloaded or replaced.
+    AdapterGone(&'a str),
     /// A stream's record in a snapshot.
     Restored(#[serde(with = "serde_bytes")] &'a [u8]),
     Batch {
@@ -83,6 +86,8 @@ impl Fleet {
         match *entry {
             Entry::Opened { .. } => {}
             Entry::Hints(ref hints) => stream.set_hash_hints(hints.clone().into_owned()),
+            Entry::Traits(traits) => stream.set_traits(Some(traits)),
+            Entry::AdapterGone(name) => stream.update(|inner| inner.ledger.drop_adapter(name)),
             Entry::Restored(record) => self.restore(stream, SavedStream::parse(record.to_vec())?)?,
             Entry::Batch { seq, payload, replayed } => stream.update(|inner| {
                 inner.cursor.apply_in_order(seq, payload, replayed, &mut inner.ledger);

@@ -7,12 +7,14 @@
 // A part of the binary, and no interface for other programs.
 #![doc(hidden)]
 
+mod aligned;
 mod cursor;
 mod fleet;
 mod hashing;
 mod journal;
 mod ledger;
 mod names;
+mod ranks;
 mod rehash;
 mod report;
 mod score;
@@ -21,6 +23,7 @@ mod siblings;
 mod snapshot;
 mod status;
 mod stream;
+mod traits;
 mod turnover;
 mod upkeep;
 
@@ -35,4 +38,5 @@ pub use score::{Hit, ModelError, Score, Scores};
 pub use snapshot::{Record, SavedStream, SnapshotError, SnapshotReader, SnapshotWriter};
 pub use status::State;
 pub use stream::{Stream, StreamOptions, Vitals};
+pub use traits::{Drafter, StateLoss, Traits};
 pub use upkeep::UPKEEP_INTERVAL;

@@ -3,7 +3,7 @@
 
 use std::sync::atomic::Ordering;
 
-use kvatlas_index::{MediaForm, Prompt};
+use kvatlas_index::Prompt;
 
 use crate::fleet::Model;
 use crate::hashing::{PromptHashes, Scheme};
@@ -52,7 +52,7 @@ impl Stream {
         let Some(index) = inner.ledger.cache.holding.as_ref().map(|holding| holding.index().clone()) else {
             return false;
         };
-        let (geometry, style) = (index.geometry(), inner.ledger.sampler.style());
+        let (geometry, style) = (index.geometry(), inner.ledger.key_forms());
         drop(inner);
         let units = geometry.block_tokens() / *scheme.saved.unit.get_or_insert(geometry.block_tokens());
         let links = hashes.get((scheme.clone(), style, geometry.lookahead as usize));
@@ -60,7 +60,7 @@ impl Stream {
         let awaited =
             self.inner.read().ledger.cache.holding.as_ref().and_then(|it| it.last_awaited(blocks()));
         let Some(last) = awaited.filter(|_| units > 0) else { return false };
-        let ancestry = index.ancestry(prompt, MediaForm::Placed, blocks().take(last + 1).collect());
+        let ancestry = index.ancestry(prompt, style.1, blocks().take(last + 1).collect());
         self.update(|inner| {
             let holding = inner.ledger.cache.holding.as_mut();
             // The engine may have restarted meanwhile.
@@ -81,7 +81,7 @@ impl Stream {
     ) -> Option<Score<'_>> {
         let inner =
             Some(self.status.get()).filter(|status| status.goes_by_hash).map(|_| self.inner.read())?;
-        let (cache, style) = (&inner.ledger.cache, inner.ledger.sampler.style());
+        let (cache, style) = (&inner.ledger.cache, inner.ledger.key_forms());
         let unit = *scheme.saved.unit.get_or_insert(cache.smallest_block_tokens()?);
         let lookahead =
             cache.holding.as_ref().map_or(0, |holding| holding.index().geometry().lookahead as usize);
@@ -89,6 +89,10 @@ impl Stream {
         let hashes = hashes.get((scheme, style, lookahead));
         let inner = self.inner.read();
         let (status, hit) = (self.status.get(), inner.ledger.hit_by_hash(hashes, unit, prompt.tokens.len()));
+        let length = prompt.tokens.len();
+        if hit.total() == 0 && inner.ledger.hit_by_hash(hashes, unit, length + 1).gpu == length {
+            self.shelf.aligned.note(prompt.tokens);
+        }
         (status.state.is_scored() && status.goes_by_hash && hit.total() > 0).then_some(Score {
             stream: self,
             rank: status.rank,

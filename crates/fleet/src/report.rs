@@ -67,11 +67,17 @@ pub enum Caveat {
     ReplayUnanswered,
     MemoryLimit,
     TierExpired,
+    SilentStateLoss,
+    UnknownModelKind,
+    HiddenScopes,
+    PossibleDrafter,
+    UnconfirmedBlocks,
+    RankNotChosen,
 }
 
 impl Caveat {
     /// Every caveat, in the order of their discriminants.
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 17] = [
         Self::OldLayout,
         Self::NumberedAdapter,
         Self::SkippedEvents,
@@ -83,6 +89,12 @@ impl Caveat {
         Self::ReplayUnanswered,
         Self::MemoryLimit,
         Self::TierExpired,
+        Self::SilentStateLoss,
+        Self::UnknownModelKind,
+        Self::HiddenScopes,
+        Self::PossibleDrafter,
+        Self::UnconfirmedBlocks,
+        Self::RankNotChosen,
     ];
 
     pub fn name(self) -> &'static str {
@@ -97,11 +109,12 @@ impl Caveat {
         match self {
             Self::OldLayout => (
                 "old_layout",
-                "this release's events may omit salts, media, adapters or cache groups; where those are used, scores can be too high",
+                "this release's events may omit salts, media, adapters or cache groups; where those are used, scores are lower bounds",
             ),
-            Self::NumberedAdapter => {
-                ("numbered_adapter", "adapters are announced by number only, so their prompts score zero")
-            }
+            Self::NumberedAdapter => (
+                "numbered_adapter",
+                "the events do not name the adapter or salt of some blocks, so such prompts score zero",
+            ),
             Self::SkippedEvents => ("skipped_events", "some events could not be understood"),
             Self::UnplacedBlocks => {
                 ("unplaced_blocks", "some blocks came without a usable position and are not counted")
@@ -129,6 +142,30 @@ impl Caveat {
             Self::TierExpired => {
                 ("tier_expired", "blocks were dropped from a tier that announces no evictions")
             }
+            Self::SilentStateLoss => (
+                "silent_state_loss",
+                "this model's hits need state that the engine drops with no event, so they are only likely and score zero",
+            ),
+            Self::UnknownModelKind => (
+                "unknown_model_kind",
+                "the engine has not told whether its model loses state with no event, so hits are only likely and score zero",
+            ),
+            Self::HiddenScopes => (
+                "hidden_scopes",
+                "this release announces blocks with a salt, media or an adapter as plain ones, so hits are only likely and score zero",
+            ),
+            Self::PossibleDrafter => (
+                "possible_drafter",
+                "a drafter may cost the last block of a hit, so scores leave it out and are lower bounds",
+            ),
+            Self::UnconfirmedBlocks => (
+                "unconfirmed_blocks",
+                "some blocks may still be cached, since a repeated store may have been a second copy; they are not counted",
+            ),
+            Self::RankNotChosen => (
+                "rank_not_chosen",
+                "the engine chooses the rank itself, so a score is what all of its ranks hold",
+            ),
         }
     }
 }
@@ -145,6 +182,16 @@ impl Caveats {
     #[inline]
     pub(crate) fn add_if(&mut self, condition: bool, caveat: Caveat) {
         self.0 |= u32::from(condition) << caveat as u32;
+    }
+
+    /// Whether one of them makes every score a lower bound.
+    #[inline]
+    pub(crate) fn lower_scores(self) -> bool {
+        use Caveat::*;
+        let harmless = [OldLayout, SkippedEvents, UnplacedBlocks, RepeatsIgnored, ReplayUnanswered];
+        // These come with a loss, which the stream keeps track of itself.
+        let passing = [MixedRanks, MemoryLimit, TierExpired];
+        harmless.iter().chain(&passing).fold(self.0, |rest, &caveat| rest & !(1 << caveat as u32)) != 0
     }
 
     pub(crate) fn list(self) -> Vec<Caveat> {

@@ -13,6 +13,7 @@ use thiserror::Error;
 
 use crate::fleet::Model;
 use crate::names::Names;
+use crate::status::Status;
 use crate::{Fleet, State, Stream};
 
 /// After a prompt of more blocks than this, the thread's buffers are given back.
@@ -53,6 +54,8 @@ pub struct Score<'a> {
 pub struct Scores<'a> {
     /// Best first, without the zeros.
     pub rows: Vec<Score<'a>>,
+    /// Hits that are probable but cannot be promised, where they exceed the score. Best first.
+    pub likely: Vec<Score<'a>>,
     /// The base model, whichever name was given.
     pub model: &'a str,
     /// With the adapter that the name stood for.
@@ -105,7 +108,7 @@ impl Fleet {
         keys: &[BlockKey],
         read: impl FnOnce(&[Score]) -> T,
     ) -> Result<T, ModelError> {
-        let (models, mut rows) = (self.models.read(), Vec::new());
+        let (models, mut found) = (self.models.read(), Found::default());
         let (_, base, _) = resolve(&models, model, None)?;
         for index in base.shelf.indexes().iter().filter(|index| index.geometry().block_tokens() == block_size)
         {
@@ -113,10 +116,11 @@ impl Fleet {
                 index,
                 keys.len() * block_size + 1,
                 |scratch| index.search_keys(keys, scratch),
-                &mut rows,
+                &mut found,
             );
         }
-        Ok(read(&rows))
+        base.keep_what_all_ranks_hold(&mut found);
+        Ok(read(&found.rows))
     }
 
     /// The base models, by name.
@@ -128,7 +132,13 @@ impl Fleet {
 
     /// The base model that a request's `model` stands for.
     pub fn base_model(&self, model: &str) -> Result<String, ModelError> {
-        resolve(&self.models.read(), model, None).map(|(name, ..)| name.to_owned())
+        self.resolve(model).map(|(base, _)| base)
+    }
+
+    /// The same, and whether the name is an adapter's.
+    pub fn resolve(&self, model: &str) -> Result<(String, bool), ModelError> {
+        resolve(&self.models.read(), model, None)
+            .map(|(base, _, adapter)| (base.to_owned(), adapter.is_some()))
     }
 }
 
@@ -158,13 +168,50 @@ fn resolve<'a>(
     }
 }
 
+#[derive(Default)]
+pub(crate) struct Found<'a> {
+    pub(crate) rows: Vec<Score<'a>>,
+    pub(crate) likely: Vec<Score<'a>>,
+    /// The prompt ends where a block does, and some stream has all of its blocks.
+    is_held_whole: bool,
+}
+
+impl<'a> Found<'a> {
+    /// Takes the hit that a stream's blocks in the tree give.
+    #[inline]
+    fn add(&mut self, stream: &'a Stream, status: Status, hit: Hit) {
+        if status.state.is_scored() && hit.total() > 0 {
+            let score = Score { stream, rank: status.rank, state: status.state, hit };
+            if !status.is_only_likely {
+                self.rows.push(score);
+            } else if !status.goes_by_hash {
+                self.likely.push(score);
+            }
+        }
+    }
+}
+
+fn merit(row: &Score) -> impl Ord + use<> {
+    Reverse((row.hit.total(), row.hit.gpu, row.hit.cpu))
+}
+
+fn keep_best_of_each_stream(rows: &mut Vec<Score>) {
+    rows.sort_unstable_by_key(|row| (row.stream.holder, merit(row)));
+    rows.dedup_by_key(|row| row.stream.holder);
+}
+
 impl Model {
     fn score<'a>(&'a self, model: &'a str, prompt: &Prompt<'a>) -> Scores<'a> {
-        let mut rows = Vec::with_capacity(self.streams.len());
-        if self.shelf.rehashing.load(Ordering::Relaxed) > 0 {
-            self.rehash(prompt, &mut rows);
+        let mut found = Found { rows: Vec::with_capacity(self.streams.len()), ..Found::default() };
+        if prompt.salt.is_some() || !prompt.media.is_empty() {
+            for (_, stream) in self.streams.iter().filter(|(_, it)| it.status.get().would_hide_scope) {
+                stream.update(|inner| inner.ledger.expect_scope());
+            }
         }
-        let has_rehashed = !rows.is_empty();
+        if self.shelf.rehashing.load(Ordering::Relaxed) > 0 {
+            self.rehash(prompt, &mut found.rows);
+        }
+        let has_rehashed = !found.rows.is_empty();
         let (indexes, forms) = (self.shelf.indexes(), prompt.media_forms());
         for index in &indexes {
             for &form in forms {
@@ -172,18 +219,23 @@ impl Model {
                     index,
                     prompt.tokens.len(),
                     |scratch| index.search(prompt, form, scratch),
-                    &mut rows,
+                    &mut found,
                 );
             }
         }
-        let merit = |row: &Score| Reverse((row.hit.total(), row.hit.gpu, row.hit.cpu));
-        if has_rehashed || indexes.len() * forms.len() > 1 {
-            rows.sort_unstable_by_key(|row| (row.stream.holder, merit(row)));
-            rows.dedup_by_key(|row| row.stream.holder);
+        if found.is_held_whole {
+            self.shelf.aligned.note(prompt.tokens);
         }
+        if has_rehashed || indexes.len() * forms.len() > 1 {
+            keep_best_of_each_stream(&mut found.rows);
+        }
+        self.keep_what_all_ranks_hold(&mut found);
+        let Found { mut rows, mut likely, .. } = found;
         // Stable, so that ties keep the tree's order and the usual, nearly sorted list is quick.
         rows.sort_by_key(merit);
-        Scores { rows, model, prompt: *prompt, streams: &self.streams }
+        keep_best_of_each_stream(&mut likely);
+        likely.sort_by_key(merit);
+        Scores { rows, likely, model, prompt: *prompt, streams: &self.streams }
     }
 
     #[inline]
@@ -192,7 +244,7 @@ impl Model {
         index: &Index,
         prompt_tokens: usize,
         search: impl FnOnce(&mut Scratch) -> Guard,
-        rows: &mut Vec<Score<'a>>,
+        found: &mut Found<'a>,
     ) {
         let geometry = index.geometry();
         let (block_size, reusable) = (geometry.block_tokens(), geometry.reusable_blocks(prompt_tokens));
@@ -203,26 +255,24 @@ impl Model {
             let tree = search(scratch);
             for (holder, held) in scratch.matches() {
                 let Some(stream) = self.streams.get(holder.0 as usize) else { continue };
-                let (status, gpu) = (stream.status.get(), held.min(reusable) * block_size);
+                let status = stream.status.get();
+                found.is_held_whole |= held * block_size == prompt_tokens;
                 if status.layered {
                     layered.push(&**stream);
-                } else if status.state.is_scored() && gpu > 0 {
-                    rows.push(Score {
-                        stream,
-                        rank: status.rank,
-                        state: status.state,
-                        hit: Hit { gpu, ..Hit::default() },
-                    });
+                } else {
+                    let blocks = held.min(reusable).saturating_sub(status.drops_block.into());
+                    found.add(stream, status, Hit { gpu: blocks * block_size, ..Hit::default() });
                 }
             }
             // A writer takes its stream's lock before the tree's, so these wait until the tree is free.
             drop(tree);
             for stream in layered.into_iter().filter(|stream| stream.state().is_scored()) {
                 let inner = stream.inner.read();
-                let (status, hit) =
-                    (stream.status.get(), inner.ledger.hit(index, scratch.keys(), prompt_tokens, hashes));
-                if status.state.is_scored() && hit.total() > 0 {
-                    rows.push(Score { stream, rank: status.rank, state: status.state, hit });
+                let (status, (hit, likely)) =
+                    (stream.status.get(), inner.ledger.hits(index, scratch.keys(), prompt_tokens, hashes));
+                found.add(stream, status, hit);
+                if likely.total() > hit.total() {
+                    found.add(stream, Status { is_only_likely: true, ..status }, likely);
                 }
             }
             if scratch.keys().len() > KEPT_BUFFER_BLOCKS {

@@ -1,12 +1,13 @@
 //! What the streams of one model share.
 
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Weak};
 
 use kvatlas_index::{Geometry, Index};
 use parking_lot::RwLock;
 use smallvec::SmallVec;
 
+use crate::aligned::AlignedPrompts;
 use crate::names::Names;
 
 #[derive(Debug, Default)]
@@ -16,10 +17,13 @@ pub(crate) struct Shelf {
     pub(crate) adapters: Names,
     /// Other names of the model itself.
     pub(crate) aliases: Names,
+    pub(crate) aligned: AlignedPrompts,
     /// How many streams need a prompt's engine hashes. While none does, scoring does not look for one.
     pub(crate) rehashing: AtomicUsize,
     /// Prompts hashed by every scheme since one last fitted.
     pub(crate) guesses: AtomicUsize,
+    /// Some worker has chosen its ranks itself. Until one does, scoring does not look for one.
+    pub(crate) has_unchosen_ranks: AtomicBool,
 }
 
 impl Shelf {

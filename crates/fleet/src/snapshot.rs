@@ -98,10 +98,10 @@ struct StreamHead {
 }
 
 impl StreamHead {
-    fn improves_on(&self, last: Mark, is_exact: bool) -> bool {
-        if self.ledger.is_exact() != is_exact && self.last.seq.abs_diff(last.seq) <= LIKELY_REPLAYABLE_BATCHES
+    fn improves_on(&self, last: Mark, is_whole: bool) -> bool {
+        if self.ledger.is_whole() != is_whole && self.last.seq.abs_diff(last.seq) <= LIKELY_REPLAYABLE_BATCHES
         {
-            return !is_exact;
+            return !is_whole;
         }
         self.last.timestamp > last.timestamp
     }
@@ -258,7 +258,7 @@ impl Fleet {
                 || inner
                     .cursor
                     .last
-                    .is_some_and(|last| !head.improves_on(last, inner.ledger.cache.is_exact()))
+                    .is_some_and(|last| !head.improves_on(last, inner.ledger.cache.is_whole()))
             {
                 return Ok(());
             }

@@ -15,7 +15,7 @@ pub enum State {
     Idle,
     /// Every batch since the cache was empty has been applied.
     Exact,
-    /// Something was missed, so scores are lower bounds.
+    /// Something was missed or cannot be known, so scores are lower bounds.
     Partial,
     /// Waiting for replay, after a gap or a reconnection.
     Recovering,
@@ -54,6 +54,14 @@ pub(crate) struct Status {
     pub(crate) goes_by_hash: bool,
     /// It has orphans that a prompt's engine hashes may place.
     pub(crate) awaits_parents: bool,
+    /// What the tree gives is only likely.
+    pub(crate) is_only_likely: bool,
+    /// A drafter takes the last block off its hit.
+    pub(crate) drops_block: bool,
+    /// The first prompt with a salt or media casts doubt on all of its blocks.
+    pub(crate) would_hide_scope: bool,
+    /// A request for it may go to another rank of its worker.
+    pub(crate) shares_requests: bool,
 }
 
 impl Status {
@@ -71,13 +79,33 @@ impl SharedStatus {
     pub(crate) fn get(&self) -> Status {
         let bits = self.0.load(Ordering::Acquire);
         let state = State::ALL.get(usize::from(bits as u8)).copied().unwrap_or(State::Down);
-        let [layered, goes_by_hash, awaits_parents] = [8, 9, 10].map(|at| bits >> at & 1 == 1);
-        Status { state, rank: (bits >> 32) as u32, layered, goes_by_hash, awaits_parents }
+        let flag = |at: u32| bits >> (8 + at) & 1 == 1;
+        Status {
+            state,
+            rank: (bits >> 32) as u32,
+            layered: flag(0),
+            goes_by_hash: flag(1),
+            awaits_parents: flag(2),
+            is_only_likely: flag(3),
+            drops_block: flag(4),
+            would_hide_scope: flag(5),
+            shares_requests: flag(6),
+        }
     }
 
-    pub(crate) fn set(&self, Status { state, rank, layered, goes_by_hash, awaits_parents }: Status) {
-        let flags = u64::from(layered) << 8 | u64::from(goes_by_hash) << 9 | u64::from(awaits_parents) << 10;
-        self.0.store(state as u64 | flags | u64::from(rank) << 32, Ordering::Release);
+    #[inline]
+    pub(crate) fn set(&self, it: Status) {
+        let flags = [
+            it.layered,
+            it.goes_by_hash,
+            it.awaits_parents,
+            it.is_only_likely,
+            it.drops_block,
+            it.would_hide_scope,
+            it.shares_requests,
+        ];
+        let flags = flags.iter().rfold(0, |bits, &flag| bits << 1 | u64::from(flag));
+        self.0.store(it.state as u64 | flags << 8 | u64::from(it.rank) << 32, Ordering::Release);
     }
 
     /// Called before blocks are forgotten, so that no reader takes the lower score for an exact one.

@@ -18,12 +18,12 @@ use crate::ledger::Ledger;
 use crate::shelf::Shelf;
 use crate::status::{SharedStatus, Status};
 use crate::turnover::Turnover;
-use crate::{Caveat, Counters, Entry, HashHints, Limits, Report, State, StreamId};
+use crate::{Caveat, Counters, Entry, HashHints, Limits, Report, State, StreamId, Traits};
 
 /// What cannot be learned from a worker's events.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StreamOptions {
-    /// Count a block once however often it is stored, for `kv_cache_report_mode=full`.
+    /// Count a block once however often it is stored.
     pub ignore_repeated_stores: bool,
     /// The unit in which offload tiers load, in place of the one that their events suggest.
     pub offload_chunk_tokens: Option<NonZeroU32>,
@@ -46,6 +46,9 @@ impl StreamOptions {
 #[non_exhaustive]
 pub struct Vitals {
     pub restarts: u64,
+    /// How often the engine's own events have shown its cache to be empty.
+    pub clears: u64,
+    pub holds_adapters: bool,
     /// When the blocks that the engine now evicts were last used, as of the last upkeep. `None`
     /// until it has evicted one.
     pub evicted_last_used: Option<Instant>,
@@ -75,6 +78,8 @@ pub(crate) struct Inner {
     pub(crate) unreachable_since: Option<Instant>,
     /// Not to be scored, as when the socket may lead to another engine than the one that was meant.
     pub(crate) is_withheld: bool,
+    /// Not to be scored until the engine has been asked for its traits.
+    awaits_traits: bool,
     pub(crate) turnover: Turnover,
     noted_state: State,
     link_error: Option<String>,
@@ -89,7 +94,8 @@ impl Inner {
             Link::Down => State::Down,
             Link::Up if self.is_withheld || self.cursor.is_recovering() => State::Recovering,
             Link::Up if self.cursor.last.is_none() => State::Idle,
-            Link::Up if self.ledger.cache.is_exact() => State::Exact,
+            Link::Up if self.awaits_traits => State::Recovering,
+            Link::Up if self.ledger.is_exact() => State::Exact,
             Link::Up => State::Partial,
         }
     }
@@ -138,6 +144,7 @@ impl Stream {
             closed: false,
             unreachable_since: None,
             is_withheld: false,
+            awaits_traits: false,
             turnover: Turnover::default(),
             noted_state: State::Connecting,
             link_error: None,
@@ -173,6 +180,8 @@ impl Stream {
         let inner = self.inner.read();
         Vitals {
             restarts: inner.ledger.counters.restarts,
+            clears: inner.ledger.clears,
+            holds_adapters: !inner.ledger.cache.adapters.is_empty(),
             evicted_last_used: inner.turnover.evicted_last_used,
         }
     }
@@ -211,6 +220,32 @@ impl Stream {
         });
     }
 
+    /// With `None` the engine is about to be asked, and the stream is not scored until then.
+    pub fn set_traits(&self, traits: Option<Traits>) {
+        self.update(|inner| {
+            inner.awaits_traits = traits.is_none();
+            if let Some(traits) = traits.filter(|&traits| traits != inner.ledger.traits) {
+                inner.ledger.notes.note(Entry::Traits(traits));
+                inner.ledger.traits = traits;
+                self.shelf.has_unchosen_ranks.fetch_or(traits.chooses_rank, Ordering::Relaxed);
+            }
+        });
+    }
+
+    /// Forgets every block, since the engine may have emptied its cache without saying so.
+    pub fn presume_emptied(&self) {
+        self.update(|inner| {
+            if inner.ledger.cache.holds_blocks() {
+                inner.ledger.interrupt(Break::Emptied);
+            }
+        });
+    }
+
+    /// Call it for each listing of the engine's adapters, with those that were unloaded or replaced since the last.
+    pub fn review_adapters(&self, gone: &[String]) {
+        self.update(|inner| inner.ledger.review_adapters(gone));
+    }
+
     /// While it is in doubt whose socket this is, batches are applied but the stream is not scored.
     pub fn doubt_address(&self, in_doubt: bool) {
         self.update(|inner| inner.is_withheld = in_doubt);
@@ -239,7 +274,7 @@ impl Stream {
         let inner = self.inner.read();
         let Inner { cursor, ledger, link_error, replay_error, .. } = &*inner;
         let holding = ledger.cache.holding.as_ref();
-        let mut caveats = ledger.cache.caveats(ledger.sampler.scheme().is_some());
+        let mut caveats = ledger.caveats();
         caveats.add_if(ledger.options.ignore_repeated_stores, Caveat::RepeatsIgnored);
         caveats.add_if(cursor.is_replay_mute(), Caveat::ReplayUnanswered);
         Report {
@@ -266,13 +301,17 @@ impl Stream {
     pub(crate) fn update<T>(&self, change: impl FnOnce(&mut Inner) -> T) -> T {
         let inner = &mut *self.inner.write();
         let result = change(inner);
-        let Ledger { rank, cache, sampler, notes, .. } = &inner.ledger;
+        let ledger @ Ledger { rank, cache, sampler, notes, .. } = &inner.ledger;
         let has_orphans = cache.holding.as_ref().is_some_and(|holding| holding.orphan_blocks() > 0);
         let status = Status {
             state: inner.state(),
             rank: *rank,
             layered: cache.is_layered(),
-            goes_by_hash: cache.lacks_positions() && sampler.scheme().is_some(),
+            goes_by_hash: ledger.goes_by_hash(),
+            is_only_likely: ledger.is_tree_only_likely(),
+            drops_block: ledger.drops_block(),
+            would_hide_scope: ledger.would_hide_scope(),
+            shares_requests: ledger.traits.chooses_rank,
             awaits_parents: has_orphans && (sampler.scheme().is_some() || sampler.may_be_guessed()),
         };
         let change = usize::from(status.needs_hashes()).wrapping_sub(self.status.get().needs_hashes().into());

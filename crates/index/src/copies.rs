@@ -64,6 +64,14 @@ impl Copies {
         }
     }
 
+    /// Removes every copy of a block, and returns how many there were.
+    pub fn take(&mut self, hash: EngineHash) -> u32 {
+        let Some(count) = self.blocks.get_mut(&hash) else { return 0 };
+        let copies = std::mem::replace(&mut count.copies, 1);
+        self.remove_one(hash);
+        copies
+    }
+
     /// Drops the blocks not stored since the last call, and returns how many they were.
     pub fn expire_generation(&mut self) -> usize {
         let (before, current) = (self.len(), self.generation);

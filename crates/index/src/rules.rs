@@ -62,6 +62,21 @@ impl Path<'_> {
         hit
     }
 
+    /// The same with a drafter, for which attention must match one block more than the hit has.
+    pub fn gpu_hit_with_drafter(&self, mut limit: usize, groups: &[Group]) -> usize {
+        let step = groups.iter().fold(self.block_size, |step, group| lcm(step, group.block_size));
+        loop {
+            let hit = self.gpu_hit(limit.saturating_sub(step), groups);
+            let has_next = |group: &Group| {
+                group.reach == Reach::LastBlock || self.is_in(group.blocks, hit + group.block_size)
+            };
+            if hit == 0 || groups.iter().filter(|group| group.reach != Reach::Window(0)).all(has_next) {
+                return hit;
+            }
+            limit = hit;
+        }
+    }
+
     /// How far a tier extends a hit of `from` tokens: by at least a chunk, or not at all.
     pub fn continue_in(&self, tier: &Tier, from: usize) -> usize {
         let ends = (from / tier.chunk + 1..=tier.limit / tier.chunk).map(|chunks| chunks * tier.chunk);

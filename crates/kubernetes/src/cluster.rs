@@ -49,7 +49,7 @@ impl Cluster {
 
     /// Tells all members at each change, and what is wrong, if anything. While they cannot be
     /// known it tells only the latter.
-    pub async fn follow(self, mut tell: impl FnMut(Option<Vec<Member>>, Option<String>)) -> Infallible {
+    pub async fn follow(&self, mut tell: impl FnMut(Option<Vec<Member>>, Option<String>)) -> Infallible {
         let mut pause = FIRST_PAUSE;
         loop {
             let began = Instant::now();

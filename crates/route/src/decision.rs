@@ -51,7 +51,7 @@ pub struct Candidate {
     pub profile: Arc<Profile>,
     pub health: Health,
     pub cached_tokens: usize,
-    /// The prefix that an earlier request is bringing there, if that is longer.
+    /// The prefix that an earlier request is bringing there or that is likely there, if that is longer.
     pub predicted_tokens: usize,
     #[serde(flatten)]
     pub load: Load,
@@ -100,6 +100,7 @@ pub(crate) struct Question<'a> {
     pub(crate) policy: Policy,
     pub(crate) stage: Stage,
     pub(crate) scores: &'a [Score<'a>],
+    pub(crate) likely: &'a [Score<'a>],
     pub(crate) marks: Option<&'a Marks>,
     pub(crate) prompt_tokens: usize,
     pub(crate) ask: Ask<'a>,
@@ -137,7 +138,8 @@ impl Chooser {
         let (seats, turn) = (pool.targets.len(), pool.turn % pool.targets.len().max(1));
         let (mut best, mut available, mut candidates) = (None::<((Health, f32), usize, f32)>, 0, Vec::new());
         // Scores come best first, so two workers hold the second.
-        let common = question.scores.get(1).map_or(0.0, |row| worth(row.hit));
+        let second = |rows: &[Score]| rows.get(1).map_or(0.0, |row| worth(row.hit));
+        let common = second(question.scores).max(second(question.likely));
         for (seat, (target, reuse)) in pool.targets.iter().zip(&self.reuse).enumerate() {
             let is_admitted = |it: &&Target| ask.admits.is_none_or(|ok| ok(&it.stream, &it.profile));
             let Some(target) = target.as_ref().filter(is_admitted) else { continue };
@@ -198,6 +200,11 @@ impl Chooser {
         for Score { stream, hit, .. } in question.scores {
             if let Some(reuse) = self.reuse.get_mut(stream.seat()) {
                 *reuse = Reuse { cached: hit.total() as u32, predicted: 0, worth: worth(*hit) };
+            }
+        }
+        for Score { stream, hit, .. } in question.likely {
+            if let Some(reuse) = self.reuse.get_mut(stream.seat()).filter(|it| worth(*hit) > it.worth) {
+                (reuse.predicted, reuse.worth) = (hit.total() as u32, worth(*hit));
             }
         }
         let Some(marks) = question.marks else { return };

@@ -187,8 +187,16 @@ impl Router {
         };
         let marks = (policy == Policy::Default).then(|| Marks::of(scores.model, &scores.prompt, self.secret));
         let prompt_tokens = scores.prompt.tokens.len() + ask.unscored_tokens;
-        let question =
-            Question { policy, stage, scores: &scores.rows, marks: marks.as_ref(), prompt_tokens, ask, now };
+        let question = Question {
+            policy,
+            stage,
+            scores: &scores.rows,
+            likely: &scores.likely,
+            marks: marks.as_ref(),
+            prompt_tokens,
+            ask,
+            now,
+        };
         let state = &mut *self.state.lock();
         let pool_key = *state.models.get(scores.model).ok_or(RouteError::NoCandidate)?;
         let pool = &mut state.pools[pool_key];

@@ -6,6 +6,7 @@ use prometheus_client::metrics::family::Family;
 pub(crate) type Page = prometheus_client::registry::Registry;
 
 /// Counters that one label tells apart.
+#[derive(Clone, Debug)]
 pub(crate) struct Counters(&'static str, Family<[(&'static str, &'static str); 1], Counter>);
 
 impl Counters {

@@ -9,6 +9,7 @@ use kvatlas_fleet::{State, Stream};
 use kvatlas_stream::{Caller, Listener, Published};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use thiserror::Error;
+use tokio::sync::Mutex as AsyncMutex;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tracing::{debug, warn};
@@ -68,9 +69,10 @@ impl Switchboard {
         Arc::new(Self { registry, takes_strangers, speakers: Mutex::default() })
     }
 
-    pub(crate) async fn listen(self: Arc<Self>, listener: Listener) {
+    /// `calls` outlive a failure of this task, since nothing would end their streams.
+    pub(crate) async fn listen(self: &Arc<Self>, listener: &Listener, calls: &AsyncMutex<JoinSet<()>>) {
         self.registry.warmed().await;
-        let mut calls = JoinSet::new();
+        let mut calls = calls.lock().await;
         loop {
             tokio::select! {
                 Some(_) = calls.join_next() => {}
@@ -86,7 +88,7 @@ impl Switchboard {
     }
 
     /// Removes the workers that have not been heard from for as long as blocks are kept.
-    pub(crate) async fn sweep(self: Arc<Self>) {
+    pub(crate) async fn sweep(&self) {
         let mut absent_since = HashMap::new();
         loop {
             sleep(SWEEP_INTERVAL).await;
@@ -147,10 +149,17 @@ impl Switchboard {
                 }
             }
         };
-        let cause = caller.receive(consume).await.to_string();
+        let ending = self.registry.supervisor.watch("subscription", caller.receive(consume)).await;
+        let cause = ending.map(|error| error.to_string());
         debug!(cause, "an engine's connection has ended");
         for line in lines.into_values() {
-            self.tell(&line, Signal::Disconnected { cause: &cause }, Instant::now());
+            match (&cause, line.stream()) {
+                (Some(cause), Some(stream)) => {
+                    deliver(&self.registry.fleet, &stream, Signal::Disconnected { cause }, Instant::now());
+                }
+                (None, Some(stream)) => self.registry.fleet.abandon(&stream, Instant::now()),
+                (_, None) => {}
+            }
             self.release(&line);
         }
     }

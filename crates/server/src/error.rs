@@ -21,6 +21,7 @@ const MAX_MESSAGE_CHARS: usize = 900;
 pub(crate) enum Code {
     InvalidRequest,
     Unauthorized,
+    Forbidden,
     UnknownModel,
     UnknownWorker,
     UnknownLease,
@@ -49,13 +50,17 @@ impl Code {
     /// Whether a request may get this before its body has been read.
     pub(crate) fn comes_early(self) -> bool {
         use Code::*;
-        matches!(self, Unauthorized | UnknownRoute | WrongMethod | BodyTimeout | TooLarge | Overloaded)
+        matches!(
+            self,
+            Unauthorized | Forbidden | UnknownRoute | WrongMethod | BodyTimeout | TooLarge | Overloaded
+        )
     }
 
     fn meaning(self) -> (&'static str, StatusCode) {
         match self {
             Self::InvalidRequest => ("invalid_request", StatusCode::BAD_REQUEST),
             Self::Unauthorized => ("unauthorized", StatusCode::UNAUTHORIZED),
+            Self::Forbidden => ("forbidden", StatusCode::FORBIDDEN),
             Self::UnknownModel => ("unknown_model", StatusCode::NOT_FOUND),
             Self::UnknownWorker => ("unknown_worker", StatusCode::NOT_FOUND),
             Self::UnknownLease => ("unknown_lease", StatusCode::NOT_FOUND),

@@ -8,26 +8,34 @@ use kvatlas_prompt::{Form, Tokenized};
 use crate::body::{MAX_TOKENS, check_tokens, parse_object};
 use crate::error::{ApiError, Code};
 use crate::registry::Registry;
+use crate::scope::{Asking, Scope, salt_for_extra_key};
+use crate::steering::Removals;
 use crate::text::Text;
 use crate::token_json;
 
 #[derive(Default)]
 pub(crate) struct Gist {
+    /// The base model, if the request's name for it is known.
     pub(crate) model: String,
-    pub(crate) adapter: Option<String>,
-    pub(crate) salt: Option<String>,
+    pub(crate) scope: Scope,
     pub(crate) prompt: Tokenized,
     /// The client gave the ids itself.
     pub(crate) has_ids: bool,
 }
 
-impl Gist {
-    /// A text is left for [`Gist::tokenize`]. `inspect` sees the other fields.
-    pub(crate) fn parse(
+/// A client's body that is a JSON object.
+pub(crate) struct Screened {
+    /// What the worker must get in its place.
+    pub(crate) body: Option<Vec<u8>>,
+    /// A text is left for [`Gist::tokenize`].
+    pub(crate) gist: Result<Gist, ApiError>,
+}
+
+impl Screened {
+    pub(crate) fn read(
         body: &[u8],
         operation: Option<Operation>,
         registry: &Registry,
-        inspect: impl FnOnce(&Members),
     ) -> Result<Self, ApiError> {
         let mut ids = Vec::new();
         let without_ids = (operation == Some(Operation::Completions))
@@ -35,19 +43,37 @@ impl Gist {
             .flatten();
         check_tokens("prompt", ids.len())?;
         let members: Members = parse_object(without_ids.as_deref().unwrap_or(body))?;
-        inspect(&members);
-        let model = match members.raw("model").map(|_| members.get("model")) {
+        let ids = without_ids.is_some().then_some(ids);
+        let Removals { dropped, mut replaced } = Removals::of(&members, operation);
+        replaced.extend(salt_for_extra_key(&members).map(|salt| ("cache_salt", salt)));
+        if dropped.is_empty() && replaced.is_empty() {
+            return Ok(Self { body: None, gist: Gist::of(&members, ids, operation, registry) });
+        }
+        let body =
+            parse_object::<Members>(body)?.rewrite(|name| dropped.iter().any(|it| it == name), &replaced);
+        let gist = Gist::of(&parse_object(&body)?, ids, operation, registry);
+        Ok(Self { body: Some(body), gist })
+    }
+}
+
+impl Gist {
+    fn of(
+        members: &Members,
+        ids: Option<Vec<u32>>,
+        operation: Option<Operation>,
+        registry: &Registry,
+    ) -> Result<Self, ApiError> {
+        let named: String = match members.raw("model").map(|_| members.get("model")) {
             Some(model) => model.ok_or_else(|| Code::InvalidRequest.with("`model` must be a string"))?,
             None => registry.only_model().ok_or_else(|| Code::InvalidRequest.with("`model` is missing"))?,
         };
-        let name = |field| members.get(field).filter(|name: &String| !name.is_empty());
-        let has_ids = without_ids.is_some();
+        let (model, is_adapter) = registry.fleet.resolve(&named).unwrap_or_else(|_| (named.clone(), false));
+        let asking = Asking { members, operation, named_adapter: is_adapter.then_some(&named) };
         Ok(Self {
+            scope: asking.scope(|| registry.engines_of(&model)),
             model,
-            adapter: name("lora_path"),
-            salt: name("cache_salt"),
-            prompt: Tokenized { ids: if has_ids { ids } else { Vec::new() }, ..Tokenized::default() },
-            has_ids,
+            has_ids: ids.is_some(),
+            prompt: Tokenized { ids: ids.unwrap_or_default(), ..Tokenized::default() },
         })
     }
 
@@ -69,7 +95,9 @@ impl Gist {
         Ok(())
     }
 
+    /// What can hit of these tokens.
     pub(crate) fn with_tokens<'a>(&'a self, tokens: &'a [u32]) -> Prompt<'a> {
-        Prompt::new(tokens, self.adapter.as_deref(), self.salt.as_deref(), &[])
+        let Scope { adapter, salt, is_uncached } = &self.scope;
+        Prompt::new(if *is_uncached { &[] } else { tokens }, adapter.as_deref(), salt.as_deref(), &[])
     }
 }

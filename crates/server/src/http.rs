@@ -25,6 +25,7 @@ use tokio::time::{sleep, timeout};
 use tracing::warn;
 
 use crate::error::Code;
+use crate::supervisor::Supervisor;
 
 /// Further clients wait in the listen queue.
 const MAX_CONNECTIONS: u32 = 4096;
@@ -69,6 +70,7 @@ impl HttpServer {
         address: SocketAddr,
         threads: NonZeroUsize,
         protocol: impl Protocol,
+        supervisor: Supervisor,
     ) -> io::Result<Self> {
         let started: io::Result<Vec<_>> = (0..threads.get()).map(start_thread).collect();
         let (runtimes, _threads): (Vec<_>, Vec<_>) = started?.into_iter().unzip();
@@ -82,12 +84,18 @@ impl HttpServer {
         let listener = socket.listen(MAX_CONNECTIONS)?;
         let (address, stopping) = (listener.local_addr()?, watch::Sender::new(false));
         let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS as usize));
-        let accepting =
-            accept(listener, runtimes.clone(), Arc::new(protocol), connections.clone(), stopping.subscribe());
+        let (protocol, own) =
+            (Arc::new(protocol), (runtimes.clone(), connections.clone(), stopping.subscribe()));
+        let accepting = async move {
+            let (runtimes, connections, stopping) = own;
+            supervisor
+                .keep("listener", || accept(&listener, &runtimes, &protocol, &connections, &stopping))
+                .await
+        };
         let stopped = when_stopping(stopping.subscribe());
         first.spawn(async {
             tokio::select! {
-                () = accepting => {}
+                never = accepting => match never {},
                 () = stopped => {}
             }
         });
@@ -128,11 +136,11 @@ pub(crate) async fn when_stopping(mut stopping: watch::Receiver<bool>) {
 }
 
 async fn accept(
-    listener: TcpListener,
-    runtimes: Vec<Handle>,
-    protocol: Arc<impl Protocol>,
-    connections: Arc<Semaphore>,
-    stopping: watch::Receiver<bool>,
+    listener: &TcpListener,
+    runtimes: &[Handle],
+    protocol: &Arc<impl Protocol>,
+    connections: &Arc<Semaphore>,
+    stopping: &watch::Receiver<bool>,
 ) {
     for runtime in runtimes.iter().cycle() {
         let Ok(permit) = connections.clone().acquire_owned().await else { return };

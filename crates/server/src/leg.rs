@@ -31,8 +31,10 @@ impl Leg {
         longer: Option<&[u32]>,
         ask: Ask,
     ) -> Result<Result<(Self, Option<Self>), RouteError>, ApiError> {
-        let unscored_tokens = if longer.is_some() { 0 } else { gist.prompt.unscored_tokens };
-        let prompt = gist.with_tokens(longer.unwrap_or(&gist.prompt.ids));
+        let (tokens, unknown) =
+            longer.map_or((&gist.prompt.ids[..], gist.prompt.unscored_tokens), |it| (it, 0));
+        let prompt = gist.with_tokens(tokens);
+        let unscored_tokens = unknown + tokens.len() - prompt.tokens.len();
         let planned = registry.fleet.score(&gist.model, prompt, |scores| {
             registry.plan(&scores, Ask { unscored_tokens, ..ask }, Instant::now())
         });
@@ -86,7 +88,8 @@ impl Leg {
 
     pub(crate) fn compare(&self, usage: Option<Usage>) {
         if let (Some(forecast), Some(usage)) = (self.decision.forecast, usage) {
-            self.registry.compare(self.worker(), forecast, usage.prompt_tokens, usage.cached_tokens());
+            let delivered = usage.cached_tokens().or(self.identity.tells_hits.then_some(0));
+            self.registry.compare(self.worker(), forecast, usage.prompt_tokens, delivered);
         }
     }
 

@@ -1,10 +1,12 @@
 //! Pods as workers.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 
 use kvatlas_kubernetes::{Cluster, Member, Selection};
 use kvatlas_route::Role;
 use kvatlas_stream::{Endpoint, Source};
+use parking_lot::Mutex;
 
 use crate::WorkerSpec;
 use crate::registry::Registry;
@@ -19,14 +21,15 @@ pub struct PodSettings {
     pub dial_in: bool,
 }
 
-pub(crate) async fn follow(cluster: Cluster, settings: PodSettings, registry: Arc<Registry>) {
-    let mut roster = Roster::new(registry.clone(), Origin::Kubernetes);
+/// Runs until it is dropped.
+pub(crate) async fn follow(cluster: Cluster, settings: PodSettings, registry: Arc<Registry>) -> Infallible {
+    let roster = Mutex::new(Roster::new(registry.clone(), Origin::Kubernetes));
     let tell = |members: Option<Vec<Member>>, fault: Option<String>| {
         let refusal = members.and_then(|members| {
             let (is_any_ready, overlap) =
                 (members.iter().any(|it| it.takes_requests), settings.overlap(&members));
             let outcome =
-                roster.replace(members.into_iter().map(|it| (it.name.clone(), settings.spec_of(it))));
+                roster.lock().replace(members.into_iter().map(|it| (it.name.clone(), settings.spec_of(it))));
             registry.readiness.send_modify(|it| {
                 it.awaits_model = is_any_ready && (it.awaits_model || it.awaits_pods);
                 it.awaits_pods &= fault.is_some();
@@ -35,7 +38,7 @@ pub(crate) async fn follow(cluster: Cluster, settings: PodSettings, registry: Ar
         });
         registry.dependencies.note("kubernetes", fault.or(refusal));
     };
-    match cluster.follow(tell).await {}
+    registry.supervisor.clone().keep("kubernetes", || cluster.follow(tell)).await
 }
 
 impl PodSettings {

@@ -1,6 +1,6 @@
 //! The workers by name, with the state that all parts of the service share.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -14,13 +14,14 @@ use tokio::sync::watch;
 use tracing::info;
 
 use crate::dependencies::Dependencies;
-use crate::follow::Follower;
+use crate::follow::follow;
 use crate::history::History;
-use crate::probe::{Identity, Pace, Probe};
+use crate::probe::{Identity, Pace, probe};
 use crate::readiness::Readiness;
+use crate::supervisor::Supervisor;
 use crate::verify::HashingTotals;
 use crate::worker::{Origin, Worker};
-use crate::{SpecError, WorkerSpec};
+use crate::{Engine, SpecError, WorkerSpec};
 
 const MAX_WORKERS: usize = 16_384;
 
@@ -29,8 +30,8 @@ pub(crate) struct Registry {
     pub(crate) fleet: Arc<Fleet>,
     pub(crate) router: Arc<Router>,
     pub(crate) recorder: Option<Arc<Recorder>>,
-    /// `None` if nothing will be routed.
-    pace: Option<Pace>,
+    pub(crate) pace: Pace,
+    pub(crate) supervisor: Supervisor,
     pub(crate) client: reqwest::Client,
     pub(crate) hashing: Mutex<HashingTotals>,
     workers: Mutex<BTreeMap<String, Arc<Worker>>>,
@@ -60,9 +61,10 @@ impl Registry {
     /// Streams will be read on the current runtime.
     pub(crate) fn new(
         fleet: Fleet,
-        (router, pace): (Router, Option<Pace>),
+        (router, pace): (Router, Pace),
         recorder: Option<Arc<Recorder>>,
         client: reqwest::Client,
+        supervisor: Supervisor,
     ) -> Self {
         Self {
             fleet: Arc::new(match recorder.clone() {
@@ -72,6 +74,7 @@ impl Registry {
             router: Arc::new(router),
             recorder,
             pace,
+            supervisor,
             client,
             hashing: Mutex::default(),
             workers: Mutex::default(),
@@ -129,14 +132,11 @@ impl Registry {
                 worker.stream(slot, model, sources.get(&slot));
             }
         }
-        let (follower, warm) = (Follower::new(worker.clone(), self), self.warmed());
-        let probe = self.pace.clone().map(|pace| Probe::new(worker.clone(), self.client.clone(), pace));
+        let (warm, following) = (self.warmed(), follow(worker.clone(), self));
+        let probing = probe(worker.clone(), self);
         let task = self.ingest.spawn(async {
             warm.await;
-            match probe {
-                Some(probe) => tokio::join!(follower.run(), probe.run()).0,
-                None => follower.run().await,
-            }
+            tokio::join!(following, probing)
         });
         worker.own_task(task.abort_handle());
         workers.insert(name.to_owned(), worker.clone());
@@ -195,6 +195,16 @@ impl Registry {
         let mut identities = workers.values().filter_map(|worker| worker.identity_for(model)).peekable();
         let first = identities.peek().cloned();
         identities.find(|identity| identity.root.is_some()).or(first)
+    }
+
+    /// Each engine that serves the model, and `None` if some worker's is unknown.
+    pub(crate) fn engines_of(&self, model: &str) -> BTreeSet<Option<Engine>> {
+        self.workers
+            .lock()
+            .values()
+            .filter_map(|worker| worker.identity_for(model))
+            .map(|it| it.engine)
+            .collect()
     }
 
     pub(crate) fn only_model(&self) -> Option<String> {

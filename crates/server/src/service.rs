@@ -1,5 +1,6 @@
 //! Starting and stopping the whole service.
 
+use std::convert::Infallible;
 use std::io;
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
@@ -7,6 +8,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures_util::FutureExt;
 use kvatlas_capture::{Recording, Rotation, Tally};
 use kvatlas_fleet::{Fleet, Limits, UPKEEP_INTERVAL, Verification, VerifyMode};
 use kvatlas_hash::{Backend, BackendChoice};
@@ -19,7 +21,7 @@ use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-use crate::api::Api;
+use crate::api::{Access, Api};
 use crate::counters::Page;
 use crate::dial_in::Switchboard;
 use crate::heap::HeapTrimmer;
@@ -30,6 +32,7 @@ use crate::proxy::Proxy;
 use crate::registry::Registry;
 use crate::roster::Roster;
 use crate::store::Store;
+use crate::supervisor::Supervisor;
 use crate::text::Text;
 use crate::warm::{StateDir, WarmStart};
 use crate::worker::Origin;
@@ -96,7 +99,7 @@ pub struct Service {
     drain_timeout: Duration,
     configured: Roster,
     recording: Option<Recording>,
-    tasks: JoinSet<()>,
+    tasks: JoinSet<Infallible>,
     _verifier: Option<std::sync::mpsc::Sender<()>>,
 }
 
@@ -132,12 +135,14 @@ impl Service {
         });
         let store = settings.store.map(Store::new).transpose().map_err(unusable("--store".to_owned()))?;
         let router = store.iter().fold(router, |router, store| store.attach(router, token.as_deref()));
-        let is_routing = watch::Sender::new(false);
+        let (is_routing, mut page) = (watch::Sender::new(false), Page::with_prefix("kvatlas"));
+        let supervisor = Supervisor::new(&mut page);
         let registry = Arc::new(Registry::new(
             Fleet::verifying(settings.limits, settings.verification),
-            (router, listen.map(|_| Pace { load_interval, is_routing: is_routing.subscribe() })),
+            (router, Pace { load_interval, is_routing: is_routing.subscribe() }),
             recording.as_ref().map(|recording| recording.recorder.clone()),
             client,
+            supervisor.clone(),
         ));
         let verifier = verifies.then(|| crate::verify::start(registry.clone(), backend)).transpose();
         let _verifier = verifier.map_err(unusable("--verify".to_owned()))?;
@@ -153,27 +158,34 @@ impl Service {
             tasks.spawn(crate::pods::follow(cluster, pods, registry.clone()));
         }
         if let Some(store) = store {
-            tasks.spawn(store.run(registry.clone()));
+            let registry = registry.clone();
+            tasks.spawn(
+                async move { registry.supervisor.clone().keep("store", || store.run(&registry)).await },
+            );
         }
         for endpoint in &settings.events_listen {
             let bound = Listener::bind(endpoint).await;
             let listener = bound.map_err(unusable(format!("--events-listen {endpoint}")))?;
             info!(endpoint = %listener.endpoint(), "listening for engines");
-            tasks.spawn(switchboard.clone().listen(listener));
+            let (switchboard, supervisor, calls) =
+                (switchboard.clone(), supervisor.clone(), Default::default());
+            tasks.spawn(async move {
+                supervisor.keep("listener", || switchboard.listen(&listener, &calls)).await
+            });
         }
         let takes_dial_in = takes_strangers && !settings.events_listen.is_empty();
         if takes_dial_in {
-            tasks.spawn(switchboard.sweep());
+            let supervisor = supervisor.clone();
+            tasks.spawn(async move { supervisor.keep("upkeep", || switchboard.sweep()).await });
         }
         if state_dir.is_none() && settings.peers.is_empty() {
             registry.end_warm_start();
         }
-        let mut page = Page::with_prefix("kvatlas");
         let text = Arc::new(Text::new(settings.text, settings.threads.get(), registry.clone(), &mut page));
         let mut request_paths = Vec::new();
         if let Some(given @ ProxySettings { listen, .. }) = settings.proxy {
             let proxy = Proxy::new(given, registry.clone(), text.clone(), &mut page);
-            let server = HttpServer::start(listen, settings.threads, proxy)
+            let server = HttpServer::start(listen, settings.threads, proxy, supervisor.clone())
                 .map_err(unusable(format!("--proxy-listen {listen}")))?;
             info!(address = %server.address(), "proxying");
             request_paths.push(server);
@@ -182,17 +194,23 @@ impl Service {
             let made = Grpc::new(given, registry.clone(), text.clone(), &mut page).await;
             let (grpc, reporting) =
                 made.map_err(unusable("--ext-proc-cert and --ext-proc-key".to_owned()))?;
-            let server = HttpServer::start(listen, settings.threads, grpc)
+            let server = HttpServer::start(listen, settings.threads, grpc, supervisor.clone())
                 .map_err(unusable(format!("--ext-proc-listen {listen}")))?;
             info!(address = %server.address(), "picking endpoints");
             tasks.spawn(reporting);
             request_paths.push(server);
         }
+        let access = match token.clone() {
+            Some(token) => Access::Token(token),
+            None if settings.allow_unauthenticated => Access::Unauthenticated,
+            None => Access::Loopback,
+        };
         let serve = |listen| {
             HttpServer::start(
                 listen,
                 settings.threads,
-                Api::new(registry.clone(), text.clone(), page, token.clone()),
+                Api::new(registry.clone(), text.clone(), page, access),
+                supervisor.clone(),
             )
             .inspect(|http| info!(address = %http.address(), "listening"))
             .map_err(unusable(format!("--listen {listen}")))
@@ -204,11 +222,19 @@ impl Service {
         if !registry.is_warm() {
             let (registry, state_dir) = (registry.clone(), state_dir.clone());
             let (peers, timeout) = (settings.peers, settings.peer_timeout);
-            tasks.spawn(WarmStart { registry, state_dir, peers, token, timeout, takes_dial_in }.run());
+            let warm_start = WarmStart { registry, state_dir, peers, token, timeout, takes_dial_in };
+            tasks.spawn(warm_start.run().then(|()| std::future::pending()));
         }
-        tasks.spawn(keep_up(registry.clone(), text, is_routing));
-        if let Some(folder) = &state_dir {
-            tasks.spawn(save_regularly(folder.clone(), registry.clone(), settings.snapshot_interval));
+        let own = registry.clone();
+        tasks.spawn(
+            supervisor.clone().keep("upkeep", move || keep_up(own.clone(), text.clone(), is_routing.clone())),
+        );
+        if let Some(folder) = state_dir.clone() {
+            let (registry, interval) = (registry.clone(), settings.snapshot_interval);
+            tasks.spawn(
+                supervisor
+                    .keep("snapshots", move || save_regularly(folder.clone(), registry.clone(), interval)),
+            );
         }
         let drain_timeout = settings.drain_timeout;
         Ok(Self {

@@ -42,7 +42,10 @@ pub struct WorkerSpec {
     /// How many data-parallel ranks publish, each one port above the last. Goes with `events`.
     #[schema(value_type = Option<u32>, minimum = 1)]
     pub ranks: Option<NonZeroU32>,
-    /// Count a block once however often it is stored, for `kv_cache_report_mode=full`.
+    /// Whether hits need sliding-window or Mamba state that the engine drops with no event. It is learned from `url`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub loses_state: Option<bool>,
+    /// Count a block once however often it is stored.
     #[serde(default)]
     pub ignore_repeated_stores: bool,
     /// The unit in which offload tiers load, where their events hide it.
@@ -87,7 +90,7 @@ pub(crate) struct DynamoRank {
     pub(crate) block_size: u32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Engine {
@@ -191,16 +194,13 @@ impl WorkerSpec {
 
     /// Given paths take precedence over discovered ones.
     pub(crate) fn hash_hints(&self, discovered_paths: &BTreeMap<String, String>) -> HashHints {
-        let number = |part: Option<&str>| part?.parse::<u32>().ok();
-        let mut parts =
-            self.engine_version.iter().flat_map(|version| version.trim_start_matches('v').split('.'));
-        let release = number(parts.next()).zip(number(parts.next()));
+        let release = self.engine_version.as_deref().and_then(release_of);
         let algorithm = self.hash_algorithm.as_ref().and_then(|name| name.parse().ok());
         let is_other =
             self.engine.is_some_and(|it| it != Engine::Vllm) || algorithm == Some(Algorithm::Sglang);
         let style = release
             .filter(|_| !is_other)
-            .map(|it| if it < (0, 31) { KeyStyle::Bare } else { KeyStyle::Tagged });
+            .map(|it| if it < [0, 31, 0] { KeyStyle::Bare } else { KeyStyle::Tagged });
         let paths = discovered_paths.clone().into_iter().chain(self.lora_paths.clone().into_iter().flatten());
         HashHints { algorithm, seed: self.hash_seed.clone(), style, adapter_paths: Arc::new(paths.collect()) }
     }
@@ -212,6 +212,12 @@ impl WorkerSpec {
             && (!is_discovered
                 || (&self.url, self.engine, self.dials_in) == (&other.url, other.engine, other.dials_in))
     }
+}
+
+/// The three numbers of a version such as `v0.32.0+cpu` or `0.5.10.post1`.
+pub(crate) fn release_of(version: &str) -> Option<[u32; 3]> {
+    let mut numbers = version.trim_start_matches('v').split(|it: char| !it.is_ascii_digit()).map(str::parse);
+    Some([numbers.next()?.ok()?, numbers.next()?.ok()?, numbers.next().and_then(Result::ok).unwrap_or(0)])
 }
 
 pub(crate) fn consecutive_ranks(first: &Source, ranks: u32) -> Result<BTreeMap<u32, Source>, SpecError> {

@@ -51,9 +51,9 @@ impl Store {
         router.sharing(secret, move || has_news.notify_one())
     }
 
-    pub(crate) async fn run(self, registry: Arc<Registry>) {
+    pub(crate) async fn run(&self, registry: &Registry) {
         loop {
-            let Err(failure) = self.exchange(&registry).await;
+            let Err(failure) = self.exchange(registry).await;
             registry.dependencies.note(DEPENDENCY, Some(failure.to_string()));
             sleep(RECONNECT_PAUSE).await;
         }

@@ -1,6 +1,7 @@
 //! The thread that checks hashes.
 
 use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::time::Duration;
@@ -26,8 +27,10 @@ pub(crate) fn start(registry: Arc<Registry>, backend: Backend) -> io::Result<Sen
     let ((keep_alive, released), mut verifier) = (channel(), registry.fleet.verifier(backend));
     std::thread::Builder::new().name("verify".into()).spawn(move || {
         while released.recv_timeout(BATCH_DEADLINE) == Err(RecvTimeoutError::Timeout) {
-            if verifier.drain() {
-                log_mismatches(&registry);
+            match catch_unwind(AssertUnwindSafe(|| verifier.drain())) {
+                Ok(true) => log_mismatches(&registry),
+                Ok(false) => {}
+                Err(_) => registry.supervisor.note_failure("verification"),
             }
             let Backend { cpu_blocks, gpu_blocks, device_errors, .. } = verifier.backend;
             *registry.hashing.lock() = HashingTotals { cpu_blocks, gpu_blocks, device_errors };

@@ -193,6 +193,9 @@ impl Worker {
 
     fn enrol<'a>(&self, view: &WorkerView, streams: impl IntoIterator<Item = &'a Arc<Stream>>) {
         let profile = Arc::new(Profile { address: view.address, ..view.identity.profile(&view.spec) });
+        // A new rank changes the others' traits too.
+        let traits = view.identity.traits(&view.spec, view.slots.len());
+        view.slots.values().for_each(|slot| slot.stream.set_traits(traits));
         for stream in streams {
             self.router.enrol(stream, profile.clone());
             self.router.report_contact(stream, view.contact_for_routing());

@@ -90,6 +90,7 @@ impl Llm {
     ) -> Result<Value, Refusal> {
         match self.kind.make {
             Make::Vllm | Make::BidirectionalVllm => self.nixl(request),
+            _ if self.kind.role.is_empty() => Ok(json!({})),
             Make::Sglang => self.bootstrap(socket, request).map(|()| json!({})),
             _ => self.trtllm(socket, head, request),
         }

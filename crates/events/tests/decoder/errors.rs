@@ -114,7 +114,7 @@ fn stores_without_tokens_are_placeholders() {
         "type": "BlockStored", "event_type": "stored", "block_hashes": [1], "seq_hashes": [1],
         "parent_block_hash": null, "token_ids": null, "block_size": null,
     });
-    check(aibrix, Event::Stored(Stored { old_layout: true, ..placeholder }));
+    check(aibrix, Event::Stored(Stored { old_layout: true, omits_extra_keys: true, ..placeholder }));
     check(mooncake, Event::Stored(placeholder));
 }
 

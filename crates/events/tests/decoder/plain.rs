@@ -135,6 +135,7 @@ impl<'a> Fields<'a> {
                 .and_then(|it| it.as_str())
                 .is_some_and(|it| it.to_lowercase() == "gpu"),
             old_layout: positional && self.get("group_idx").is_none(),
+            omits_extra_keys: positional && self.get("extra_keys").is_none() && salt.is_none(),
             ..Stored::default()
         };
         let keys = self.read("extra_keys", |value| list(value, block_keys))?.unwrap_or_default();

@@ -2,12 +2,12 @@
 
 use kvatlas_events::EngineHash;
 use kvatlas_hash::{Algorithm, Chains, Extra, Extras, KeyStyle};
-use kvatlas_index::Prompt;
+use kvatlas_index::{MediaForm, Prompt};
 
 use super::Scheme;
 
-/// All that decides them, besides the prompt: a scheme with its unit, the style and the lookahead.
-type Recipe = (Scheme, KeyStyle, usize);
+/// All that decides them, besides the prompt: a scheme with its unit, the forms of keys and media, and the lookahead.
+type Recipe = (Scheme, (KeyStyle, MediaForm), usize);
 
 /// Computes each set once, however many streams ask for it.
 pub(crate) struct PromptHashes<'a> {
@@ -31,7 +31,7 @@ impl<'a> PromptHashes<'a> {
         &self.made[at].1
     }
 
-    fn compute(&mut self, &(ref scheme, style, lookahead): &Recipe) -> Vec<EngineHash> {
+    fn compute(&mut self, &(ref scheme, (style, form), lookahead): &Recipe) -> Vec<EngineHash> {
         let (Prompt { tokens, adapter, salt, media }, saved) = (self.prompt, &scheme.saved);
         let Some(unit) = saved.unit else { return Vec::new() };
         let adapter = adapter.map(|name| scheme.adapter_key(name));
@@ -47,7 +47,7 @@ impl<'a> PromptHashes<'a> {
             keys.extend(adapter);
             keys.extend(current_media.iter().map(|item| Extra::Media {
                 id: item.id.as_bytes(),
-                offset: Some(i64::from(item.offset) - start as i64),
+                offset: (form == MediaForm::Placed).then(|| i64::from(item.offset) - start as i64),
             }));
             keys.extend(salt.filter(|_| start == 0).map(|salt| Extra::Salt(salt.as_bytes())));
             // SGLang mixes adapters and media in by rules that events do not reveal.

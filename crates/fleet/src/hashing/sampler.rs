@@ -193,6 +193,13 @@ impl Sampler {
         }
     }
 
+    /// Whether a scheme that has been borne out gives a prompt's first block another hash.
+    pub(crate) fn contradicts(&self, root: &Stored) -> bool {
+        let scheme = self.scheme.as_deref().filter(|scheme| scheme.saved.unit.is_some());
+        let misfits = |(scheme, first): (&Scheme, Sample)| detect(vec![scheme.clone()], &first).is_none();
+        scheme.and_then(|scheme| Some((scheme, Sample::of(root, 1)?))).is_some_and(misfits)
+    }
+
     #[cold]
     fn detect(&mut self, root: &Stored) {
         let is_due = self.unexplained_roots < EAGER_DETECTIONS

@@ -97,6 +97,10 @@ pub(super) fn detect(candidates: Vec<Scheme>, root: &Sample) -> Option<(Scheme, 
 }
 
 impl Scheme {
+    pub(crate) fn algorithm(&self) -> Algorithm {
+        self.saved.algorithm
+    }
+
     pub(crate) fn name(&self) -> (Algorithm, String) {
         (self.saved.algorithm, self.saved.seed.clone())
     }

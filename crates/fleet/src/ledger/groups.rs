@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU32;
 
-use kvatlas_events::{Attention, Removed, Stored};
+use kvatlas_events::{Attention, Stored};
 use kvatlas_index::{Copies, Group, Reach};
 use serde::{Deserialize, Serialize};
 
@@ -20,8 +20,8 @@ pub(super) struct GroupBlocks {
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) struct GroupLayout {
-    group: u32,
-    attention: Attention,
+    pub(super) group: u32,
+    pub(super) attention: Attention,
     /// The largest seen, since partial entries are smaller. Zero until an event gives one.
     block_size: u32,
     #[serde(default)]
@@ -59,7 +59,8 @@ impl GroupBlocks {
     /// Whether each of its blocks ends where one of the primary's does.
     #[inline]
     pub(super) fn lies_on(&self, primary_block_size: Option<usize>) -> bool {
-        primary_block_size.is_some_and(|size| self.smallest_block_tokens().unwrap_or(0).is_multiple_of(size))
+        self.smallest_block_tokens()
+            .is_none_or(|own| primary_block_size.is_some_and(|it| own.is_multiple_of(it)))
     }
 
     /// A Mamba group with states inside blocks lets a hit end there.
@@ -70,7 +71,7 @@ impl GroupBlocks {
 }
 
 impl Ledger {
-    pub(super) fn store_in_group(&mut self, stored: &Stored) {
+    pub(super) fn store_in_group(&mut self, stored: &Stored, may_be_report: bool) {
         let cache = &mut self.cache;
         let number = stored.location.group;
         let at =
@@ -89,22 +90,18 @@ impl Ledger {
             };
             cache.groups.push(GroupBlocks { layout, blocks: Copies::default() });
         }
-        let GroupBlocks { layout, blocks } = &mut cache.groups[at];
+        let layout = &mut cache.groups[at].layout;
         layout.block_size = layout.block_size.max(stored.block_size);
         layout.smallest_block_size =
             layout.smallest_block_size.into_iter().chain(NonZeroU32::new(stored.block_size)).min();
-        self.options.count_stored(blocks, stored.hashes);
+        self.count_in_group(at, stored, may_be_report);
+        let cache = &mut self.cache;
+        let GroupBlocks { layout, blocks } = &mut cache.groups[at];
         if let (false, Attention::Full, Some(holding), Some(parent)) =
             (cache.facts.gpu_whole, layout.attention, &cache.holding, stored.parent)
         {
             // An ancestor that is there already has had its own ancestors implied.
             holding.lineage(parent).all(|ancestor| blocks.ensure(ancestor));
-        }
-    }
-
-    pub(super) fn remove_from_group(&mut self, Removed { hashes, location }: Removed) {
-        if let Some(group) = self.cache.groups.iter_mut().find(|group| group.layout.group == location.group) {
-            hashes.iter().for_each(|&hash| group.blocks.remove_one(hash));
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The hit of a stream that has cache groups or tiers.
 
 use kvatlas_events::EngineHash;
+use kvatlas_hash::Algorithm;
 use kvatlas_index::{BlockKey, Group, Index, Path, Reach, Tier};
 use smallvec::SmallVec;
 
@@ -35,46 +36,69 @@ impl Ledger {
         // Without a holding, a primary's blocks are unknown, not absent from the model.
         let is_known =
             !cache.facts.groups_overflowed && cache.holding.is_some() == cache.facts.primary_group.is_some();
-        Hit {
-            gpu: if is_known { Path { hashes, block_size: unit }.gpu_hit(limit, &groups) } else { 0 },
-            ..Hit::default()
+        let gpu = if is_known { self.gpu_hit(Path { hashes, block_size: unit }, limit, &groups) } else { 0 };
+        Hit { gpu, ..Hit::default() }
+    }
+
+    fn gpu_hit(&self, path: Path, limit: usize, groups: &[Group]) -> usize {
+        if self.drops_block() {
+            path.gpu_hit_with_drafter(limit, groups)
+        } else {
+            path.gpu_hit(limit, groups)
         }
     }
 
+    /// The hit that the known rules give, and one that is likely where a rule is missing.
     /// `keys` are the prompt's, as far as `index` matched them. `hashes` is a buffer.
-    pub(crate) fn hit(
+    pub(crate) fn hits(
         &self,
         index: &Index,
         keys: &[BlockKey],
         prompt_tokens: usize,
         hashes: &mut Vec<EngineHash>,
-    ) -> Hit {
+    ) -> (Hit, Hit) {
         let cache = &self.cache;
         let in_index = cache.holding.as_ref().filter(|holding| std::ptr::eq(&**holding.index(), index));
         let Some(holding) = in_index.filter(|_| !cache.facts.groups_overflowed) else {
-            return Hit::default();
+            return Default::default();
         };
         let geometry = index.geometry();
         let (block_size, reusable) = (geometry.block_tokens(), geometry.reusable_blocks(prompt_tokens));
-        let held = holding.trace(keys, hashes);
+        let limit = holding.trace(keys, hashes).min(reusable) * block_size;
         let path = Path { hashes, block_size };
         let groups: SmallVec<[_; 8]> = cache.groups.iter().map(|group| group.rule(block_size)).collect();
-        let mut hit = Hit { gpu: path.gpu_hit(held.min(reusable) * block_size, &groups), cpu: 0, storage: 0 };
-        let group = cache.facts.primary_group.unwrap_or(0);
-        let tiers = || cache.tiers.iter().filter(|tier| groups.is_empty() && tier.layout.group == group);
+        let gpu = self.gpu_hit(path, limit, &groups);
+        let with_tiers = |gpu| self.continue_in_tiers(path, gpu, (prompt_tokens, reusable * block_size));
+        if groups.is_empty() {
+            let hit = with_tiers(gpu);
+            return (hit, hit);
+        }
+        let knows_groups = cache.groups.iter().all(|group| group.has_known_kind());
+        (Hit { gpu, ..Hit::default() }, with_tiers(if knows_groups { gpu } else { limit }))
+    }
+
+    fn continue_in_tiers(&self, path: Path, gpu: usize, (prompt_tokens, reusable): (usize, usize)) -> Hit {
+        let (mut hit, group) = (Hit { gpu, ..Hit::default() }, self.cache.facts.primary_group.unwrap_or(0));
+        let is_sglang = self.sampler.scheme().is_some_and(|scheme| scheme.algorithm() == Algorithm::Sglang);
+        let tiers = || self.cache.tiers.iter().filter(|tier| tier.layout.group == group);
         for tier in
             tiers().filter(|tier| tier.layout.is_cpu()).chain(tiers().filter(|tier| !tier.layout.is_cpu()))
         {
             let configured = self.options.offload_chunk_tokens.map(|tokens| tokens.get() as usize);
-            let Some(chunk) = configured.or_else(|| tier.layout.chunk(block_size)) else { continue };
-            let limit = if tier.layout.is_vllm_cpu() { prompt_tokens } else { reusable * block_size };
+            let Some(chunk) = configured.or_else(|| tier.layout.chunk(path.block_size)) else { continue };
+            let limit = if tier.layout.is_vllm_cpu() { prompt_tokens } else { reusable };
             let from = hit.total();
             let mut gain = path.continue_in(&Tier { blocks: &tier.blocks, chunk, limit }, from) - from;
-            // A longer GPU hit than the known one could end inside the last chunk, and forfeit it.
-            if !cache.is_exact() {
-                gain = gain.saturating_sub(chunk.saturating_sub(block_size));
+            if self.drops_block() {
+                gain = Some(gain.saturating_sub(chunk)).filter(|&gain| gain >= chunk).unwrap_or(0);
             }
-            *if tier.layout.is_cpu() { &mut hit.cpu } else { &mut hit.storage } += gain;
+            // A longer GPU hit than the known one could end inside the last chunk, and forfeit it.
+            if !self.is_exact() {
+                gain = gain.saturating_sub(chunk.saturating_sub(path.block_size));
+            }
+            if !is_sglang || gain >= tier.layout.least_sglang_load() {
+                *if tier.layout.is_cpu() { &mut hit.cpu } else { &mut hit.storage } += gain;
+            }
         }
         hit
     }

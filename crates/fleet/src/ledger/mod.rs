@@ -3,12 +3,16 @@
 //! The first full-attention group on the GPU is the *primary*: its stores carry tokens, and it
 //! alone lives in the shared tree. Other groups and offload tiers are kept by hash.
 
+mod adapters;
 mod groups;
 mod hit;
 mod keys;
 mod primary;
+mod repeats;
 mod saved;
 mod tiers;
+mod trust;
+mod unconfirmed;
 
 use std::cell::RefCell;
 use std::sync::Arc;
@@ -16,17 +20,20 @@ use std::sync::Arc;
 use kvatlas_events::{BatchError, Decoder, EngineHash, Event, Location, Removed, Skip, SkipReason, Stored};
 use kvatlas_index::{BlockKey, Copies, HolderId, Holding};
 
+use self::adapters::AdapterRoots;
 use self::groups::GroupBlocks;
 pub use self::keys::block_keys;
+use self::repeats::RootStore;
 pub(crate) use self::saved::SavedLedger;
 use self::tiers::TierBlocks;
+use self::unconfirmed::{GroupBlock, Unconfirmed};
 use crate::cursor::{Break, Sink};
 use crate::hashing::Sampler;
 use crate::journal::Notes;
 use crate::report::{Caveat, Caveats, Counters};
 use crate::shelf::Shelf;
 use crate::status::SharedStatus;
-use crate::{Entry, StreamOptions};
+use crate::{Entry, StreamOptions, Traits};
 
 /// For how many further removals an evicted block keeps its place, so that a tier can still name
 /// it. A stream that has no tier yet gets less, since most never will.
@@ -54,8 +61,11 @@ pub(crate) struct Ledger {
     status: Arc<SharedStatus>,
     holder: HolderId,
     pub(crate) options: StreamOptions,
+    pub(crate) traits: Traits,
     pub(crate) rank: u32,
     pub(crate) counters: Counters,
+    /// Announced ones, and the starts of the engine's processes.
+    pub(crate) clears: u64,
     pub(crate) last_error: Option<String>,
     pub(crate) cache: Cache,
     pub(crate) sampler: Sampler,
@@ -70,6 +80,9 @@ pub(crate) struct Cache {
     tiers: Vec<TierBlocks>,
     /// The primary's entries for the first part of a block, which `prefix_match_unit` makes.
     partials: Copies,
+    unconfirmed: Unconfirmed,
+    pub(crate) adapters: AdapterRoots,
+    last_root: Option<RootStore>,
     facts: Facts,
     caveats: Caveats,
 }
@@ -92,17 +105,37 @@ struct Facts {
     extra_keys_seen: bool,
     /// There were more groups than are tracked, so no hit can be confirmed.
     groups_overflowed: bool,
+    /// Several groups announce their blocks as one, so a block counts only until any of them evicts it.
+    #[serde(default)]
+    has_unnamed_groups: bool,
+    /// Its events have a place for salts and media.
+    #[serde(default)]
+    shows_salts: bool,
+    /// Requests with a salt or media are about, whatever the events say.
+    #[serde(default)]
+    scope_is_in_use: bool,
 }
 
 impl Facts {
-    fn is_exact(self) -> bool {
+    /// No change to the cache was missed.
+    #[inline]
+    fn is_whole(self) -> bool {
         self.gpu_whole && (self.tiers_whole || !self.offloads)
     }
 }
 
 impl Cache {
-    pub(crate) fn is_exact(&self) -> bool {
-        self.facts.is_exact()
+    pub(crate) fn is_whole(&self) -> bool {
+        self.facts.is_whole()
+    }
+
+    pub(crate) fn holds_blocks(&self) -> bool {
+        self.gpu_blocks() + self.offloaded_blocks() > 0
+    }
+
+    fn gpu_blocks(&self) -> usize {
+        self.holding.as_ref().map_or(0, Holding::held_blocks)
+            + self.groups.iter().map(|group| group.blocks.len()).sum::<usize>()
     }
 
     pub(crate) fn is_layered(&self) -> bool {
@@ -117,18 +150,10 @@ impl Cache {
     pub(crate) fn heap_bytes(&self) -> usize {
         self.holding.as_ref().map_or(0, Holding::heap_bytes)
             + self.partials.heap_bytes()
+            + self.unconfirmed.heap_bytes()
+            + self.adapters.heap_bytes()
             + self.groups.iter().map(|group| group.blocks.heap_bytes()).sum::<usize>()
             + self.tiers.iter().map(|tier| tier.blocks.heap_bytes()).sum::<usize>()
-    }
-
-    pub(crate) fn caveats(&self, can_hash: bool) -> Caveats {
-        let (mut caveats, is_blind) = (self.caveats, self.lacks_positions() && !can_hash);
-        caveats.add_if(
-            is_blind,
-            if self.holding.is_none() { Caveat::NoFullAttention } else { Caveat::UnknownHitRule },
-        );
-        caveats.add_if(self.groups.iter().any(|group| !group.has_known_kind()), Caveat::UnknownHitRule);
-        caveats
     }
 
     /// Whether some group has blocks that the tree has no place for.
@@ -147,8 +172,17 @@ impl Cache {
 
     fn trim_all(&mut self) {
         if let Some(holding) = &mut self.holding {
-            holding.trim_all(tiers::pins(&self.tiers));
+            holding.trim_all(pins(&self.tiers, &self.unconfirmed));
         }
+    }
+}
+
+/// Whether a block that is not held keeps its place, for a tier or in case a store confirms it.
+#[inline]
+fn pins(tiers: &[TierBlocks], unconfirmed: &Unconfirmed) -> impl Fn(EngineHash) -> bool {
+    |hash| {
+        tiers.iter().any(|tier| tier.blocks.contains(hash))
+            || (unconfirmed.has_blocks() && unconfirmed.is_in_doubt(GroupBlock::primary(hash)))
     }
 }
 
@@ -167,8 +201,10 @@ impl Ledger {
             status,
             holder,
             options,
+            traits: Traits::default(),
             rank,
             counters: Counters::default(),
+            clears: 0,
             last_error: None,
             cache: Cache::default(),
             sampler,
@@ -179,14 +215,15 @@ impl Ledger {
     /// Drops all blocks, their places and what was learned of the engine's layout.
     pub(crate) fn reset(&mut self) {
         self.status.stop_being_exact();
-        let facts = Facts { offloads: self.cache.facts.offloads, ..Facts::default() };
+        let Facts { offloads, scope_is_in_use, .. } = self.cache.facts;
+        let facts = Facts { offloads, scope_is_in_use, ..Facts::default() };
         self.cache = Cache { facts, ..Cache::default() };
     }
 
     /// Drops about this share of the blocks, the coldest first.
     pub(crate) fn shed(&mut self, share: f64) {
         self.doubt();
-        self.cache.partials = Copies::default();
+        (self.cache.partials, self.cache.unconfirmed) = Default::default();
         let Cache { holding, groups, tiers, caveats, .. } = &mut self.cache;
         caveats.add(Caveat::MemoryLimit);
         if let Some(holding) = holding {
@@ -204,6 +241,7 @@ impl Ledger {
             self.counters.shed_blocks += (before - blocks.len()) as u64;
         }
         self.cache.trim_all();
+        self.cache.adapters.sweep(self.cache.holding.as_ref());
     }
 
     /// For a limit so low that the tables of a nearly empty stream exceed it.
@@ -219,11 +257,16 @@ impl Ledger {
         (self.cache.facts.gpu_whole, self.cache.facts.tiers_whole) = (false, false);
     }
 
+    /// A removal may have been missed.
+    fn note_gap(&mut self) {
+        self.counters.gaps += 1;
+        self.forget();
+    }
+
     /// Any block may have been removed unseen.
     fn forget(&mut self) {
         self.doubt();
-        self.counters.gaps += 1;
-        self.cache.partials = Copies::default();
+        (self.cache.partials, self.cache.unconfirmed) = Default::default();
         let Cache { holding, groups, tiers, .. } = &mut self.cache;
         groups.iter_mut().for_each(GroupBlocks::clear);
         let had_offloaded = tiers.iter().any(|tier| !tier.blocks.is_empty());
@@ -273,14 +316,16 @@ impl Ledger {
     fn store(&mut self, stored: &Stored, keys: &mut Vec<BlockKey>) {
         self.counters.stored_blocks += stored.hashes.len() as u64;
         self.cache.caveats.add_if(stored.old_layout, Caveat::OldLayout);
+        self.cache.facts.shows_salts |= !stored.omits_extra_keys;
         if !is_gpu(stored.location) {
             return self.store_in_tier(stored, keys);
         }
         self.choose_primary(stored);
+        let may_be_report = self.may_be_report(stored);
         if self.is_primary(stored.location) {
-            self.store_primary(stored, keys)
+            self.store_primary(stored, may_be_report, keys)
         } else {
-            self.store_in_group(stored)
+            self.store_in_group(stored, may_be_report)
         }
     }
 
@@ -294,12 +339,20 @@ impl Ledger {
     }
 
     fn clear(&mut self) {
-        self.cache.partials = Copies::default();
-        let Cache { holding, groups, tiers, facts, .. } = &mut self.cache;
+        self.clears += 1;
+        (self.cache.partials, self.cache.unconfirmed) = Default::default();
+        let Cache { holding, groups, tiers, facts, unconfirmed, .. } = &mut self.cache;
         groups.iter_mut().for_each(GroupBlocks::clear);
         tiers.iter_mut().filter(|tier| tier.is_cleared_with_the_gpu()).for_each(TierBlocks::clear);
+        if self.traits.clear_may_empty_tiers && tiers.iter().any(|tier| !tier.blocks.is_empty()) {
+            self.status.stop_being_exact();
+            facts.tiers_whole = false;
+            tiers.iter_mut().for_each(TierBlocks::clear);
+            self.last_error =
+                Some("the engine cleared its cache, and may have emptied its offload tiers too".into());
+        }
         if let Some(holding) = holding {
-            holding.clear(tiers::pins(tiers));
+            holding.clear(pins(tiers, unconfirmed));
         }
         (facts.gpu_whole, facts.geometry_settled) = (true, false);
     }
@@ -310,7 +363,7 @@ impl Ledger {
         self.cache.caveats.add(Caveat::SkippedEvents);
         self.last_error = Some(reason.to_string());
         if may_remove {
-            self.forget();
+            self.note_gap();
         } else if reason != SkipReason::UnknownType {
             self.doubt();
         }
@@ -346,14 +399,20 @@ impl Sink for Ledger {
             Err(error) => {
                 self.counters.unreadable_batches += 1;
                 self.last_error = Some(error.to_string());
-                self.forget();
+                self.note_gap();
             }
         }
-        let Cache { holding, tiers, .. } = &mut self.cache;
+        if self.cache.unconfirmed.has_blocks() {
+            let cache_blocks = self.cache.gpu_blocks();
+            if self.cache.unconfirmed.expire(self.counters.removed_blocks, cache_blocks) {
+                self.cache.trim_all();
+            }
+        }
+        let Cache { holding, tiers, unconfirmed, .. } = &mut self.cache;
         if let Some(holding) = holding {
             holding.settle(
                 if tiers.is_empty() { GRACE_BLOCKS } else { GRACE_BLOCKS_WITH_TIERS },
-                tiers::pins(tiers),
+                pins(tiers, unconfirmed),
             );
         }
     }
@@ -365,6 +424,9 @@ impl Sink for Ledger {
             Break::LateJoin => Some("the engine's first batches were missed"),
             Break::Gap => Some("batches were lost"),
             Break::Unproven => Some("the engine may have restarted, and replay did not show otherwise"),
+            Break::Emptied => {
+                Some("the engine has slept or taken new weights, and may have emptied its cache")
+            }
         };
         if matches!(cause, Break::Origin | Break::Unproven | Break::Restart) {
             self.sampler.forget_process();
@@ -377,13 +439,15 @@ impl Sink for Ledger {
             Break::Origin => {
                 // Places left from an unproven reconnection turn out to be another process's.
                 self.counters.restarts += u64::from(self.cache.holding.is_some());
+                self.clears += 1;
                 self.reset();
                 (self.cache.facts.gpu_whole, self.cache.facts.tiers_whole) = (true, true);
             }
             Break::LateJoin => self.doubt(),
-            Break::Gap => self.forget(),
+            Break::Gap => self.note_gap(),
+            Break::Emptied => self.forget(),
             Break::Unproven => {
-                self.forget();
+                self.note_gap();
                 // Another process may have other settings. The places do no harm if it has, unless a
                 // chain has hashes of two seeds: its ancestors would be implied but never removed.
                 let holding = self.cache.holding.take().filter(|holding| !holding.has_mixed_hashes());

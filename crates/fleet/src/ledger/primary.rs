@@ -1,9 +1,10 @@
 //! The group whose blocks live in the shared tree.
 
 use kvatlas_events::{Adapter, Attention, EngineHash, Stored};
-use kvatlas_index::{BlockKey, Claim, Geometry, Holding, Placement};
+use kvatlas_index::{BlockKey, Geometry, Holding, Placement};
 
-use super::{Facts, Ledger, keys};
+use super::unconfirmed::GroupBlock;
+use super::{Cache, Facts, Ledger, keys};
 use crate::Caveat;
 
 impl Ledger {
@@ -18,8 +19,10 @@ impl Ledger {
     }
 
     #[inline]
-    pub(super) fn store_primary(&mut self, stored: &Stored, keys: &mut Vec<BlockKey>) {
-        let Some(&last) = stored.hashes.last() else { return };
+    pub(super) fn store_primary(&mut self, stored: &Stored, may_be_report: bool, keys: &mut Vec<BlockKey>) {
+        if stored.hashes.is_empty() {
+            return;
+        }
         let Some(geometry) =
             keys::geometry(stored).filter(|&geometry| self.accept_geometry(geometry, stored.names_gpu))
         else {
@@ -33,14 +36,21 @@ impl Ledger {
         self.cache.facts.geometry_settled = true;
         self.cache.facts.geometry_is_the_gpus |= stored.names_gpu;
         self.cache.facts.extra_keys_seen |= keys::derive(stored, geometry, keys);
-        match stored.adapter {
-            Adapter::Named(name) => self.shelf.adapters.add(name),
-            Adapter::Numbered(_) => self.cache.caveats.add(Caveat::NumberedAdapter),
-            Adapter::None => {}
+        match (stored.adapter, stored.parent) {
+            (Adapter::Named(name), parent) => {
+                self.shelf.adapters.add(name);
+                if parent.is_none() {
+                    self.note_adapter_root(name, keys[0], stored.hashes[0]);
+                }
+            }
+            (Adapter::Numbered(_), _) => self.cache.caveats.add(Caveat::NumberedAdapter),
+            (Adapter::None, None) if stored.omits_extra_keys => self.look_for_hidden_scope(stored, keys[0]),
+            (Adapter::None, _) => {}
         }
-        let claim = if self.options.ignore_repeated_stores { Claim::Present } else { Claim::AnotherCopy };
-        let Some(holding) = &mut self.cache.holding else { return };
-        match holding.store(stored.parent, keys, stored.hashes, claim) {
+        let (claim, blocks) = self.claim_in_primary(stored, may_be_report);
+        let hashes = &stored.hashes[..blocks];
+        let Some((holding, &last)) = self.cache.holding.as_mut().zip(hashes.last()) else { return };
+        match holding.store(stored.parent, keys, hashes, claim) {
             Placement::Placed => {}
             Placement::Orphaned => self.doubt(),
             Placement::Dropped => {
@@ -48,13 +58,38 @@ impl Ledger {
                 return self.doubt();
             }
         }
+        if !self.cache.facts.gpu_whole || self.cache.unconfirmed.has_blocks() {
+            self.imply_ancestors(stored.parent, last);
+        }
+    }
+
+    /// A full-attention cache that stores a block has all those before it.
+    fn imply_ancestors(&mut self, parent: Option<EngineHash>, last: EngineHash) {
+        let Cache { holding: Some(holding), groups, unconfirmed, facts, .. } = &mut self.cache else {
+            return;
+        };
         // Among groups of unstated kinds the primary may be a window, whose stores prove nothing.
-        let is_full_attention = self.cache.facts.primary_kind_stated || self.cache.groups.is_empty();
-        if let (false, true, Some(holding)) =
-            (self.cache.facts.gpu_whole, is_full_attention, &mut self.cache.holding)
-        {
+        if !facts.primary_kind_stated && (!groups.is_empty() || facts.has_unnamed_groups) {
+            return;
+        }
+        // Doubt spreads from a chain's end, as eviction does.
+        let parent = parent.filter(|&hash| unconfirmed.is_in_doubt(GroupBlock::primary(hash)));
+        for ancestor in parent.into_iter().flat_map(|parent| holding.lineage(parent)) {
+            unconfirmed.confirm(GroupBlock::primary(ancestor));
+        }
+        if !facts.gpu_whole || parent.is_some() {
             holding.imply_ancestors(last);
         }
+    }
+
+    /// A first block whose hash does not follow from its tokens alone has a salt or media that the event omits.
+    fn look_for_hidden_scope(&mut self, root: &Stored, key: BlockKey) {
+        let Cache { holding: Some(holding), facts, .. } = &mut self.cache else { return };
+        let has_other_hash = || {
+            let mut known = Vec::new();
+            holding.trace(&[key], &mut known) == 1 && known[0] != root.hashes[0]
+        };
+        facts.scope_is_in_use = facts.scope_is_in_use || self.sampler.contradicts(root) || has_other_hash();
     }
 
     /// Applies and empties the removals gathered so far.
@@ -64,9 +99,7 @@ impl Ledger {
             return;
         }
         self.counters.removed_blocks += hashes.len() as u64;
-        if let Some(holding) = &mut self.cache.holding {
-            holding.remove(hashes);
-        }
+        self.remove_copies(hashes);
         if !self.cache.partials.is_empty() {
             hashes.iter().for_each(|&hash| self.cache.partials.remove_one(hash));
         }

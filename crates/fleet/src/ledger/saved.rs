@@ -4,13 +4,15 @@ use kvatlas_events::EngineHash;
 use kvatlas_index::{Copies, Geometry, Holding};
 use serde::{Deserialize, Serialize};
 
+use super::adapters::{AdapterRoots, SavedRoots};
 use super::groups::{GroupBlocks, GroupLayout};
 use super::tiers::{TierBlocks, TierLayout};
+use super::unconfirmed::{SavedUnconfirmed, Unconfirmed};
 use super::{Facts, Ledger};
 use crate::Caveat;
 use crate::hashing::SavedScheme;
 
-type Counts = Vec<(EngineHash, u32)>;
+pub(super) type Counts = Vec<(EngineHash, u32)>;
 
 /// Everything but the holding's branches, which are written one by one after it.
 #[derive(Debug, Serialize, Deserialize)]
@@ -28,11 +30,15 @@ pub(crate) struct SavedLedger {
     partials: Counts,
     #[serde(default)]
     scheme: Option<SavedScheme>,
+    #[serde(default)]
+    unconfirmed: SavedUnconfirmed,
+    #[serde(default)]
+    adapter_roots: Option<SavedRoots>,
 }
 
 impl SavedLedger {
-    pub(crate) fn is_exact(&self) -> bool {
-        self.facts.is_exact()
+    pub(crate) fn is_whole(&self) -> bool {
+        self.facts.is_whole()
     }
 }
 
@@ -46,6 +52,8 @@ impl Ledger {
             mixed_hashes: cache.holding.as_ref().is_some_and(Holding::has_mixed_hashes),
             partials: cache.partials.iter().collect(),
             scheme: self.sampler.save(),
+            unconfirmed: cache.unconfirmed.save(),
+            adapter_roots: cache.adapters.save(),
             facts: cache.facts,
             caveats: cache.caveats.list(),
             adapters: self.shelf.adapters.list(),
@@ -74,6 +82,12 @@ impl Ledger {
         let cache = &mut self.cache;
         cache.partials = copies(saved.partials);
         cache.facts = saved.facts;
+        cache.facts.shows_salts |= saved.geometry.is_some() && !saved.caveats.contains(&Caveat::OldLayout);
+        cache.unconfirmed = Unconfirmed::restore(saved.unconfirmed);
+        match saved.adapter_roots {
+            Some(roots) => cache.adapters = AdapterRoots::restore(roots),
+            None => cache.adapters.lacks_some = !saved.adapters.is_empty(),
+        }
         saved.caveats.into_iter().for_each(|caveat| cache.caveats.add(caveat));
         let group = |(layout, counts)| GroupBlocks { layout, blocks: copies(counts) };
         cache.groups = saved.groups.into_iter().map(group).collect();
@@ -88,7 +102,7 @@ impl Ledger {
     }
 }
 
-fn copies(counts: Counts) -> Copies {
+pub(super) fn copies(counts: Counts) -> Copies {
     let mut copies = Copies::default();
     counts.into_iter().filter(|&(_, count)| count > 0).for_each(|(hash, count)| copies.add(hash, count));
     copies

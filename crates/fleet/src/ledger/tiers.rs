@@ -6,6 +6,7 @@ use kvatlas_events::{EngineHash, Location, Removed, Stored};
 use kvatlas_index::{BlockKey, Claim, Copies, Holding, gcd};
 use serde::{Deserialize, Serialize};
 
+use super::unconfirmed::GroupBlock;
 use super::{Ledger, keys};
 use crate::{Caveat, Limits};
 
@@ -67,6 +68,11 @@ impl TierLayout {
             || ["disk", "external"].iter().any(|name| self.medium.eq_ignore_ascii_case(name))
     }
 
+    /// SGLang does not bother to load fewer tokens than this.
+    pub(super) fn least_sglang_load(&self) -> usize {
+        if self.is_sglang_host() { 10 } else { 256 }
+    }
+
     /// The unit in which the tier loads, in tokens, if it is known.
     pub(super) fn chunk(&self, block_size: usize) -> Option<usize> {
         if self.is_paged() {
@@ -111,17 +117,12 @@ impl TierBlocks {
     }
 }
 
-/// Whether a tier still needs the place of a block that left the GPU.
-#[inline]
-pub(super) fn pins(tiers: &[TierBlocks]) -> impl Fn(EngineHash) -> bool {
-    |hash| tiers.iter().any(|tier| tier.blocks.contains(hash))
-}
-
 impl Ledger {
     pub(super) fn store_in_tier(&mut self, stored: &Stored, keys: &mut Vec<BlockKey>) {
         let Some(&last) = stored.hashes.last() else { return };
         let Some(at) = self.find_tier(stored.location) else { return };
-        if !self.knows(last) {
+        // The blocks of an adapter that is gone may still be offloaded.
+        if !self.knows(last) && !self.cache.unconfirmed.is_in_doubt(GroupBlock::primary(stored.hashes[0])) {
             self.place_described(stored, self.cache.tiers[at].layout.is_paged(), keys);
         }
         if !self.knows(last) {
@@ -190,8 +191,9 @@ impl Ledger {
         let tiers = &mut self.cache.tiers;
         let at = tiers.iter().position(|tier| tier.layout.is(location)).unwrap_or(tiers.len());
         let name_bytes = medium.len().max(location.owner.map_or(0, str::len));
-        // How a hybrid model combines its groups across tiers has not been observed.
-        if at == MAX_TIERS || name_bytes > MAX_NAME_BYTES || !self.cache.groups.is_empty() {
+        // A hybrid model's tiers give only a likely hit, for which the primary's are enough.
+        let is_primarys = self.cache.facts.primary_group.is_none_or(|primary| primary == location.group);
+        if at == MAX_TIERS || name_bytes > MAX_NAME_BYTES || !is_primarys {
             self.cache.caveats.add(Caveat::UnknownHitRule);
             return None;
         }

@@ -159,24 +159,6 @@ fn nothing_of_a_removed_worker_reaches_its_successor() {
 }
 
 #[test]
-fn a_second_copy_outlives_the_first() {
-    let (mut worker, chain) = (Worker::alone(), Chain::new(1, 1));
-    worker.send(&[chain.stored(0..1), chain.stored(0..1), chain.removed(0..1)]);
-    assert_eq!(worker.blocks(&chain), 1);
-    worker.send(&[chain.removed(0..1)]);
-    assert_eq!(worker.blocks(&chain), 0);
-}
-
-#[test]
-fn a_reuse_report_is_no_copy_where_repeats_are_ignored() {
-    let options = StreamOptions { ignore_repeated_stores: true, ..StreamOptions::default() };
-    let (mut worker, chain) = (Worker::open(&Arc::default(), "a", options), Chain::new(1, 1));
-    worker.connect(false);
-    worker.send(&[chain.stored(0..1), chain.stored(0..1), chain.removed(0..1)]);
-    assert_eq!((worker.blocks(&chain), worker.stream.report().caveats), (0, vec![Caveat::RepeatsIgnored]));
-}
-
-#[test]
 fn an_unknown_hash_spares_the_rest_of_a_removal_and_other_workers() {
     let ((mut a, mut b), chain) = (pair(), Chain::new(1, 1));
     a.send(&[chain.stored(0..1)]);

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::rig::{Chain, Worker, cleared, with};
 
 /// The whole chain's tokens, with the hashes of only some of its blocks.
-fn sparse(chain: &Chain, kind: &str, kept: Range<usize>) -> Value {
+pub(crate) fn sparse(chain: &Chain, kind: &str, kept: Range<usize>) -> Value {
     let group = json!({"group_idx": 1, "kv_cache_spec_kind": kind, "kv_cache_spec_sliding_window": 33});
     with(with(chain.stored(0..chain.hashes.len()), group), json!({"block_hashes": chain.hashes[kept]}))
 }

@@ -177,6 +177,19 @@ impl Worker {
         self.hit(Prompt { tokens: &chain.tokens, ..Prompt::default() }).total() / chain.block_size
     }
 
+    /// How many are probable, where that is more than can be promised.
+    pub(crate) fn likely_blocks(&self, chain: &Chain) -> usize {
+        let find = |scores: kvatlas_fleet::Scores| {
+            scores
+                .likely
+                .iter()
+                .find(|row| std::ptr::eq(row.stream, &*self.stream))
+                .map_or(0, |row| row.hit.total())
+        };
+        self.fleet.score(MODEL, Prompt { tokens: &chain.tokens, ..Prompt::default() }, find).unwrap()
+            / chain.block_size
+    }
+
     #[track_caller]
     pub(crate) fn expect(&self, chain: &Chain, blocks: usize, state: State) {
         assert_eq!((self.blocks(chain), self.stream.state()), (blocks, state));

@@ -92,13 +92,14 @@ fn releases_that_omit_facts_are_read_and_say_so() {
 }
 
 #[test]
-fn ignoring_repeats_keeps_full_reports_from_scoring_too_high() {
-    let lines = read("inexact/vllm-0.35.0-report-full.jsonl");
-    let too_high = |ignore_repeated_stores| {
-        let options = StreamOptions { ignore_repeated_stores, ..StreamOptions::default() };
-        play_alone(&lines, options).0.iter().filter(|(ours, theirs)| ours > theirs).count()
-    };
-    assert_eq!((too_high(false), too_high(true)), (1, 0));
+fn omitted_facts_and_reported_hits_never_raise_a_score() {
+    let mut hits = 0;
+    for trace in traces_in("inexact") {
+        let answers = play_alone(&read(&trace), StreamOptions::default()).0;
+        assert_eq!(answers.iter().find(|(ours, theirs)| ours > theirs), None, "{trace:?}");
+        hits += answers.iter().filter(|&&(ours, _)| ours > 0).count();
+    }
+    assert!(hits > 100, "{hits}");
 }
 
 #[test]

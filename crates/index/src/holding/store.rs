@@ -42,6 +42,10 @@ impl Holding {
         hashes: &[EngineHash],
         claim: Claim,
     ) -> Placement {
+        if claim == Claim::Present && !self.orphans.is_empty() {
+            // Orphans are attached first, or a block that is one of them would be counted twice.
+            self.store(parent, keys, hashes, Claim::PlaceOnly);
+        }
         let placement = self.place(parent, keys, hashes, claim);
         if !self.orphans.is_empty() {
             self.attach_orphans_of(hashes);

@@ -4,7 +4,7 @@ use kvatlas_events::EngineHash;
 use slab::Slab;
 
 use super::Holding;
-use super::segment::SegmentId;
+use super::segment::{Place, SegmentId};
 use crate::tree::truncate;
 
 /// The least that a cache is assumed to hold, when judging whether it has turned over.
@@ -132,6 +132,14 @@ impl Holding {
             next += 1;
         }
         found
+    }
+
+    /// Drops a prompt's first block and all that follow it, with their places.
+    pub fn drop_chains_from(&mut self, root: EngineHash) {
+        let is_root = |place: &Place| place.offset == 0 && self.segment(place.segment).parent.is_none();
+        if let Some(place) = self.locate(root).filter(is_root) {
+            self.drop_subtree(place.segment);
+        }
     }
 
     pub(super) fn drop_subtree(&mut self, top: SegmentId) {

@@ -37,6 +37,7 @@ pub(super) fn examine(path: &Path, hashes: HashFlags, prompt: Option<PromptFile>
                 mismatched: report.hashes.mismatched,
                 first_mismatched_batch: report.hashes.first_mismatch.map(|mismatch| mismatch.seq),
                 differ_from: other.map(|other| other.worker().to_owned()),
+                ..Hashes::default()
             },
             ..Row::default()
         }

@@ -53,6 +53,8 @@ fn name(track: &Track) -> Value {
 fn change(entry: &Entry) -> Option<Value> {
     Some(match entry {
         Entry::Opened { model, .. } => json!({"type": "opened", "model": model}),
+        Entry::Traits(traits) => json!({"type": "traits", "traits": traits}),
+        Entry::AdapterGone(name) => json!({"type": "adapter_gone", "lora_name": name}),
         Entry::Restored(_) => json!({"type": "restored"}),
         Entry::Break(cause) => json!({"type": "break", "cause": cause}),
         Entry::State(state) => json!({"type": "state", "state": state.name()}),

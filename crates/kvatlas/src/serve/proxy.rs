@@ -19,6 +19,11 @@ pub(super) struct ProxyFlags {
     #[arg(long, value_name = "ADDR", value_parser = values::address)]
     proxy_listen: Option<SocketAddr>,
 
+    /// Tell the proxy's clients their predicted hit, which shows how much of another's prompt they have guessed
+    #[arg(long, value_name = "BOOL", action = ArgAction::Set, value_parser = BoolishValueParser::new())]
+    #[arg(num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true")]
+    reveal_hits: bool,
+
     /// What the proxy does when a worker fails
     #[arg(long, value_name = "LEVEL", default_value = "retry", value_parser = values::choice::<Resume>())]
     resume: Resume,
@@ -93,6 +98,7 @@ impl ProxyFlags {
         );
         Ok(self.proxy_listen.map(|listen| ProxySettings {
             listen,
+            reveals_hits: self.reveal_hits,
             resume: self.resume,
             max_attempts: self.max_attempts.get(),
             retry_budget: self.retry_budget.get(),

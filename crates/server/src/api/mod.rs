@@ -1,5 +1,6 @@
 //! The HTTP API, which `docs/api.md` describes.
 
+mod access;
 mod dynamo;
 mod groups;
 mod metrics;
@@ -15,16 +16,16 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::State;
-use axum::http::{HeaderMap, Method, StatusCode, Uri, header};
+use axum::http::{Method, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{delete, get, post, put};
 use hyper::Request;
 use hyper::body::Incoming;
 use hyper::service::Service as _;
 use hyper_util::service::TowerToHyperService;
-use subtle::ConstantTimeEq;
 use tokio::sync::Semaphore;
 
+pub(crate) use self::access::Access;
 use self::metrics::Metrics;
 use crate::body::BodyBudget;
 use crate::counters::Page;
@@ -38,7 +39,7 @@ const BODY_BUDGET_BYTES: usize = 256 << 20;
 pub(crate) struct Api {
     shared: Arc<Shared>,
     router: TowerToHyperService<Router>,
-    token: Option<String>,
+    access: Access,
 }
 
 struct Shared {
@@ -51,7 +52,7 @@ struct Shared {
 }
 
 impl Api {
-    pub(crate) fn new(registry: Arc<Registry>, text: Arc<Text>, page: Page, token: Option<String>) -> Self {
+    pub(crate) fn new(registry: Arc<Registry>, text: Arc<Text>, page: Page, access: Access) -> Self {
         let (metrics, snapshots) =
             (Metrics::new(registry.clone(), page), Semaphore::new(snapshot::MAX_AT_ONCE));
         let shared = Arc::new(Shared {
@@ -87,15 +88,7 @@ impl Api {
             .fallback(no_route)
             .method_not_allowed_fallback(wrong_method)
             .with_state(shared.clone());
-        Self { shared, router: TowerToHyperService::new(router), token }
-    }
-
-    fn admits(&self, headers: &HeaderMap) -> bool {
-        let Some(token) = &self.token else { return true };
-        let given = headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(7));
-        given.is_some_and(|(scheme, given)| {
-            scheme.eq_ignore_ascii_case(b"Bearer ") && given.trim_ascii().ct_eq(token.as_bytes()).into()
-        })
+        Self { shared, router: TowerToHyperService::new(router), access }
     }
 }
 
@@ -103,13 +96,15 @@ impl Handler for Api {
     async fn answer(self: &Arc<Self>, request: Request<Incoming>) -> Response {
         // Probes and a browser's first request carry no credentials, and learn nothing.
         let is_open = matches!(request.uri().path(), "/" | "/health" | "/healthz" | "/readyz");
-        let response = if is_open || self.admits(request.headers()) {
-            let Ok(response) = self.router.call(request).await;
-            response
-        } else {
-            let error =
-                Code::Unauthorized.with("the header `Authorization: Bearer TOKEN` is missing or wrong");
-            ([(header::WWW_AUTHENTICATE, "Bearer")], error).into_response()
+        let response = match if is_open { Ok(()) } else { self.access.check(request.headers()) } {
+            Ok(()) => {
+                let Ok(response) = self.router.call(request).await;
+                response
+            }
+            Err(error) if error.code == Code::Unauthorized => {
+                ([(header::WWW_AUTHENTICATE, "Bearer")], error).into_response()
+            }
+            Err(error) => error.into_response(),
         };
         if let Some(&code) = response.extensions().get::<Code>() {
             self.shared.metrics.count_error(code);

@@ -75,7 +75,7 @@ pub(super) async fn route(State(shared): State<Arc<Shared>>, request: Request) -
 }
 
 fn decide(shared: &Shared, question: Question, scores: &Scores) -> Result<Vec<u8>, ApiError> {
-    let Question { request, shortfall, unscored_tokens, began } = question;
+    let Question { request, prompt_tokens, shortfall, unscored_tokens, began } = question;
     let wanted = request.wanted_workers();
     let is_wanted =
         |stream: &Stream, _: &Profile| wanted.as_ref().is_some_and(|it| it.contains(stream.worker()));
@@ -89,7 +89,7 @@ fn decide(shared: &Shared, question: Question, scores: &Scores) -> Result<Vec<u8
     })?;
     let answer = RouteAnswer {
         answers: Choice::of(&plan.answers, request.limit()),
-        prompt_tokens: scores.prompt.tokens.len(),
+        prompt_tokens,
         prefill: plan.prefill.as_ref().map(|decision| Choice::of(decision, request.limit())),
         unknown_workers: request.unknown_workers(scores),
         fallback: shortfall,

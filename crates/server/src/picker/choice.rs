@@ -12,9 +12,9 @@ use kvatlas_route::{Ask, Candidate, Health, Profile, Role, RouteError};
 use super::Picker;
 use super::messages::DESTINATION;
 use crate::error::{ApiError, Code};
-use crate::gist::Gist;
+use crate::gist::{Gist, Screened};
 use crate::leg::Leg;
-use crate::steering::{PREFILLER_HEADER, RANK_HEADER};
+use crate::steering::{PREFILLER_HEADER, RANK_HEADER, may_steer};
 
 /// Of a prompt, until its answer begins. That memory is in no budget.
 const MAX_KEPT_TOKENS: usize = 1 << 15;
@@ -57,21 +57,35 @@ impl Choice {
 }
 
 impl Picker {
-    /// Whatever cannot be read is routed by load, and left for the engine to judge.
+    /// Whatever cannot be read is left for the engine to judge, unless it may steer a worker.
+    pub(super) fn screen(
+        &self,
+        body: &[u8],
+        operation: Option<Operation>,
+        is_whole: bool,
+    ) -> Result<Screened, ApiError> {
+        Screened::read(body, operation, &self.registry).or_else(|error| match error.code {
+            Code::TooLarge => Err(error),
+            _ if !is_whole => Err(Code::TooLarge.with("the gateway shows only the start of the body")),
+            _ if may_steer(body, operation) => Err(Code::InvalidRequest.with(format!(
+                "the body names a field that only a router may set, and cannot be read: {}",
+                error.message
+            ))),
+            _ => Ok(Screened { body: None, gist: Err(error) }),
+        })
+    }
+
+    /// A request without a gist is routed by load.
     pub(super) async fn choose(
         &self,
         operation: Option<Operation>,
-        body: &Bytes,
+        (body, mut gist): (&Bytes, Option<Gist>),
         subset: Option<&Subset>,
     ) -> Result<Choice, ApiError> {
         let (registry, explain) = (&self.registry, self.settings.fallbacks > 0);
         let may_answer = |profile: &Profile| {
             profile.role != Role::Prefill
                 && profile.address.is_some_and(|at| subset.is_none_or(|it| it.has(at)))
-        };
-        let mut gist = match Gist::parse(body, operation, registry, |_| ()) {
-            Err(error) if error.code == Code::TooLarge => return Err(error),
-            parsed => parsed.ok(),
         };
         if let Some(Err(unknown)) = gist.as_ref().map(|gist| registry.fleet.base_model(&gist.model)) {
             // With one model it may be an adapter that was loaded a moment ago.

@@ -24,6 +24,7 @@ use crate::error::{ApiError, Code};
 
 /// Envoy asks for pieces of at most 64 KiB.
 const PIECE_BYTES: usize = 62_000;
+const CONTENT_LENGTH: &str = "content-length";
 
 #[derive(Default)]
 enum Stage {
@@ -36,6 +37,13 @@ enum Stage {
     /// Nothing is booked, and messages are only passed on.
     Passing,
     Refused,
+}
+
+/// The message whose reply has the choice.
+#[derive(Clone, Copy)]
+enum Carrier {
+    Headers,
+    Body,
 }
 
 enum Pending {
@@ -54,6 +62,9 @@ pub(super) struct Conversation {
     operation: Option<Operation>,
     subset: Option<Subset>,
     forged_headers: Vec<String>,
+    has_length: bool,
+    /// The pieces of a streamed body so far, and the time by which it must be whole.
+    withheld: Option<(WholeBody, Instant)>,
     /// The decoder keeps a buffer as large as the largest message.
     buffer_share: Option<OwnedSemaphorePermit>,
 }
@@ -71,6 +82,8 @@ impl Conversation {
             operation: None,
             subset: None,
             forged_headers: Vec::new(),
+            has_length: false,
+            withheld: None,
             buffer_share: None,
         }
     }
@@ -89,9 +102,11 @@ impl Conversation {
                 }
                 None => {}
             }
-            let message = match self.stage {
-                Stage::Refused => return Ok(None),
-                Stage::Gathering(_, deadline) => timeout_at(deadline, self.incoming.message()).await,
+            let message = match (&self.stage, &self.withheld) {
+                (Stage::Refused, _) => return Ok(None),
+                (&Stage::Gathering(_, deadline), _) | (_, &Some((_, deadline))) => {
+                    timeout_at(deadline, self.incoming.message()).await
+                }
                 _ => Ok(self.incoming.message().await),
             };
             let outcome = match message {
@@ -160,11 +175,18 @@ impl Conversation {
         let path = messages::header(headers, ":path").split('?').next().unwrap_or_default();
         self.operation = Operation::ALL.into_iter().find(|it| path.ends_with(it.path()));
         self.forged_headers = messages::forged_headers(headers);
+        self.has_length = !messages::header(headers, CONTENT_LENGTH).is_empty();
+        let deadline = Instant::now() + BODY_TIMEOUT;
+        if self.request_mode == BodyMode::Streamed && !headers.end_of_stream {
+            self.withheld = Some((WholeBody::default(), deadline));
+            // The body may change after the headers have gone.
+            self.forged_headers.push(CONTENT_LENGTH.to_owned());
+        }
         // In these modes the headers go on before the body is seen.
         if headers.end_of_stream || matches!(self.request_mode, BodyMode::None | BodyMode::Streamed) {
-            return self.choose(&Bytes::new(), in_headers).await;
+            return self.choose(WholeBody::default(), true, Carrier::Headers).await.map(drop);
         }
-        self.stage = Stage::Gathering(WholeBody::default(), Instant::now() + BODY_TIMEOUT);
+        self.stage = Stage::Gathering(WholeBody::default(), deadline);
         if self.request_mode == BodyMode::Buffered {
             let header_mutation =
                 Some(messages::mutation(Vec::new(), std::mem::take(&mut self.forged_headers)));
@@ -174,6 +196,9 @@ impl Conversation {
     }
 
     async fn take_request_body(&mut self, piece: HttpBody) -> Result<(), ApiError> {
+        if let Some(withheld) = self.withheld.take() {
+            return self.withhold(withheld, &piece);
+        }
         let Stage::Gathering(body, _) = &mut self.stage else {
             self.send(Response::RequestBody(pass_on(piece, self.request_mode)));
             return Ok(());
@@ -181,8 +206,8 @@ impl Conversation {
         self.picker.bodies.append(body, &piece.body, MAX_JSON_BYTES)?;
         if self.request_mode == BodyMode::Buffered {
             self.buffer_share = body.take_share();
-            let body = Bytes::from_owner(std::mem::take(body));
-            self.choose(&body, |common| Response::RequestBody(BodyResponse { response: Some(common) })).await
+            let body = std::mem::take(body);
+            self.choose(body, piece.end_of_stream, Carrier::Body).await.map(drop)
         } else if piece.end_of_stream {
             self.end_request_body(true).await
         } else {
@@ -190,34 +215,76 @@ impl Conversation {
         }
     }
 
+    /// A streamed body goes on only once it is whole, in place of its last piece.
+    fn withhold(
+        &mut self,
+        (mut body, deadline): (WholeBody, Instant),
+        piece: &HttpBody,
+    ) -> Result<(), ApiError> {
+        self.picker.bodies.append(&mut body, &piece.body, MAX_JSON_BYTES)?;
+        let body_mutation = if piece.end_of_stream {
+            let screened = self.picker.screen(&body, self.operation, true)?.body;
+            screened
+                .or_else(|| (body.len() > piece.body.len()).then(|| body.to_vec()))
+                .and_then(messages::replacement)
+        } else {
+            self.withheld = Some((body, deadline));
+            messages::replacement(Vec::new())
+        };
+        self.send(in_body(CommonResponse { body_mutation, ..Default::default() }));
+        Ok(())
+    }
+
     async fn end_request_body(&mut self, ends_request: bool) -> Result<(), ApiError> {
+        // An answer to trailers can carry no body.
+        if self.withheld.take().is_some_and(|(body, _)| !body.is_empty()) {
+            return Err(Code::InvalidRequest
+                .with("a request cannot have trailers while the gateway streams its body"));
+        }
         if let Stage::Gathering(body, _) = &mut self.stage {
             // Its headers have been answered, and an answer to trailers cannot change them.
             if self.request_mode == BodyMode::Buffered {
                 return Err(Code::InvalidRequest.with("the request has trailers and no body"));
             }
-            let body = Bytes::from_owner(std::mem::take(body));
-            self.choose(&body, in_headers).await?;
+            let body = std::mem::take(body);
+            let body = self.choose(body, true, Carrier::Headers).await?;
             self.pending
                 .extend((ends_request || !body.is_empty()).then_some(Pending::Body(body, ends_request)));
         }
         Ok(())
     }
 
-    async fn choose(&mut self, body: &Bytes, wrap: fn(CommonResponse) -> Response) -> Result<(), ApiError> {
-        let mut choice = self.picker.choose(self.operation, body, self.subset.take().as_ref()).await?;
+    /// Returns the body that the worker is to get.
+    async fn choose(
+        &mut self,
+        mut body: WholeBody,
+        is_whole: bool,
+        carrier: Carrier,
+    ) -> Result<Bytes, ApiError> {
+        let screened = self.picker.screen(&body, self.operation, is_whole)?;
+        let is_changed = screened.body.map(|screened| body.replace(screened)).is_some();
+        let (body, subset) = (Bytes::from_owner(body), self.subset.take());
+        let mut choice =
+            self.picker.choose(self.operation, (&body, screened.gist.ok()), subset.as_ref()).await?;
         // Unless a failure is seen, which not every gateway shows.
         choice.prefill.iter_mut().chain([&mut choice.answers]).for_each(|leg| leg.has_computed = true);
-        let headers = choice.headers();
+        let mut headers = choice.headers();
         let dynamic_metadata =
             headers.first().map(|(_, destination)| messages::destination_metadata(destination));
+        headers.extend((is_changed && self.has_length).then(|| (CONTENT_LENGTH, body.len().to_string())));
         let header_mutation = Some(messages::mutation(headers, std::mem::take(&mut self.forged_headers)));
-        let response =
-            wrap(CommonResponse { header_mutation, clear_route_cache: true, ..Default::default() });
+        let common = CommonResponse { header_mutation, clear_route_cache: true, ..Default::default() };
+        let response = match carrier {
+            Carrier::Headers => in_headers(common),
+            Carrier::Body if !is_changed => in_body(common),
+            Carrier::Body => {
+                in_body(CommonResponse { body_mutation: messages::replacement(body.to_vec()), ..common })
+            }
+        };
         self.pending
             .push_back(Pending::Reply(ProcessingResponse { dynamic_metadata, ..reply(response) }.into()));
         self.stage = Stage::Chosen(choice.into());
-        Ok(())
+        Ok(body)
     }
 
     fn take_response_headers(&mut self, headers: &HttpHeaders, served: Option<&str>) {
@@ -237,6 +304,10 @@ impl Conversation {
 
 fn in_headers(common: CommonResponse) -> Response {
     Response::RequestHeaders(HeadersResponse { response: Some(common) })
+}
+
+fn in_body(common: CommonResponse) -> Response {
+    Response::RequestBody(BodyResponse { response: Some(common) })
 }
 
 fn pass_on(piece: HttpBody, mode: BodyMode) -> BodyResponse {

@@ -51,18 +51,22 @@ fn all(headers: &HttpHeaders) -> impl Iterator<Item = &HeaderValue> {
     headers.headers.iter().flat_map(|map| &map.headers)
 }
 
+fn value(header: &HeaderValue) -> &[u8] {
+    if header.raw_value.is_empty() { header.value.as_bytes() } else { &header.raw_value }
+}
+
 /// Empty if it is absent.
 pub(super) fn header<'a>(headers: &'a HttpHeaders, name: &str) -> &'a str {
-    let value = |it: &'a HeaderValue| {
-        str::from_utf8(&it.raw_value).ok().filter(|raw| !raw.is_empty()).unwrap_or(&it.value)
-    };
-    all(headers).find(|it| it.key.eq_ignore_ascii_case(name)).map_or("", value)
+    let found = all(headers).find(|it| it.key.eq_ignore_ascii_case(name));
+    found.and_then(|it| str::from_utf8(value(it)).ok()).unwrap_or_default()
 }
 
 /// Those of a client's headers that only a router may set.
 pub(super) fn forged_headers(headers: &HttpHeaders) -> Vec<String> {
-    let names = all(headers).map(|it| it.key.to_ascii_lowercase());
-    names.filter(|name| name.starts_with(DESTINATION) || is_steering_header(name)).collect()
+    let named = all(headers).map(|it| (it.key.to_ascii_lowercase(), value(it)));
+    let forged =
+        named.filter(|(name, value)| name.starts_with(DESTINATION) || is_steering_header(name, value));
+    forged.map(|(name, _)| name).collect()
 }
 
 fn field<'a>(metadata: Option<&'a Metadata>, namespace: &str, key: &str) -> Option<&'a Value> {
@@ -111,6 +115,12 @@ pub(super) fn echo(body: Vec<u8>, end_of_stream: bool) -> BodyResponse {
         Mutation::StreamedResponse(StreamedBodyResponse { body, end_of_stream, ..Default::default() });
     let body_mutation = Some(BodyMutation { mutation: Some(piece) });
     BodyResponse { response: Some(CommonResponse { body_mutation, ..Default::default() }) }
+}
+
+/// Has the gateway send on this in place of the piece that it showed. That may be nothing.
+pub(super) fn replacement(body: Vec<u8>) -> Option<BodyMutation> {
+    let mutation = if body.is_empty() { Mutation::ClearBody(true) } else { Mutation::Body(body) };
+    Some(BodyMutation { mutation: Some(mutation) })
 }
 
 pub(super) fn refusal(error: ApiError) -> ProcessingResponse {

@@ -6,6 +6,7 @@ mod conversation;
 mod messages;
 mod tls;
 
+use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -97,19 +98,22 @@ impl Grpc {
         registry: Arc<Registry>,
         text: Arc<Text>,
         page: &mut Page,
-    ) -> Result<(Self, impl Future<Output = ()> + use<>), String> {
+    ) -> Result<(Self, impl Future<Output = Infallible> + use<>), String> {
         let tls = settings.tls.clone().map(|files| Tls::load(files, registry.clone())).transpose()?;
-        let (reporter, mut readiness) = (HealthReporter::new(), registry.readiness.subscribe());
+        let (reporter, readiness) = (HealthReporter::new(), registry.readiness.subscribe());
         reporter.set_service_status("liveness", ServingStatus::Serving).await;
         report_readiness(&reporter, false).await;
         let health = HealthServer::new(HealthService::from_health_reporter(reporter.clone()));
-        let reporting = async move {
-            loop {
-                let is_ready = readiness.borrow_and_update().obstacle().is_none();
-                report_readiness(&reporter, is_ready).await;
-                let Ok(()) = readiness.changed().await else { return };
+        let reporting = registry.supervisor.clone().keep("readiness", move || {
+            let (reporter, mut readiness) = (reporter.clone(), readiness.clone());
+            async move {
+                loop {
+                    let is_ready = readiness.borrow_and_update().obstacle().is_none();
+                    report_readiness(&reporter, is_ready).await;
+                    let Ok(()) = readiness.changed().await else { return };
+                }
             }
-        };
+        });
         let outcomes = Counters::register(page, "picks", "What the gateway was told", "outcome");
         let picker = Picker {
             settings,

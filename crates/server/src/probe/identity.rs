@@ -2,9 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use kvatlas_fleet::{StateLoss, Traits};
 use kvatlas_route::{Compat, Profile, Role};
+use reqwest::StatusCode;
 use serde_json::Value;
 
+use super::traits;
 use crate::WorkerSpec;
 use crate::engine_api::{EngineApi, RequestError};
 use crate::spec::{Engine, check_model};
@@ -22,6 +25,13 @@ pub(crate) struct Identity {
     pub(crate) root: Option<String>,
     pub(crate) listed_models: Vec<String>,
     pub(crate) context_tokens: Option<usize>,
+    /// `None` until the worker has been asked.
+    traits: Option<Traits>,
+    has_told: bool,
+    /// vLLM's.
+    pub(super) release: Option<[u32; 3]>,
+    /// An answer without `cached_tokens` had no hit.
+    pub(crate) tells_hits: bool,
     role: Option<Role>,
     factors: BTreeMap<&'static str, String>,
     /// SGLang's.
@@ -48,8 +58,12 @@ async fn page(engine: EngineApi<'_>, route: &str) -> Result<String, RequestError
     }
 }
 
-async fn json(engine: EngineApi<'_>, route: &str) -> Result<Value, RequestError> {
+pub(super) async fn json(engine: EngineApi<'_>, route: &str) -> Result<Value, RequestError> {
     Ok(serde_json::from_str(&page(engine, route).await?).unwrap_or_default())
+}
+
+fn unknown_model_kind() -> Traits {
+    Traits { state_loss: StateLoss::Unknown, ..Traits::default() }
 }
 
 impl Identity {
@@ -60,6 +74,23 @@ impl Identity {
     /// Still good enough to tokenize by, but not to pair by.
     pub(super) fn outdated(&self) -> Self {
         Self { incarnation: 0, transceiver_state: None, ..self.clone() }
+    }
+
+    /// For a worker that could not be asked. One that is out of reach has only its events to go by.
+    pub(super) fn untold(&self, is_reachable: bool) -> Self {
+        let assumed = if is_reachable { unknown_model_kind() } else { Traits::default() };
+        Self { traits: Some(self.traits.filter(|_| self.has_told).unwrap_or(assumed)), ..self.clone() }
+    }
+
+    /// What is declared has precedence. `None` while the worker is about to be asked.
+    pub(crate) fn traits(&self, spec: &WorkerSpec, ranks: usize) -> Option<Traits> {
+        let told = if spec.url.is_some() { self.traits? } else { Traits::default() };
+        let declared = |loses_state| if loses_state { StateLoss::Silent } else { StateLoss::Announced };
+        Some(Traits {
+            state_loss: spec.loses_state.map_or(told.state_loss, declared),
+            chooses_rank: self.engine == Some(Engine::Trtllm) && ranks > 1,
+            ..told
+        })
     }
 
     pub(super) async fn ask(
@@ -74,6 +105,8 @@ impl Identity {
             (bases().next().unwrap_or(&Value::Null), bases().filter_map(|card| card["id"].as_str()));
         let mut this = Self {
             incarnation,
+            traits: Some(Traits::default()),
+            has_told: true,
             engine: spec.engine.or_else(|| Engine::of_owner(card["owned_by"].as_str()?)),
             root: card["root"].as_str().filter(|root| check_model(root).is_ok()).map(str::to_owned),
             listed_models: names
@@ -91,12 +124,20 @@ impl Identity {
                 .lines()
                 .find_map(|line| Engine::of_owner(line.split_once(':')?.0));
         }
-        match (this.engine, spec.role) {
-            (_, Some(Role::Both)) => {}
-            (Some(Engine::Sglang), _) => this.read_sglang(&json(engine, "/server_info").await?),
-            (Some(Engine::Vllm), Some(_)) => this.ask_vllm(engine).await?,
-            (Some(Engine::Trtllm), Some(_)) => this.ask_trtllm(engine).await?,
-            _ => {}
+        let is_paired = spec.role.is_some_and(|role| role != Role::Both);
+        match this.engine {
+            Some(Engine::Sglang) => this.ask_sglang(engine, spec).await?,
+            Some(Engine::Vllm) => this.ask_vllm(engine, is_paired).await?,
+            Some(Engine::Trtllm) if is_paired => this.ask_trtllm(engine).await?,
+            Some(Engine::Trtllm) => {}
+            // SGLang's API key hides this route too, and it has no metrics by default.
+            None if cards.is_empty() => {
+                let refusal = engine.get("/server_info").await.err().and_then(|error| error.status);
+                if refusal == Some(StatusCode::UNAUTHORIZED) {
+                    this.traits = Some(unknown_model_kind());
+                }
+            }
+            None => {}
         }
         Ok(this)
     }
@@ -108,17 +149,30 @@ impl Identity {
             .extend((!value.is_null()).then(|| (factor, text.chars().take(MAX_FACTOR_CHARS).collect())));
     }
 
-    async fn ask_vllm(&mut self, engine: EngineApi<'_>) -> Result<(), RequestError> {
-        self.note("version", &json(engine, "/version").await?["version"]);
+    async fn ask_vllm(&mut self, engine: EngineApi<'_>, is_paired: bool) -> Result<(), RequestError> {
+        let version = json(engine, "/version").await?;
+        self.release = traits::vllm_release(&version["version"]);
+        let needs_metrics = is_paired || traits::vllm_may_drop_block(self.release);
+        let metrics = if needs_metrics { page(engine, "/metrics").await? } else { String::new() };
+        let may_speculate = traits::vllm_may_speculate(&metrics);
+        // Only in development mode.
+        let route = "/server_info?config_format=json";
+        let info = if is_paired || may_speculate { json(engine, route).await? } else { Value::Null };
+        self.traits = Some(traits::of_vllm(self.release, may_speculate, &info["vllm_config"]));
+        if is_paired {
+            self.note("version", &version["version"]);
+            self.read_vllm_factors(&metrics, &info["vllm_config"]);
+        }
+        Ok(())
+    }
+
+    fn read_vllm_factors(&mut self, metrics: &str, config: &Value) {
         self.note("model", &self.root.clone().into());
-        let metrics = page(engine, "/metrics").await?;
         let labels = metrics.lines().find_map(|line| line.strip_prefix("vllm:cache_config_info{"));
         self.note(
             "kv_cache_dtype",
             &labels.and_then(|labels| super::reading::label(labels, "cache_dtype")).into(),
         );
-        // Only in development mode.
-        let config = &json(engine, "/server_info?config_format=json").await?["vllm_config"];
         let (transfer, speculative) = (&config["kv_transfer_config"], &config["speculative_config"]);
         self.note("connector", &transfer["kv_connector"]);
         self.note("transfer_mode", &transfer["kv_connector_extra_config"]["transfer_mode"]);
@@ -129,10 +183,19 @@ impl Identity {
         // Only a drafter that takes hidden states has KV of its own to pass.
         let method = speculative["method"].as_str().filter(|it| it.contains("eagle") || it.contains("mtp"));
         self.note("speculative", &config.is_object().then(|| method.unwrap_or("none")).into());
+    }
+
+    async fn ask_sglang(&mut self, engine: EngineApi<'_>, spec: &WorkerSpec) -> Result<(), RequestError> {
+        let info = json(engine, "/server_info").await?;
+        self.traits = Some(traits::of_sglang(&info, &json(engine, "/model_info").await?));
+        self.tells_hits = info["enable_cache_report"] == true;
+        if spec.role != Some(Role::Both) {
+            self.read_sglang_factors(&info);
+        }
         Ok(())
     }
 
-    fn read_sglang(&mut self, info: &Value) {
+    fn read_sglang_factors(&mut self, info: &Value) {
         self.role = match info["disaggregation_mode"].as_str() {
             Some("prefill") => Some(Role::Prefill),
             Some("decode") => Some(Role::Decode),

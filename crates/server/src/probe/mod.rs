@@ -2,7 +2,10 @@
 
 mod identity;
 mod reading;
+mod traits;
+mod weights;
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -14,8 +17,10 @@ use tokio::time::{sleep, timeout};
 
 pub(crate) use self::identity::Identity;
 use self::reading::Reading;
+use self::weights::{AdapterWatch, Clears, WeightWatch};
 use crate::WorkerSpec;
 use crate::engine_api::{EngineApi, RequestError};
+use crate::registry::Registry;
 use crate::spec::Engine;
 use crate::worker::Worker;
 
@@ -34,7 +39,7 @@ pub(crate) struct Pace {
     pub(crate) is_routing: watch::Receiver<bool>,
 }
 
-pub(crate) struct Probe {
+struct Probe {
     worker: Arc<Worker>,
     client: Client,
     pace: Pace,
@@ -48,12 +53,18 @@ enum LoadRoute {
     Metrics,
 }
 
-impl Probe {
-    pub(crate) fn new(worker: Arc<Worker>, client: Client, pace: Pace) -> Self {
-        Self { worker, client, pace, is_asleep: false.into(), has_restarted: false.into() }
+/// Runs until it is dropped.
+pub(crate) fn probe(worker: Arc<Worker>, registry: &Registry) -> impl Future<Output = Infallible> + use<> {
+    let (client, pace, supervisor) =
+        (registry.client.clone(), registry.pace.clone(), registry.supervisor.clone());
+    async move {
+        let probe = Probe { worker, client, pace, is_asleep: false.into(), has_restarted: false.into() };
+        supervisor.keep("probe", || probe.run()).await
     }
+}
 
-    pub(crate) async fn run(self) {
+impl Probe {
+    async fn run(&self) {
         loop {
             let amended = self.worker.amended.notified();
             let spec = self.worker.view().spec;
@@ -72,12 +83,11 @@ impl Probe {
 
     async fn follow_health(&self, engine: EngineApi<'_>, spec: &WorkerSpec) {
         let (mut identified, mut incarnation) = (None::<Instant>, None);
-        let mut restarts = 0;
+        let (mut restarts, mut weights, mut adapters) = (0, WeightWatch::default(), AdapterWatch::default());
         loop {
-            let (contact, cause) = match engine
-                .check_health(|address| self.worker.note_address(address))
-                .await
-            {
+            let health = engine.check_health(|address| self.worker.note_address(address)).await;
+            let is_reachable = !matches!(health, Err(RequestError { status: None, .. }));
+            let (contact, cause) = match health {
                 Err(error @ RequestError { status: None, .. }) if self.worker.contact() == Contact::Never => {
                     (Contact::Never, Some(error.to_string()))
                 }
@@ -114,6 +124,13 @@ impl Probe {
                     Err(_) => {}
                 }
             }
+            let identity = self.worker.identity_and_ranks().0;
+            if identity.incarnation == 0 {
+                self.worker.note_identity(identity.untold(is_reachable));
+            }
+            if contact == Contact::Answering {
+                Box::pin(self.review_weights(engine, &identity, (&mut weights, &mut adapters))).await;
+            }
             self.worker.note_contact(contact, cause);
             sleep(self.pace.load_interval.min(HEALTH_INTERVAL)).await;
             if contact == Contact::Answering {
@@ -127,8 +144,23 @@ impl Probe {
         }
     }
 
+    async fn review_weights(
+        &self,
+        engine: EngineApi<'_>,
+        identity: &Identity,
+        (weights, adapters): (&mut WeightWatch, &mut AdapterWatch),
+    ) {
+        let streams = self.worker.streams();
+        if identity.engine == Some(Engine::Sglang) {
+            weights.ask_sglang(engine, &streams).await;
+        }
+        if let Some(paths) = adapters.ask(engine, identity, &streams).await {
+            self.worker.note_adapter_paths(paths);
+        }
+    }
+
     async fn follow_load(&self, engine: EngineApi<'_>) {
-        let (mut known_route, mut started) = (None, None);
+        let (mut known_route, mut started, mut weights) = (None, None, WeightWatch::default());
         loop {
             let kind = self.worker.identity_and_ranks().0.engine;
             // Reading TensorRT-LLM's metrics would take them away from their owner.
@@ -142,12 +174,14 @@ impl Probe {
             });
             known_route = None;
             for route in routes {
+                let clears = Clears::of(&self.worker.streams());
                 match read(engine, route).await {
                     Ok(Some(reading)) if !reading.ranks.is_empty() => {
                         known_route = Some(route);
                         let has_restarted = reading
                             .started
                             .is_some_and(|now| started.replace(now).is_some_and(|then| then != now));
+                        weights.observe(reading.weight_updates.to_string(), clears, &self.worker.streams());
                         self.pass_on(&reading, has_restarted);
                         break;
                     }
@@ -174,6 +208,10 @@ impl Probe {
         for stream in &streams {
             if has_restarted {
                 router.report_restart(stream);
+            }
+            // It announces the clear of its GPU only with its next request, and that of its other tiers never.
+            if reading.is_asleep {
+                stream.presume_emptied();
             }
             let load =
                 if streams.len() == 1 { reading.total() } else { reading.ranks.get(&stream.rank()).copied() };

@@ -12,6 +12,8 @@ pub(super) struct Reading {
     /// When its process began. Only a change matters.
     pub(super) started: Option<f64>,
     pub(super) is_asleep: bool,
+    /// How many steps of weight updates vLLM has taken. Only a change matters.
+    pub(super) weight_updates: f64,
 }
 
 /// SGLang's `/v1/loads`.
@@ -41,7 +43,7 @@ impl Reading {
         Self {
             ranks: loads.into_iter().map(of_rank).collect(),
             started: process_start_time,
-            is_asleep: false,
+            ..Self::default()
         }
     }
 
@@ -57,6 +59,10 @@ impl Reading {
                 "vllm:num_requests_waiting" | "sglang:num_queue_reqs" => |load| &mut load.waiting,
                 "vllm:engine_sleep_state" if label(labels, "sleep_state") == Some("awake") => {
                     reading.is_asleep |= value() == Some(0.0);
+                    continue;
+                }
+                "vllm:rl_weight_update_operation_duration_seconds_count" => {
+                    reading.weight_updates += value().unwrap_or_default();
                     continue;
                 }
                 "process_start_time_seconds" => {
@@ -102,7 +108,7 @@ mod tests {
     #[test]
     fn a_real_page_gives_its_one_rank_and_its_start() {
         let page = include_str!("../../../../fixtures/samples/vllm-0.32.0-server/metrics.txt");
-        let Reading { ranks, started, is_asleep } = Reading::of_metrics(page);
+        let Reading { ranks, started, is_asleep, .. } = Reading::of_metrics(page);
         assert_eq!((ranks, started.is_some(), is_asleep), ([(0, load(0, 0))].into(), true, false));
         let asleep = page.replace("sleep_state=\"awake\"} 1.0", "sleep_state=\"awake\"} 0.0");
         assert!(Reading::of_metrics(&asleep).is_asleep);

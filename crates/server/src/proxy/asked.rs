@@ -9,13 +9,12 @@ use kvatlas_openai::{Members, Operation};
 use super::{Proxy, headers};
 use crate::body::{MAX_JSON_BYTES, parse_object};
 use crate::error::ApiError;
-use crate::gist::Gist;
-use crate::steering::is_steering_field;
+use crate::gist::{Gist, Screened};
 
 pub(super) struct Asked {
     pub(super) operation: Operation,
     pub(super) headers: HeaderMap,
-    /// The client's own bytes, unless a field had to go.
+    /// The client's own bytes, unless a field had to change.
     pub(super) body: Bytes,
     pub(super) gist: Gist,
 }
@@ -27,13 +26,10 @@ impl Asked {
         request: Request<Incoming>,
     ) -> Result<Self, ApiError> {
         let (head, body) = request.into_parts();
-        let (mut body, mut steers) = (proxy.bodies.read(Body::new(body), MAX_JSON_BYTES).await?, false);
-        let mut gist = Gist::parse(&body, Some(operation), &proxy.registry, |members| {
-            steers = members.names().any(is_steering_field);
-        })?;
-        if steers {
-            body.replace(parse_object::<Members>(&body)?.rewrite(is_steering_field, &[]));
-        }
+        let mut body = proxy.bodies.read(Body::new(body), MAX_JSON_BYTES).await?;
+        let screened = Screened::read(&body, Some(operation), &proxy.registry)?;
+        let mut gist = screened.gist?;
+        screened.body.into_iter().for_each(|screened| body.replace(screened));
         let body = Bytes::from_owner(body);
         gist.tokenize(&body, operation, &proxy.registry, &proxy.text).await?;
         Ok(Self { operation, headers: headers::for_worker(head.headers), body, gist })

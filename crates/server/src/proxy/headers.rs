@@ -13,15 +13,17 @@ fn is_hop_by_hop(name: &str) -> bool {
     ) || name.starts_with("proxy-")
 }
 
-fn remove(headers: &mut HeaderMap, is_unwanted: impl Fn(&str) -> bool) {
+fn remove(headers: &mut HeaderMap, is_unwanted: impl Fn(&str, &HeaderValue) -> bool) {
     let listed = headers
         .get_all(header::CONNECTION)
         .iter()
         .filter_map(|it| it.to_str().ok())
         .flat_map(|it| it.split(','));
     let listed = listed.filter_map(|name| name.trim().parse().ok());
-    let known =
-        headers.keys().filter(|name| is_hop_by_hop(name.as_str()) || is_unwanted(name.as_str())).cloned();
+    let known = headers
+        .iter()
+        .filter(|(name, value)| is_hop_by_hop(name.as_str()) || is_unwanted(name.as_str(), value));
+    let known = known.map(|(name, _)| name.clone());
     for name in listed.chain(known).collect::<Vec<HeaderName>>() {
         headers.remove(name);
     }
@@ -29,14 +31,14 @@ fn remove(headers: &mut HeaderMap, is_unwanted: impl Fn(&str) -> bool) {
 
 /// Answers are read on their way, and so must not be compressed.
 pub(super) fn for_worker(mut headers: HeaderMap) -> HeaderMap {
-    remove(&mut headers, |name| {
-        is_steering_header(name) || matches!(name, "host" | "expect" | "accept-encoding")
+    remove(&mut headers, |name, value| {
+        is_steering_header(name, value.as_bytes()) || matches!(name, "host" | "expect" | "accept-encoding")
     });
     headers
 }
 
 pub(super) fn for_client(mut headers: HeaderMap) -> HeaderMap {
-    remove(&mut headers, |name| name.starts_with("x-kvatlas-"));
+    remove(&mut headers, |name, _| name.starts_with("x-kvatlas-"));
     headers
 }
 

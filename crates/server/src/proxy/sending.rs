@@ -8,8 +8,8 @@ use kvatlas_openai::{Failure, Fault, Operation};
 use kvatlas_route::Contact;
 
 use super::asked::Asked;
-use super::headers;
 use super::upstream::{Call, Reply};
+use super::{ProxySettings, headers};
 use crate::leg::Leg;
 
 pub(super) struct Outgoing {
@@ -60,13 +60,13 @@ impl Leg {
     }
 
     /// Only for a success, since a client that the engine refuses must not learn what is cached.
-    pub(super) fn describe(&self, asked: &Asked, to: &mut HeaderMap) {
+    pub(super) fn describe(&self, asked: &Asked, settings: &ProxySettings, to: &mut HeaderMap) {
         to.insert("x-kvatlas-worker", headers::text(self.worker()));
         to.insert("x-kvatlas-rank", self.decision.stream.rank().into());
-        to.insert(
-            "x-kvatlas-cached-tokens",
-            self.prefilled_by.as_ref().map_or(self.decision.cached_tokens, |it| it.1).into(),
-        );
+        if settings.reveals_hits {
+            let hit = self.prefilled_by.as_ref().map_or(self.decision.cached_tokens, |it| it.1);
+            to.insert("x-kvatlas-cached-tokens", hit.into());
+        }
         if let Some((worker, _)) = &self.prefilled_by {
             to.insert("x-kvatlas-prefill-worker", headers::text(worker));
         }

@@ -16,6 +16,7 @@ pub enum Resume {
 
 pub struct ProxySettings {
     pub listen: std::net::SocketAddr,
+    pub reveals_hits: bool,
     pub resume: Resume,
     pub max_attempts: usize,
     pub retry_budget: usize,

@@ -40,8 +40,14 @@ pub(crate) struct WarmStart {
 }
 
 impl WarmStart {
-    /// A peer comes first, since its registrations are newer than the disk's.
     pub(crate) async fn run(self) {
+        let registry = self.registry.clone();
+        registry.supervisor.watch("warm_start", self.restore_all()).await;
+        registry.end_warm_start();
+    }
+
+    /// A peer comes first, since its registrations are newer than the disk's.
+    async fn restore_all(self) {
         let this = Arc::new(self);
         // Blocks are restored only for workers that are known by then.
         let mut readiness = this.registry.readiness.subscribe();
@@ -73,7 +79,6 @@ impl WarmStart {
         if let Ok(Some(Some(streams))) = spawn_blocking(from_disk).await {
             info!(streams, "restored from disk");
         }
-        this.registry.end_warm_start();
     }
 
     /// Returns how many streams it found a worker for. Those before a fault stay.

@@ -19,6 +19,15 @@ pub(super) enum Layout {
     Offload(usize),
 }
 
+/// What it means when an engine announces a prompt's first block although it has it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum RootRepeats {
+    Never,
+    Copies,
+    /// Of hits, for `kv_cache_report_mode=full`.
+    Reports,
+}
+
 pub(super) struct Batch {
     pub(super) payload: Vec<u8>,
     /// Each prompt's `cached_tokens` after it.
@@ -29,6 +38,7 @@ type Counts = BTreeMap<u64, u32>;
 
 pub(super) struct Process {
     layout: Layout,
+    root_repeats: RootRepeats,
     /// Each prompt's tokens and hashes.
     chains: Vec<(Vec<u32>, Vec<EngineHash>)>,
     full: Counts,
@@ -51,7 +61,11 @@ pub(super) fn prompts(rng: &mut Rng) -> Vec<Vec<u32>> {
 }
 
 impl Process {
-    pub(super) fn new(layout: Layout, prompts: &[Vec<u32>], hash_seed: u64) -> Self {
+    pub(super) fn new(
+        (layout, root_repeats): (Layout, RootRepeats),
+        prompts: &[Vec<u32>],
+        hash_seed: u64,
+    ) -> Self {
         let hash = |prompt: &[u32], blocks: usize| {
             let bytes: Vec<u8> = prompt[..blocks * BLOCK].iter().map(|&token| token as u8).collect();
             // XXH3's own seed would not do: for short inputs, a change of seed can undo a change of token.
@@ -63,6 +77,7 @@ impl Process {
         let chains = prompts.iter().map(chain).collect();
         Self {
             layout,
+            root_repeats,
             chains,
             full: Counts::new(),
             second: Counts::new(),
@@ -76,6 +91,7 @@ impl Process {
         for _ in 0..rng.usize(1..4) {
             match rng.usize(..100) {
                 0 => self.clear(&mut events),
+                1..10 if self.root_repeats == RootRepeats::Reports => self.report(rng, &mut events),
                 1..45 => self.compute(rng, &mut events),
                 45..85 => self.evict(rng, &mut events),
                 _ => self.evict_second(rng, &mut events),
@@ -119,11 +135,17 @@ impl Process {
     /// Stores part of a prompt. What it recomputes although it has it becomes a second copy.
     fn compute(&mut self, rng: &mut Rng, events: &mut BatchWriter) {
         let (tokens, hashes) = rng.choice(&self.chains).unwrap().clone();
-        let start = self.held(&hashes).saturating_sub(usize::from(rng.usize(..8) == 0));
+        let held = self.held(&hashes);
+        let recomputes = rng.usize(..8) == 0 && (held > 1 || self.root_repeats == RootRepeats::Copies);
+        let start = held.saturating_sub(recomputes.into());
         if start == hashes.len() {
             return;
         }
         let end = rng.usize(start + 1..=hashes.len());
+        let repeats_root = start == 0 && hashes[..end].iter().any(|hash| self.full.contains_key(&hash.0));
+        if repeats_root && self.root_repeats == RootRepeats::Reports {
+            return;
+        }
         let (parent, span) =
             (hashes[..start].last().copied(), (&tokens[start * BLOCK..end * BLOCK], BLOCK as u32));
         events.stored(parent, &hashes[start..end], span, (Location::default(), Attention::Full));
@@ -145,6 +167,27 @@ impl Process {
             }
         }
         kept.iter().for_each(|hash| *self.second.entry(hash.0).or_default() += 1);
+    }
+
+    /// Announces a GPU hit again, with every block of every group, held or not.
+    fn report(&self, rng: &mut Rng, events: &mut BatchWriter) {
+        let (tokens, hashes) = rng.choice(&self.chains).unwrap();
+        let blocks = (self.cached_tokens(tokens.len(), hashes) / BLOCK).min(self.held(hashes));
+        // Every prompt is scored all the time, so a report of exactly one would be taken for its request.
+        if blocks == 0 || self.chains.iter().any(|(other, _)| other[..] == tokens[..blocks * BLOCK]) {
+            return;
+        }
+        let second = match self.layout {
+            Layout::Mamba => Some(Attention::Mamba),
+            Layout::Window => Some(Attention::Window((WINDOW_BLOCKS * BLOCK) as u32)),
+            Layout::Plain | Layout::Offload(_) => None,
+        };
+        let places = [(Location::default(), Attention::Full)]
+            .into_iter()
+            .chain(second.map(|it| (self.second_location(), it)));
+        for place in places {
+            events.stored(None, &hashes[..blocks], (&tokens[..blocks * BLOCK], BLOCK as u32), place);
+        }
     }
 
     /// Mostly a tail, and now and then a hole.

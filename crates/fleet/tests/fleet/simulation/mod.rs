@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use kvatlas_fleet::{Fleet, Limits, Prompt, State, StreamOptions, UPKEEP_INTERVAL};
 
-use self::engine::{Layout, Process};
+use self::engine::{Layout, Process, RootRepeats};
 use self::link::{Link, Weather};
 use crate::rig::{MODEL, hit_of};
 use crate::snapshots::{restore, save};
@@ -36,6 +36,7 @@ struct Schedule {
     rng: Rng,
     weather: Weather,
     layout: Layout,
+    root_repeats: RootRepeats,
     limits: Limits,
     prompts: Vec<Vec<u32>>,
     links: Vec<Link>,
@@ -56,13 +57,20 @@ impl Schedule {
             replay_silence: odds(1.0),
         };
         let (layout, prompts) = (rng.choice(LAYOUTS).unwrap(), engine::prompts(&mut rng));
+        let root_repeats =
+            rng.choice([RootRepeats::Never, RootRepeats::Copies, RootRepeats::Reports]).unwrap();
         let memory_bytes = if rng.usize(..10) == 0 { 8 << 10 } else { usize::MAX };
         let limits = Limits { memory_bytes, ..Limits::default() };
         let fleet = Rc::new(Fleet::new(limits));
         let link = |_| {
             let stream = fleet.open("w", 0, MODEL, StreamOptions::default());
             let replay_buffer = rng.choice([None, Some(3), Some(20), Some(usize::MAX)]).unwrap();
-            Link::new(fleet.clone(), stream, Process::new(layout, &prompts, rng.u64(..2)), replay_buffer)
+            Link::new(
+                fleet.clone(),
+                stream,
+                Process::new((layout, root_repeats), &prompts, rng.u64(..2)),
+                replay_buffer,
+            )
         };
         let links: Vec<_> = (0..3).map(link).collect();
         let snapshots = links.iter().map(|link| save(&link.stream)).collect();
@@ -71,6 +79,7 @@ impl Schedule {
             rng,
             weather,
             layout,
+            root_repeats,
             limits,
             prompts,
             links,
@@ -100,7 +109,8 @@ impl Schedule {
                     link.disconnect(now);
                 }
                 (0..4).for_each(|_| self.pass(START_UP_TIME / 4));
-                let process = Process::new(self.layout, &self.prompts, self.rng.u64(..2));
+                let process =
+                    Process::new((self.layout, self.root_repeats), &self.prompts, self.rng.u64(..2));
                 self.links[at].processes.push(process);
             }
             982..995 => self.snapshots = self.links.iter().map(|link| save(&link.stream)).collect(),
@@ -126,7 +136,7 @@ impl Schedule {
 
     fn check(&self, compared: &mut Compared) {
         for link in self.links.iter().filter(|link| link.stream.state().is_scored()) {
-            let (report, context) = (link.stream.report(), (self.seed, self.layout));
+            let (report, context) = (link.stream.report(), (self.seed, self.layout, self.root_repeats));
             assert!(report.last_seq >= link.newest_heard, "{context:?}: scored although it is behind");
             let process = &link.processes[link.followed];
             let batch = process.batches.get(report.last_seq.unwrap() as usize);
@@ -135,9 +145,11 @@ impl Schedule {
             let tier_may_be_unseen = matches!(self.layout, Layout::Offload(_))
                 && process.was_cleared
                 && report.offloaded_blocks == 0;
+            // An unconfirmed copy is taken to be gone once the cache has turned over, but these engines evict at random.
+            let copy_may_be_unseen = self.root_repeats == RootRepeats::Copies;
             for (tokens, &truth) in self.prompts.iter().zip(&batch.truth) {
                 let score = hit_of(&link.fleet, &link.stream, Prompt { tokens, ..Prompt::default() }).total();
-                if report.state == State::Exact && !tier_may_be_unseen {
+                if report.state == State::Exact && !tier_may_be_unseen && !copy_may_be_unseen {
                     assert_eq!(score, truth, "{context:?}: {tokens:?} in {report:?}");
                     compared.exact += u64::from(truth > 0);
                 } else {

@@ -1,6 +1,6 @@
 //! The answer's JSON. It is written by hand, since with many workers it costs more than the lookup.
 
-use kvatlas_fleet::{Hit, Score};
+use kvatlas_fleet::{Hit, Scores};
 use kvatlas_prompt::Shortfall;
 use utoipa::ToSchema;
 
@@ -11,6 +11,8 @@ const ROW_BYTES: usize = 96;
 pub(super) struct ScoreAnswer {
     prompt_tokens: usize,
     scores: Vec<ScoreRow>,
+    /// Hits beyond the score that are probable but cannot be promised, best first. Absent if there are none.
+    likely: Option<Vec<LikelyRow>>,
     /// Those of `workers` that do not serve the model. Absent if there are none.
     unknown_workers: Option<Vec<String>>,
     /// `reason` and `message`, if only the start of a text was scored.
@@ -33,6 +35,14 @@ struct ScoreRow {
 
 #[derive(ToSchema)]
 #[expect(dead_code, reason = "it only describes what `write` writes")]
+struct LikelyRow {
+    worker: String,
+    rank: u32,
+    tokens: usize,
+}
+
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "it only describes what `write` writes")]
 struct Tiers {
     gpu: usize,
     cpu: usize,
@@ -41,7 +51,7 @@ struct Tiers {
 
 pub(super) fn write(
     prompt_tokens: usize,
-    rows: &[Score],
+    Scores { rows, likely, .. }: &Scores,
     unknown_workers: &[&str],
     shortfall: Option<&Shortfall>,
 ) -> Vec<u8> {
@@ -58,6 +68,16 @@ pub(super) fn write(
             json.raw(r#","storage":"#).number(storage).raw("}");
         }
         json.raw("}");
+    }
+    for (at, row) in likely.iter().enumerate() {
+        json.raw(if at == 0 { r#"],"likely":["# } else { "," })
+            .raw(r#"{"worker":"#)
+            .text(row.stream.worker());
+        json.raw(r#","rank":"#)
+            .number(row.rank as usize)
+            .raw(r#","tokens":"#)
+            .number(row.hit.total())
+            .raw("}");
     }
     for (at, name) in unknown_workers.iter().enumerate() {
         json.raw(if at == 0 { r#"],"unknown_workers":["# } else { "," }).text(name);

@@ -35,16 +35,16 @@ thread_local! {
     request_body(content((ScoreRequest = "application/json"), ("application/octet-stream"))),
     responses((status = 200, description = "Best first, without the zeros", body = ScoreAnswer), ApiError))]
 pub(super) async fn score(State(shared): State<Arc<Shared>>, request: Request) -> Result<Response, ApiError> {
-    with_scores(&shared, request, |Question { request, shortfall, began, .. }, mut scores| {
+    with_scores(&shared, request, |Question { request, prompt_tokens, shortfall, began, .. }, mut scores| {
         shared.registry.record(&scores, None);
-        if let Some(wanted) = request.wanted_workers() {
-            scores.rows.retain(|row| wanted.contains(row.stream.worker()));
+        let wanted = request.wanted_workers();
+        for rows in [&mut scores.rows, &mut scores.likely] {
+            wanted.iter().for_each(|wanted| rows.retain(|row| wanted.contains(row.stream.worker())));
+            rows.truncate(request.limit());
         }
-        scores.rows.truncate(request.limit());
-        let (length, best) =
-            (scores.prompt.tokens.len(), scores.rows.first().map_or(0, |row| row.hit.total()));
-        let json = answer::write(length, &scores.rows, &request.unknown_workers(&scores), shortfall);
-        shared.metrics.count_score(began.elapsed(), length, best);
+        let best = scores.rows.first().map_or(0, |row| row.hit.total());
+        let json = answer::write(prompt_tokens, &scores, &request.unknown_workers(&scores), shortfall);
+        shared.metrics.count_score(began.elapsed(), prompt_tokens, best);
         Ok(json)
     })
     .await
@@ -52,6 +52,8 @@ pub(super) async fn score(State(shared): State<Arc<Shared>>, request: Request) -
 
 pub(super) struct Question<'a> {
     pub(super) request: &'a ScoreRequest,
+    /// As far as they are known.
+    pub(super) prompt_tokens: usize,
     /// Why only the start of the prompt was scored, and an estimate of the rest.
     pub(super) shortfall: Option<&'a Shortfall>,
     pub(super) unscored_tokens: usize,
@@ -82,7 +84,8 @@ pub(super) async fn with_scores(
     } else {
         ScoreRequest::from_json(&body, &mut ids)
     }?;
-    let question = Question { request: &request, shortfall: None, unscored_tokens: 0, began };
+    let question =
+        Question { request: &request, prompt_tokens: 0, shortfall: None, unscored_tokens: 0, began };
     let json = if let Some(form) = request.text_form()? {
         let patience = shared.text.settings.timeout;
         let Tokenized { ids, unscored_tokens, shortfall } =
@@ -131,6 +134,9 @@ fn answer(
 ) -> Result<Vec<u8>, ApiError> {
     let request = question.request;
     let media = request.media(tokens.len())?;
+    let mut question = Question { prompt_tokens: tokens.len(), ..question };
+    let (tokens, media) = if request.is_cached() { (tokens, media) } else { (&[][..], Vec::new()) };
+    question.unscored_tokens += question.prompt_tokens - tokens.len();
     let prompt = Prompt::new(tokens, request.lora_name.as_deref(), request.cache_salt.as_deref(), &media);
     let scored = shared.registry.fleet.score(&request.model, prompt, |scores| write(question, scores));
     scored.map_err(|error| ApiError::of_model(error, &shared.registry))?

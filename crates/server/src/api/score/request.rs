@@ -43,6 +43,10 @@ pub(in crate::api) struct ScoreRequest {
     add_special_tokens: Option<bool>,
     pub(super) lora_name: Option<String>,
     pub(super) cache_salt: Option<String>,
+    /// SGLang's. Its events do not show it, so such a request has no hit that can be promised.
+    extra_key: Option<String>,
+    /// vLLM's. With any value, the request reads no cache.
+    prompt_logprobs: Option<i64>,
     /// The prompt's images and other media.
     #[serde(default, deserialize_with = "bounded")]
     mm: Option<Vec<Media>>,
@@ -141,6 +145,11 @@ impl ScoreRequest {
             explain,
             ..Self::default()
         })
+    }
+
+    /// Whether the request can hit the blocks that events show.
+    pub(super) fn is_cached(&self) -> bool {
+        self.extra_key.as_deref().is_none_or(str::is_empty) && self.prompt_logprobs.is_none()
     }
 
     /// `None` for ids.

@@ -232,7 +232,7 @@ impl Exchange {
         if head.status.is_success() {
             // Should this stream fail too, an earlier worker's error would not be the reason.
             self.whole = None;
-            leg.describe(&self.asked, &mut head.headers);
+            leg.describe(&self.asked, &self.proxy.settings, &mut head.headers);
             if headers::is_stream(&head.headers) {
                 self.head = Some(head);
                 return State::Streaming(Streaming::new(leg, reply));

@@ -80,7 +80,7 @@ impl Exchange {
                     body,
                 )
                     .into_response();
-                decode.describe(&self.asked, response.headers_mut());
+                decode.describe(&self.asked, &proxy.settings, response.headers_mut());
                 self.whole = Some(Ok(response));
                 self.succeed(None)
             }

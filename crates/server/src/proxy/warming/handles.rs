@@ -15,6 +15,7 @@ use super::Skip;
 use crate::leg::Leg;
 use crate::proxy::asked::Asked;
 use crate::registry::Registry;
+use crate::scope::Scope;
 
 /// The engine keeps the blocks for 480 s.
 const LIFETIME: Duration = Duration::from_secs(400);
@@ -22,8 +23,8 @@ const MAX_HANDLES: usize = 4096;
 const MAX_TOKENS: usize = 16 << 20;
 
 pub(super) struct Handle {
-    /// The model, the adapter and the salt.
-    scope: (String, Option<String>, Option<String>),
+    model: String,
+    scope: Scope,
     tokens: Vec<u32>,
     params: Value,
     worker: String,
@@ -45,6 +46,7 @@ impl Handles {
         let covered =
             params["remote_num_tokens"].as_u64().map_or(tokens.len().saturating_sub(1), |it| it as usize);
         if asked.gist.prompt.shortfall.is_some()
+            || asked.gist.scope.is_uncached
             || !tokens.starts_with(&asked.gist.prompt.ids)
             || !(1..=tokens.len()).contains(&covered)
         {
@@ -53,7 +55,8 @@ impl Handles {
         tokens.truncate(covered);
         self.tokens += covered;
         self.oldest_first.push_back(Handle {
-            scope: (asked.gist.model.clone(), asked.gist.adapter.clone(), asked.gist.salt.clone()),
+            model: asked.gist.model.clone(),
+            scope: asked.gist.scope.clone(),
             tokens,
             params,
             worker: decode.worker().into(),
@@ -79,12 +82,11 @@ impl Handles {
     pub(super) fn take(&mut self, asked: &Asked) -> Option<Handle> {
         self.trim();
         let ids = &asked.gist.prompt.ids;
-        let is_extended = |Handle { scope, tokens, .. }: &Handle| {
+        let is_extended = |Handle { model, scope, tokens, .. }: &Handle| {
             // Chats share their starts, so the end tells them apart sooner.
             ids.len() > tokens.len()
                 && ids.get(tokens.len() - 1) == tokens.last()
-                && (&scope.0, &scope.1, &scope.2)
-                    == (&asked.gist.model, &asked.gist.adapter, &asked.gist.salt)
+                && (model, scope) == (&asked.gist.model, &asked.gist.scope)
                 && ids.starts_with(tokens)
         };
         let handle = self.oldest_first.remove(self.oldest_first.iter().rposition(is_extended)?)?;

@@ -37,6 +37,9 @@ pub(super) struct Job {
 
 impl Job {
     pub(super) async fn run(&self) -> Result<(), Skip> {
+        if self.asked.gist.scope.is_uncached {
+            return Err(Skip::Unsupported);
+        }
         let (request, next) = self.next_prompt().await?;
         let ids = match self.way {
             WarmBy::Request => &next.ids,
@@ -166,7 +169,7 @@ impl Job {
         });
         let signature = trtllm::signature(&self.proxy.settings, &params);
         let mut body = json!({"model": self.asked.gist.model, "prompt": ids, "max_tokens": 1, "stream": false, trtllm::PARAMS: params});
-        if let Some(salt) = &self.asked.gist.salt {
+        if let Some(salt) = &self.asked.gist.scope.salt {
             body["cache_salt"] = salt.as_str().into();
         }
         Ok(Outgoing { signature, ..Outgoing::new(Operation::Completions, body.to_string()) })
