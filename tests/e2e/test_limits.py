@@ -21,7 +21,7 @@ def send(scene, url, path, length, body=b""):
     """Announces a body, and sends only what is given of it."""
     host, port = url.removeprefix("http://").split(":")
     client = scene.enter_context(socket.create_connection((host, int(port)), PATIENCE))
-    client.sendall(f"POST {path} HTTP/1.1\r\nhost: a\r\ncontent-length: {length}\r\n\r\n".encode() + body)
+    client.sendall(f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {length}\r\n\r\n".encode() + body)
     return client
 
 

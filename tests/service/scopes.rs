@@ -46,7 +46,7 @@ fn each_engine_has_its_own_fields_that_forgo_the_cache() {
         (json!({"session_params": {"id": "s"}}), [true, false, true]),
         (json!({"lora_path": "sql"}), [true, false, true]),
         (json!({"lora_request": {"lora_name": "sql", "lora_int_id": 1}}), [true, true, false]),
-        (json!({"extra_key": "tenant"}), [false, false, false]),
+        (json!({"extra_key": "tenant"}), [true, false, true]),
         (json!({"cache_salt": ["tenant"]}), [false, false, false]),
     ];
     for (at, make) in [Make::Vllm, Make::Sglang, Make::CppTrtllm].into_iter().enumerate() {
@@ -74,9 +74,10 @@ fn an_extra_key_gets_a_salt_of_its_own_so_that_its_blocks_show() {
 }
 
 #[test]
-fn the_api_gives_such_requests_no_hit() {
+fn the_api_gives_such_requests_no_hit_and_then_doubts_sglangs_plain_blocks() {
     let (service, asked) = (Kvatlas::start(&[]), json!({"token_ids": prompt(0, 4)}));
     let mut engine = service.join("a");
+    service.register("a", with(engine.spec(), json!({"engine": "sglang", "loses_state": false})));
     engine.serve(&prompt(0, 4));
     service.expect(&prompt(0, 4), &[("a", 64)]);
     for more in [json!({"extra_key": "tenant"}), json!({"prompt_logprobs": 0})] {
@@ -87,4 +88,5 @@ fn the_api_gives_such_requests_no_hit() {
             0
         );
     }
+    assert_eq!(service.sure_and_likely(asked), [0, 64]);
 }

@@ -160,6 +160,27 @@ fn sleep_and_new_weights_empty_a_vllm_before_it_says_so() {
 }
 
 #[test]
+fn a_vllm_without_metrics_is_asked_whether_it_sleeps_and_told_whether_it_drafts() {
+    let pages = [("/version", json!({"version": "0.32.0"})), ("/metrics", json!(500))];
+    Scene::start("vllm", &pages, json!({}), &[]).expect([48, 0], "partial");
+    let scene = Scene::start("vllm", &pages, json!({"has_drafter": false}), &[]);
+    scene.expect([64, 0], "exact");
+    scene.routes.set("/is_sleeping", json!({"is_sleeping": true}));
+    scene.expect([0, 0], "partial");
+}
+
+#[test]
+fn without_a_url_the_registration_tells_what_it_can() {
+    for (spec, hits, state) in [
+        (json!({"engine": "sglang"}), [0, 64], "partial"),
+        (json!({"engine": "vllm", "engine_version": "0.16.0"}), [0, 64], "partial"),
+        (json!({"has_drafter": true}), [48, 0], "exact"),
+    ] {
+        Scene::start("", &[], with(json!({"url": null}), spec), &[]).expect(hits, state);
+    }
+}
+
+#[test]
 fn new_weights_empty_an_sglang() {
     let pages = [("/server_info", json!({})), ("/model_info", json!({"weight_version": "1"}))];
     let scene = Scene::start("sglang", &pages, json!({}), &[]);

@@ -158,6 +158,29 @@ fn a_leaf_that_another_prompt_matches_in_part_may_be_taken_over() {
 }
 
 #[test]
+fn a_short_block_that_was_taken_over_does_not_shelter_its_parent() {
+    let ((engine, services), tokens) = (followed(), prompt(0, 4));
+    let after = |tokens: &[u32], blocks: usize| {
+        let mut data = stored(&tokens[16 * blocks..], &numbers(tokens)[blocks..], None);
+        data["parent_hash"] = numbers(&tokens[..16 * blocks]).pop().into();
+        data
+    };
+    let (longer, other) = ([&tokens[..], &[9]].concat(), [&tokens[..50], &[7; 14]].concat());
+    let data = [after(&tokens, 0), after(&longer, 4), removed(&numbers(&longer)[4..]), after(&other, 3)];
+    let events = data.into_iter().zip(0..).map(|(data, id)| event(id, 64, data)).collect();
+    step(&engine, &services, (events, json!({})), json!([[0, 48, null, "exact"]]));
+}
+
+#[test]
+fn hashes_that_are_cut_short_are_still_known_after_a_gap() {
+    let ((engine, services), tokens) = (followed(), prompt(0, 4));
+    let mut rest = stored(&tokens[32..], &numbers(&tokens)[2..], None);
+    rest["parent_hash"] = numbers(&tokens)[1].take();
+    let events = json!([event(0, 64, stored(&tokens[..32], &numbers(&tokens), None)), event(5, 64, rest)]);
+    step(&engine, &services, (events, json!({})), json!([[0, 64, null, "partial"]]));
+}
+
+#[test]
 fn the_engine_chooses_the_rank_so_only_what_all_ranks_hold_is_sure() {
     let ((engine, services), tokens) = (followed(), prompt(0, 4));
     let mut other_rank = event(0, 64, stored(&tokens, &numbers(&tokens)[..1], None));

@@ -91,7 +91,7 @@ impl Stream {
         let (status, hit) = (self.status.get(), inner.ledger.hit_by_hash(hashes, unit, prompt.tokens.len()));
         let length = prompt.tokens.len();
         if hit.total() == 0 && inner.ledger.hit_by_hash(hashes, unit, length + 1).gpu == length {
-            self.shelf.aligned.note(prompt.tokens);
+            self.shelf.aligned.note(prompt.tokens, self.holder);
         }
         (status.state.is_scored() && status.goes_by_hash && hit.total() > 0).then_some(Score {
             stream: self,

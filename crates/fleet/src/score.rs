@@ -100,7 +100,7 @@ impl Fleet {
         Ok(read(base.score(name, &Prompt { adapter, ..prompt })))
     }
 
-    /// The hits, in no order, of a prompt that goes on after the blocks of these keys.
+    /// The hits, and then the likely ones, of a prompt that goes on after the blocks of these keys.
     pub fn score_keys<T>(
         &self,
         model: &str,
@@ -120,7 +120,14 @@ impl Fleet {
             );
         }
         base.keep_what_all_ranks_hold(&mut found);
-        Ok(read(&found.rows))
+        Ok(read(&[found.rows, found.likely].concat()))
+    }
+
+    /// A request with an `extra_key` and no salt is on its way, whose blocks SGLang announces as plain ones.
+    pub fn expect_extra_key(&self, model: &str) {
+        let models = self.models.read();
+        let Ok((_, base, _)) = resolve(&models, model, None) else { return };
+        base.streams.iter().for_each(|(_, stream)| stream.update(|inner| inner.ledger.expect_extra_key()));
     }
 
     /// The base models, by name.
@@ -172,8 +179,8 @@ fn resolve<'a>(
 pub(crate) struct Found<'a> {
     pub(crate) rows: Vec<Score<'a>>,
     pub(crate) likely: Vec<Score<'a>>,
-    /// The prompt ends where a block does, and some stream has all of its blocks.
-    is_held_whole: bool,
+    /// The streams that have all of the prompt's blocks, and no hit.
+    pub(crate) recomputing: Vec<&'a Stream>,
 }
 
 impl<'a> Found<'a> {
@@ -205,7 +212,7 @@ impl Model {
         let mut found = Found { rows: Vec::with_capacity(self.streams.len()), ..Found::default() };
         if prompt.salt.is_some() || !prompt.media.is_empty() {
             for (_, stream) in self.streams.iter().filter(|(_, it)| it.status.get().would_hide_scope) {
-                stream.update(|inner| inner.ledger.expect_scope());
+                stream.update(|inner| inner.ledger.expect_scope(prompt.salt.is_some()));
             }
         }
         if self.shelf.rehashing.load(Ordering::Relaxed) > 0 {
@@ -223,9 +230,7 @@ impl Model {
                 );
             }
         }
-        if found.is_held_whole {
-            self.shelf.aligned.note(prompt.tokens);
-        }
+        self.shelf.aligned.review(prompt.tokens, &found.recomputing, &found.rows);
         if has_rehashed || indexes.len() * forms.len() > 1 {
             keep_best_of_each_stream(&mut found.rows);
         }
@@ -256,20 +261,23 @@ impl Model {
             for (holder, held) in scratch.matches() {
                 let Some(stream) = self.streams.get(holder.0 as usize) else { continue };
                 let status = stream.status.get();
-                found.is_held_whole |= held * block_size == prompt_tokens;
                 if status.layered {
-                    layered.push(&**stream);
+                    layered.push((&**stream, held * block_size == prompt_tokens));
                 } else {
                     let blocks = held.min(reusable).saturating_sub(status.drops_block.into());
+                    if blocks == 0 && held * block_size == prompt_tokens {
+                        found.recomputing.push(stream);
+                    }
                     found.add(stream, status, Hit { gpu: blocks * block_size, ..Hit::default() });
                 }
             }
             // A writer takes its stream's lock before the tree's, so these wait until the tree is free.
             drop(tree);
-            for stream in layered.into_iter().filter(|stream| stream.state().is_scored()) {
+            for (stream, holds_all) in layered.into_iter().filter(|(stream, _)| stream.state().is_scored()) {
                 let inner = stream.inner.read();
                 let (status, (hit, likely)) =
                     (stream.status.get(), inner.ledger.hits(index, scratch.keys(), prompt_tokens, hashes));
+                found.recomputing.extend((holds_all && hit.gpu == 0).then_some(stream));
                 found.add(stream, status, hit);
                 if likely.total() > hit.total() {
                     found.add(stream, Status { is_only_likely: true, ..status }, likely);

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Traits {
+    pub is_sglang: bool,
     pub state_loss: StateLoss,
     pub drafter: Drafter,
     /// Some blocks that look plain may be an adapter's, or have a salt or media.

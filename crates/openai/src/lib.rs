@@ -17,7 +17,7 @@ mod turn;
 
 pub use answer::{Flow, Usage, Watcher};
 pub use fault::{Failure, Fault};
-pub use members::{Members, Operation};
+pub use members::{Members, Operation, object};
 pub use seam::{Decode, Seam};
 pub use sse::{Events, is_comment, write_event};
 pub use turn::Turn;

@@ -40,6 +40,11 @@ impl<'a> Members<'a> {
         self.0.iter().map(|(name, _)| &*name.0)
     }
 
+    /// Each name with its JSON, repeated ones too.
+    pub fn entries(&self) -> impl Iterator<Item = (&str, &'a str)> {
+        self.0.iter().map(|(name, value)| (&*name.0, value.get()))
+    }
+
     /// The last of that name, as in Python. Null counts as absent.
     pub fn raw(&self, name: &str) -> Option<&'a str> {
         let (_, value) = self.0.iter().rfind(|(other, _)| other.0 == name)?;
@@ -61,20 +66,19 @@ impl<'a> Members<'a> {
     /// Every other value keeps its place and its bytes.
     pub fn rewrite(&self, is_dropped: impl Fn(&str) -> bool, set: &[(&str, Value)]) -> Vec<u8> {
         let is_kept = |name: &str| !is_dropped(name) && set.iter().all(|(other, _)| *other != name);
-        let kept = self
-            .0
-            .iter()
-            .filter(|(name, _)| is_kept(&name.0))
-            .map(|(name, value)| (&*name.0, value.get().into()));
-        let mut json = Vec::from(b"{");
-        for (name, value) in kept.chain(set.iter().map(|(name, value)| (*name, Cow::from(value.to_string()))))
-        {
-            json.extend(format!("{}{}:", if json.len() > 1 { "," } else { "" }, Value::from(name)).bytes());
-            json.extend(value.bytes());
-        }
-        json.push(b'}');
-        json
+        let kept = self.entries().filter(|(name, _)| is_kept(name)).map(|(name, json)| (name, json.into()));
+        object(kept.chain(set.iter().map(|(name, value)| (*name, value.to_string().into())))).into_bytes()
     }
+}
+
+/// From names, and values that are JSON already.
+pub fn object<'a>(entries: impl Iterator<Item = (&'a str, Cow<'a, str>)>) -> String {
+    let mut json = String::from("{");
+    for (name, value) in entries {
+        json += &format!("{}{}:", if json.len() > 1 { "," } else { "" }, Value::from(name));
+        json += &value;
+    }
+    json + "}"
 }
 
 impl<'de> Deserialize<'de> for Members<'de> {

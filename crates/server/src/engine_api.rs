@@ -22,6 +22,7 @@ pub(crate) struct RequestError {
     cause: String,
     /// `None` if no answer came.
     pub(crate) status: Option<StatusCode>,
+    pub(crate) has_connected: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -41,7 +42,10 @@ impl EngineApi<'_> {
     pub(crate) async fn check_health(&self, reached: impl FnOnce(SocketAddr)) -> Result<(), RequestError> {
         let route = "/health";
         let sent = self.client.get(self.url.join(route)).timeout(ANSWER_TIMEOUT).send().await;
-        let response = sent.map_err(|error| self.failure(route, None, root_cause(&error)))?;
+        let response = sent.map_err(|error| RequestError {
+            has_connected: !error.is_connect(),
+            ..self.failure(route, None, root_cause(&error))
+        })?;
         if let Some(address) = response.remote_addr() {
             reached(address);
         }
@@ -93,6 +97,6 @@ impl EngineApi<'_> {
     }
 
     fn failure(&self, route: &str, status: Option<StatusCode>, cause: String) -> RequestError {
-        RequestError { address: self.url.join(route), cause, status }
+        RequestError { address: self.url.join(route), cause, status, has_connected: true }
     }
 }

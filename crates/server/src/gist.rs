@@ -9,9 +9,8 @@ use crate::body::{MAX_TOKENS, check_tokens, parse_object};
 use crate::error::{ApiError, Code};
 use crate::registry::Registry;
 use crate::scope::{Asking, Scope, salt_for_extra_key};
-use crate::steering::Removals;
 use crate::text::Text;
-use crate::token_json;
+use crate::{Engine, steering, token_json};
 
 #[derive(Default)]
 pub(crate) struct Gist {
@@ -44,13 +43,18 @@ impl Screened {
         check_tokens("prompt", ids.len())?;
         let members: Members = parse_object(without_ids.as_deref().unwrap_or(body))?;
         let ids = without_ids.is_some().then_some(ids);
-        let Removals { dropped, mut replaced } = Removals::of(&members, operation);
-        replaced.extend(salt_for_extra_key(&members).map(|salt| ("cache_salt", salt)));
-        if dropped.is_empty() && replaced.is_empty() {
+        // Other engines ignore the key.
+        let may_be_sglang = |gist: Gist| {
+            registry.engines_of(&gist.model).iter().any(|it| it.is_none_or(|it| it == Engine::Sglang))
+        };
+        let salt = salt_for_extra_key(&members)
+            .filter(|_| Gist::of(&members, None, operation, registry).map_or(true, may_be_sglang));
+        if salt.is_none() && steering::screen(&members, operation).is_none() {
             return Ok(Self { body: None, gist: Gist::of(&members, ids, operation, registry) });
         }
-        let body =
-            parse_object::<Members>(body)?.rewrite(|name| dropped.iter().any(|it| it == name), &replaced);
+        let salted = parse_object::<Members>(body)?
+            .rewrite(|_| false, salt.map(|salt| ("cache_salt", salt)).as_slice());
+        let body = steering::screen(&parse_object(&salted)?, operation).map_or(salted, String::into_bytes);
         let gist = Gist::of(&parse_object(&body)?, ids, operation, registry);
         Ok(Self { body: Some(body), gist })
     }

@@ -45,6 +45,9 @@ pub struct WorkerSpec {
     /// Whether hits need sliding-window or Mamba state that the engine drops with no event. It is learned from `url`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub loses_state: Option<bool>,
+    /// Whether a vLLM before 0.35 has an EAGLE or MTP drafter, which costs the last block of a hit.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub has_drafter: Option<bool>,
     /// Count a block once however often it is stored.
     #[serde(default)]
     pub ignore_repeated_stores: bool,

@@ -15,6 +15,10 @@ pub(super) struct Link {
 }
 
 impl Link {
+    pub(super) fn is_cut_short(self) -> bool {
+        self.number.is_some() && self.digest.is_some()
+    }
+
     pub(super) fn of(hash: &Id) -> Self {
         match hash {
             Id::Number(number) => Self { number: Some(*number), digest: None },

@@ -1,6 +1,6 @@
 //! The blocks of one attention window or layer group, which the engine stores and evicts apart from the others'.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, HashSet, VecDeque};
 
 use super::hash::{self, Link};
 use super::json::{Change, Data, Id, StoredBlock};
@@ -9,12 +9,16 @@ use crate::{Attention, BatchWriter, EngineHash, Location};
 
 /// Past this a window's further blocks are left out, which only lowers scores.
 const MAX_BLOCKS: usize = 1 << 22;
+/// No event removes a block that was taken over, so only the latest are kept in case they were not.
+const MAX_WITHDRAWN: usize = 4096;
 
 /// A move names neither its tokens nor, at its end, its level.
 struct Block {
     parent: Option<EngineHash>,
     /// `None` for a short block, one with media and those after it. No whole block of a prompt matches them.
     content: Option<Content>,
+    /// `None` for a block with media.
+    first_token: Option<u32>,
     link: Link,
     level: u8,
     children: u32,
@@ -34,7 +38,7 @@ type Fork = (Option<EngineHash>, u32);
 
 impl Block {
     fn fork(&self) -> Option<Fork> {
-        Some((self.parent, *self.content.as_ref()?.tokens.first()?))
+        Some((self.parent, self.first_token.filter(|_| !self.is_withdrawn)?))
     }
 }
 
@@ -45,6 +49,10 @@ pub(super) struct Window {
     group: (u32, Attention),
     blocks: HashMap<EngineHash, Block>,
     leaves: HashMap<Fork, HashSet<EngineHash>>,
+    /// Oldest first.
+    withdrawn: VecDeque<EngineHash>,
+    /// Of the blocks from before a loss. A digest that events cut short cannot be found again.
+    old_links: HashMap<EngineHash, Link>,
 }
 
 impl Window {
@@ -55,6 +63,8 @@ impl Window {
             group: (0, Attention::Full),
             blocks: HashMap::new(),
             leaves: HashMap::new(),
+            withdrawn: VecDeque::new(),
+            old_links: HashMap::new(),
         }
     }
 
@@ -75,7 +85,12 @@ impl Window {
 
     /// After a loss, what is known may have moved or gone.
     pub(super) fn forget(&mut self) {
-        (self.blocks, self.leaves) = Default::default();
+        if self.old_links.len() + self.blocks.len() > MAX_BLOCKS {
+            self.old_links.clear();
+        }
+        let links = self.blocks.iter().map(|(&hash, block)| (hash, block.link));
+        self.old_links.extend(links.filter(|(_, link)| link.is_cut_short()));
+        (self.blocks, self.leaves, self.withdrawn) = Default::default();
     }
 
     pub(super) fn apply(&mut self, data: Data, block_size: &mut Option<usize>, batch: &mut BatchWriter) {
@@ -134,19 +149,27 @@ impl Window {
     fn empty(&mut self, batch: &mut BatchWriter) {
         self.blocks.iter().for_each(|(&hash, block)| self.retract(hash, block, batch));
         self.forget();
+        self.old_links.clear();
     }
 
     fn remove(&mut self, hash: EngineHash, batch: &mut BatchWriter) {
         self.note_leaf(hash, false);
+        self.old_links.remove(&hash);
         // After a gap, an index takes the ancestors of a new block to be on the GPU.
         let Some(block) = self.blocks.remove(&hash) else { return batch.removed(&[hash], self.location(0)) };
         self.retract(hash, &block, batch);
-        if let Some((hash, parent)) = block.parent.and_then(|hash| Some((hash, self.blocks.get_mut(&hash)?)))
-        {
-            parent.children = parent.children.saturating_sub(1);
-            let is_leaf = parent.children == 0;
-            self.note_leaf(hash, is_leaf);
+        if !block.is_withdrawn {
+            self.count_child(block.parent, -1);
         }
+    }
+
+    fn count_child(&mut self, parent: Option<EngineHash>, change: i32) {
+        let Some((hash, block)) = parent.and_then(|hash| Some((hash, self.blocks.get_mut(&hash)?))) else {
+            return;
+        };
+        block.children = block.children.saturating_add_signed(change);
+        let is_leaf = block.children == 0;
+        self.note_leaf(hash, is_leaf);
     }
 
     fn note_leaf(&mut self, hash: EngineHash, is_leaf: bool) {
@@ -165,7 +188,9 @@ impl Window {
         size: Option<usize>,
         batch: &mut BatchWriter,
     ) {
-        let mut parent = parent.map(|hash| (hash.handle(), Link::of(hash)));
+        let mut parent = parent.map(|hash| {
+            (hash.handle(), self.old_links.get(&hash.handle()).copied().unwrap_or(Link::of(hash)))
+        });
         if let Some(first) = blocks.first().filter(|_| self.layer_group.is_none()) {
             self.infer_silent_losses(parent.map(|it| it.0), first, batch);
         }
@@ -197,6 +222,7 @@ impl Window {
             let block = Block {
                 parent: parent.map(|it| it.0),
                 content,
+                first_token: stored.text().and_then(|tokens| tokens.first().copied()),
                 link,
                 level,
                 children: 0,
@@ -212,14 +238,16 @@ impl Window {
             block.children = repeated.children;
             self.remove(hash, batch);
         }
-        if let Some((hash, mut parent)) = block.parent.and_then(|hash| self.blocks.remove_entry(&hash)) {
-            parent.children = parent.children.saturating_add(1);
-            if std::mem::take(&mut parent.is_withdrawn) {
-                self.announce(hash, &parent, batch);
-            }
-            self.blocks.insert(hash, parent);
-            self.note_leaf(hash, false);
+        // A withdrawn block that gets a child was there all along, and so were those before it.
+        let mut next = block.parent;
+        while let Some((hash, ancestor)) = next.and_then(|hash| Some((hash, self.blocks.get_mut(&hash)?)))
+            && std::mem::take(&mut ancestor.is_withdrawn)
+        {
+            next = ancestor.parent;
+            self.announce(hash, &self.blocks[&hash], batch);
+            self.count_child(next, 1);
         }
+        self.count_child(block.parent, 1);
         self.announce(hash, &block, batch);
         let is_leaf = block.children == 0;
         self.blocks.insert(hash, block);
@@ -242,7 +270,14 @@ impl Window {
         for hash in fork.and_then(|fork| self.leaves.remove(&fork)).unwrap_or_default() {
             if let Some(block) = self.blocks.remove(&hash) {
                 self.retract(hash, &block, batch);
+                self.count_child(block.parent, -1);
                 self.blocks.insert(hash, Block { is_withdrawn: true, ..block });
+                self.withdrawn.push_back(hash);
+            }
+        }
+        for hash in self.withdrawn.drain(..self.withdrawn.len().saturating_sub(MAX_WITHDRAWN)) {
+            if self.blocks.get(&hash).is_some_and(|block| block.is_withdrawn) {
+                self.blocks.remove(&hash);
             }
         }
     }

@@ -25,6 +25,8 @@ pub(crate) struct AdapterRoots {
     next_sweep: usize,
     /// Some chains came from a snapshot that does not say whose they are.
     pub(super) lacks_some: bool,
+    /// A bit for each name whose chains may have been placed by healing, which notes no first block.
+    healed: u64,
 }
 
 #[derive(Debug, Default)]
@@ -36,7 +38,7 @@ struct Adapter {
 
 impl AdapterRoots {
     pub(crate) fn is_empty(&self) -> bool {
-        self.adapters.is_empty() && !self.lacks_some
+        self.adapters.is_empty() && !self.lacks_some && self.healed == 0
     }
 
     #[inline]
@@ -46,7 +48,8 @@ impl AdapterRoots {
 
     pub(super) fn save(&self) -> Option<SavedRoots> {
         let roots = |it: &Adapter| it.roots.iter().map(|(&key, &hash)| (key, hash)).collect();
-        (!self.lacks_some).then(|| self.adapters.iter().map(|(name, it)| (name.clone(), roots(it))).collect())
+        (!self.lacks_some && self.healed == 0)
+            .then(|| self.adapters.iter().map(|(name, it)| (name.clone(), roots(it))).collect())
     }
 
     pub(super) fn restore(saved: SavedRoots) -> Self {
@@ -55,6 +58,10 @@ impl AdapterRoots {
             roots.into_iter().for_each(|(key, hash)| _ = this.insert(&name, key, hash));
         }
         this
+    }
+
+    pub(super) fn note_healing(&mut self, name: &str) {
+        self.healed |= bit_of(name);
     }
 
     /// Keeps the roots that still have a place.
@@ -77,6 +84,10 @@ impl AdapterRoots {
         self.roots += usize::from(adapter.roots.insert(key, hash).is_none());
         adapter
     }
+}
+
+fn bit_of(name: &str) -> u64 {
+    1 << (xxhash_rust::xxh3::xxh3_64(name.as_bytes()) % 64)
 }
 
 impl Ledger {
@@ -107,9 +118,9 @@ impl Ledger {
 
     /// Some of its chains may be from after the reload, so they are in doubt until they are evicted.
     pub(crate) fn drop_adapter(&mut self, name: &str) {
-        // Healing places chains without knowing their adapter.
-        if !self.cache.facts.gpu_whole || self.cache.adapters.lacks_some {
+        if self.cache.adapters.healed & bit_of(name) != 0 || self.cache.adapters.lacks_some {
             self.forget();
+            (self.cache.adapters.healed, self.cache.adapters.lacks_some) = (0, false);
         }
         let cache = &mut self.cache;
         let roots = cache.adapters.adapters.remove(name).map(|adapter| adapter.roots).unwrap_or_default();

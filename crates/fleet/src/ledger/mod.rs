@@ -114,9 +114,17 @@ struct Facts {
     /// Requests with a salt or media are about, whatever the events say.
     #[serde(default)]
     scope_is_in_use: bool,
+    /// So are requests with SGLang's `extra_key` and no salt.
+    #[serde(default)]
+    has_extra_keys: bool,
 }
 
 impl Facts {
+    /// The blocks that had them are gone.
+    fn end_hidden_scopes(&mut self) {
+        (self.scope_is_in_use, self.has_extra_keys) = (false, false);
+    }
+
     /// No change to the cache was missed.
     #[inline]
     fn is_whole(self) -> bool {
@@ -215,8 +223,8 @@ impl Ledger {
     /// Drops all blocks, their places and what was learned of the engine's layout.
     pub(crate) fn reset(&mut self) {
         self.status.stop_being_exact();
-        let Facts { offloads, scope_is_in_use, .. } = self.cache.facts;
-        let facts = Facts { offloads, scope_is_in_use, ..Facts::default() };
+        let Facts { offloads, scope_is_in_use, has_extra_keys, .. } = self.cache.facts;
+        let facts = Facts { offloads, scope_is_in_use, has_extra_keys, ..Facts::default() };
         self.cache = Cache { facts, ..Cache::default() };
     }
 
@@ -355,6 +363,7 @@ impl Ledger {
             holding.clear(pins(tiers, unconfirmed));
         }
         (facts.gpu_whole, facts.geometry_settled) = (true, false);
+        facts.end_hidden_scopes();
     }
 
     #[cold]
@@ -438,7 +447,10 @@ impl Sink for Ledger {
         match cause {
             Break::Origin => {
                 // Places left from an unproven reconnection turn out to be another process's.
-                self.counters.restarts += u64::from(self.cache.holding.is_some());
+                if self.cache.holding.is_some() {
+                    self.counters.restarts += 1;
+                    self.cache.facts.end_hidden_scopes();
+                }
                 self.clears += 1;
                 self.reset();
                 (self.cache.facts.gpu_whole, self.cache.facts.tiers_whole) = (true, true);
@@ -458,6 +470,7 @@ impl Sink for Ledger {
             }
             Break::Restart => {
                 self.counters.restarts += 1;
+                self.cache.facts.end_hidden_scopes();
                 self.reset();
             }
         }

@@ -41,6 +41,8 @@ impl Ledger {
                 self.shelf.adapters.add(name);
                 if parent.is_none() {
                     self.note_adapter_root(name, keys[0], stored.hashes[0]);
+                } else if !self.cache.facts.gpu_whole {
+                    self.cache.adapters.note_healing(name);
                 }
             }
             (Adapter::Numbered(_), _) => self.cache.caveats.add(Caveat::NumberedAdapter),

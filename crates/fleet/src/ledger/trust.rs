@@ -57,7 +57,8 @@ impl Ledger {
     /// Whether blocks that look plain may have a salt, media or an adapter.
     #[inline]
     fn hides_scopes(&self) -> bool {
-        self.traits.hides_scopes || (self.cache.facts.scope_is_in_use && self.omits_salts())
+        let facts = self.cache.facts;
+        self.traits.hides_scopes || facts.has_extra_keys || (facts.scope_is_in_use && self.omits_salts())
     }
 
     #[inline]
@@ -67,9 +68,18 @@ impl Ledger {
         !facts.scope_is_in_use && self.traits.would_hide_salts.unwrap_or(!facts.shows_salts)
     }
 
-    /// A prompt with a salt or media was scored, so the engine may get one.
-    pub(crate) fn expect_scope(&mut self) {
-        self.cache.facts.scope_is_in_use = true;
+    /// A prompt with a salt or media was scored, so the engine may get one. SGLang's tokens show media.
+    pub(crate) fn expect_scope(&mut self, has_salt: bool) {
+        self.cache.facts.scope_is_in_use |= has_salt || !self.is_sglang();
+    }
+
+    pub(crate) fn expect_extra_key(&mut self) {
+        self.cache.facts.has_extra_keys |= self.is_sglang();
+    }
+
+    fn is_sglang(&self) -> bool {
+        self.traits.is_sglang
+            || self.sampler.scheme().is_some_and(|scheme| scheme.algorithm() == Algorithm::Sglang)
     }
 
     /// How the engine hashes a prompt's extra keys.
@@ -88,6 +98,6 @@ impl Ledger {
 
     /// vLLM hashes what its events leave out, and SGLang does not.
     fn hashes_show_scopes(&self) -> bool {
-        self.sampler.scheme().is_some_and(|scheme| scheme.algorithm() != Algorithm::Sglang)
+        self.sampler.scheme().is_some() && !self.is_sglang()
     }
 }

@@ -39,3 +39,14 @@ fn an_adapter_that_the_engine_no_longer_lists_has_no_hits() {
     worker.send(&[chain.removed(0..4)]);
     worker.expect(&chain, 4, State::Exact);
 }
+
+#[test]
+fn after_a_late_join_only_an_adapter_with_healed_chains_costs_the_others_their_blocks() {
+    let (mut worker, chain) = (Worker::alone(), Chain::new(1, 4));
+    worker.lose(&[]);
+    worker.send(&[chain.stored(0..4), with(Chain::new(2, 4).stored(2..4), json!({"lora_name": "sql"}))]);
+    worker.stream.review_adapters(&["chat".into()]);
+    worker.expect(&chain, 4, State::Partial);
+    worker.stream.review_adapters(&["sql".into()]);
+    worker.expect(&chain, 0, State::Partial);
+}

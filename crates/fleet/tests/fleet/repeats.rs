@@ -50,6 +50,17 @@ fn a_prompt_of_one_whole_block_that_was_scored_is_computed_again() {
 }
 
 #[test]
+fn such_a_prompt_proves_nothing_once_a_longer_one_may_report_the_same_tokens() {
+    let (mut worker, chain) = (Worker::alone(), Chain::new(1, 4));
+    worker.send(&[chain.stored(0..4), sparse(&chain, "mamba", 3..4)]);
+    assert_eq!(worker.hit(Prompt { tokens: &chain.tokens[..64], ..Prompt::default() }).total(), 0);
+    worker.expect(&chain, 4, State::Exact);
+    worker.send(&hybrid_report(&chain, "mamba", 4));
+    worker.send(&[chain.removed(0..4), removed_from_group(&chain, 3..4)]);
+    worker.expect(&chain, 0, State::Partial);
+}
+
+#[test]
 fn a_reported_hit_goes_with_its_only_copy() {
     for blocks in [1, 4] {
         let (mut worker, chain) = (Worker::alone(), Chain::new(1, blocks));

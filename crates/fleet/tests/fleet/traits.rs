@@ -97,6 +97,20 @@ fn a_release_that_omits_salts_is_not_trusted_once_salts_are_about() {
         sign(&mut worker);
         worker.expect(&chain, 0, State::Partial);
         assert_eq!(worker.likely_blocks(&chain), 2);
+        worker.send(&[cleared(), old(&chain)]);
+        worker.expect(&chain, 2, State::Exact);
+    }
+}
+
+#[test]
+fn an_extra_key_without_a_salt_leaves_only_sglang_in_doubt_until_it_is_empty() {
+    let chain = Chain::new(1, 2);
+    for (is_sglang, blocks, state) in [(true, 0, State::Partial), (false, 2, State::Exact)] {
+        let mut worker = worker_with(Traits { is_sglang, ..Traits::default() }, &chain);
+        worker.fleet.expect_extra_key(MODEL);
+        worker.expect(&chain, blocks, state);
+        worker.send(&[cleared(), chain.stored(0..2)]);
+        worker.expect(&chain, 2, State::Exact);
     }
 }
 

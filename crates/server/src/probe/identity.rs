@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use kvatlas_fleet::{StateLoss, Traits};
+use kvatlas_fleet::{Drafter, StateLoss, Traits};
 use kvatlas_route::{Compat, Profile, Role};
 use reqwest::StatusCode;
 use serde_json::Value;
@@ -77,17 +77,21 @@ impl Identity {
     }
 
     /// For a worker that could not be asked. One that is out of reach has only its events to go by.
-    pub(super) fn untold(&self, is_reachable: bool) -> Self {
-        let assumed = if is_reachable { unknown_model_kind() } else { Traits::default() };
+    pub(super) fn untold(&self, spec: &WorkerSpec, is_reachable: bool) -> Self {
+        let assumed =
+            if is_reachable && spec.engine.is_none() { unknown_model_kind() } else { traits::declared(spec) };
         Self { traits: Some(self.traits.filter(|_| self.has_told).unwrap_or(assumed)), ..self.clone() }
     }
 
     /// What is declared has precedence. `None` while the worker is about to be asked.
     pub(crate) fn traits(&self, spec: &WorkerSpec, ranks: usize) -> Option<Traits> {
-        let told = if spec.url.is_some() { self.traits? } else { Traits::default() };
+        let told = if spec.url.is_some() { self.traits? } else { traits::declared(spec) };
         let declared = |loses_state| if loses_state { StateLoss::Silent } else { StateLoss::Announced };
         Some(Traits {
             state_loss: spec.loses_state.map_or(told.state_loss, declared),
+            drafter: spec
+                .has_drafter
+                .map_or(told.drafter, |has| if has { Drafter::DropsBlock } else { Drafter::None }),
             chooses_rank: self.engine == Some(Engine::Trtllm) && ranks > 1,
             ..told
         })
@@ -153,15 +157,15 @@ impl Identity {
         let version = json(engine, "/version").await?;
         self.release = traits::vllm_release(&version["version"]);
         let needs_metrics = is_paired || traits::vllm_may_drop_block(self.release);
-        let metrics = if needs_metrics { page(engine, "/metrics").await? } else { String::new() };
-        let may_speculate = traits::vllm_may_speculate(&metrics);
+        let metrics = if needs_metrics { page(engine, "/metrics").await } else { Ok(String::new()) };
+        let may_speculate = metrics.as_deref().map_or(true, traits::vllm_may_speculate);
         // Only in development mode.
         let route = "/server_info?config_format=json";
         let info = if is_paired || may_speculate { json(engine, route).await? } else { Value::Null };
         self.traits = Some(traits::of_vllm(self.release, may_speculate, &info["vllm_config"]));
         if is_paired {
             self.note("version", &version["version"]);
-            self.read_vllm_factors(&metrics, &info["vllm_config"]);
+            self.read_vllm_factors(&metrics?, &info["vllm_config"]);
         }
         Ok(())
     }

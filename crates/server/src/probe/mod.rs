@@ -86,7 +86,7 @@ impl Probe {
         let (mut restarts, mut weights, mut adapters) = (0, WeightWatch::default(), AdapterWatch::default());
         loop {
             let health = engine.check_health(|address| self.worker.note_address(address)).await;
-            let is_reachable = !matches!(health, Err(RequestError { status: None, .. }));
+            let is_reachable = health.as_ref().err().is_none_or(|error| error.has_connected);
             let (contact, cause) = match health {
                 Err(error @ RequestError { status: None, .. }) if self.worker.contact() == Contact::Never => {
                     (Contact::Never, Some(error.to_string()))
@@ -126,7 +126,7 @@ impl Probe {
             }
             let identity = self.worker.identity_and_ranks().0;
             if identity.incarnation == 0 {
-                self.worker.note_identity(identity.untold(is_reachable));
+                self.worker.note_identity(identity.untold(spec, is_reachable));
             }
             if contact == Contact::Answering {
                 Box::pin(self.review_weights(engine, &identity, (&mut weights, &mut adapters))).await;
@@ -188,6 +188,14 @@ impl Probe {
                     Err(RequestError { status: None, .. }) => {
                         self.worker.check_now.notify_one();
                         break;
+                    }
+                    // `--disable-log-stats` takes the state out of the metrics.
+                    _ if kind == Some(Engine::Vllm) => {
+                        let told = identity::json(engine, "/is_sleeping").await.unwrap_or_default();
+                        self.pass_on(
+                            &Reading { is_asleep: told["is_sleeping"] == true, ..Reading::default() },
+                            false,
+                        );
                     }
                     _ => self.is_asleep.store(false, Ordering::Relaxed),
                 }

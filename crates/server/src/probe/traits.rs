@@ -1,9 +1,9 @@
 //! What an engine's own pages say of the ways in which its hits fall short of its events.
 
 use kvatlas_fleet::{Drafter, StateLoss, Traits};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::spec::release_of;
+use crate::spec::{Engine, WorkerSpec, release_of};
 
 /// SGLang tells the size of a sliding-window cache only from 0.5.17. Until then these had one.
 const WINDOW_ARCHITECTURES: [&str; 10] = [
@@ -33,6 +33,20 @@ pub(super) fn vllm_may_drop_block(release: Option<[u32; 3]>) -> bool {
 pub(super) fn vllm_may_speculate(metrics: &str) -> bool {
     let has = |start| metrics.lines().any(|line| line.starts_with(start));
     has("vllm:spec_decode_") || (!metrics.is_empty() && !has("vllm:"))
+}
+
+/// What a registration alone shows.
+pub(super) fn declared(spec: &WorkerSpec) -> Traits {
+    let version = Value::from(spec.engine_version.as_deref());
+    match spec.engine {
+        Some(Engine::Vllm) => {
+            Traits { clear_may_empty_tiers: false, ..of_vllm(vllm_release(&version), false, &Value::Null) }
+        }
+        Some(Engine::Sglang) => {
+            Traits { state_loss: StateLoss::Unknown, ..of_sglang(&json!({"version": version}), &Value::Null) }
+        }
+        _ => Traits::default(),
+    }
 }
 
 /// `config` is null outside development mode.
@@ -79,6 +93,7 @@ pub(super) fn of_sglang(server: &Value, model: &Value) -> Traits {
         // A diffusion model rounds its hits down, and elastic experts leave the cache behind when they resize.
         || ["dllm_algorithm", "elastic_ep_backend"].iter().any(|setting| !server[setting].is_null());
     Traits {
+        is_sglang: true,
         state_loss: match (loses_state, server.is_object()) {
             (true, _) => StateLoss::Silent,
             (false, true) => StateLoss::Announced,

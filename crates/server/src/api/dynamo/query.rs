@@ -75,7 +75,8 @@ impl Scope {
         }
     }
 
-    fn overlap(&self, rows: &[Score]) -> Overlap {
+    /// Likely hits count, since these callers route by them and have no other field. They come last, and are longer.
+    fn overlap<'a>(&self, rows: impl IntoIterator<Item = &'a Score<'a>>) -> Overlap {
         let mut overlap = Overlap::default();
         for &Score { stream, rank, hit: Hit { gpu, cpu, storage }, .. } in rows {
             let registered =
@@ -125,7 +126,10 @@ pub(in crate::api) async fn by_tokens(
     // Dynamo counts a last whole block, which an engine would compute again.
     tokens.push(u32::MAX);
     let prompt = Prompt::new(&tokens, lora_name.as_deref(), cache_salt.as_deref(), &[]);
-    let overlap = shared.registry.fleet.score(&scope.key.0, prompt, |scores| scope.overlap(&scores.rows));
+    let overlap = shared
+        .registry
+        .fleet
+        .score(&scope.key.0, prompt, |scores| scope.overlap(scores.rows.iter().chain(&scores.likely)));
     Ok(overlap.map_err(|error| ApiError::of_model(error, &shared.registry))?.counted(&shared, began, length))
 }
 

@@ -84,6 +84,9 @@ pub(super) async fn with_scores(
     } else {
         ScoreRequest::from_json(&body, &mut ids)
     }?;
+    if request.hides_its_scope() {
+        shared.registry.fleet.expect_extra_key(&request.model);
+    }
     let question =
         Question { request: &request, prompt_tokens: 0, shortfall: None, unscored_tokens: 0, began };
     let json = if let Some(form) = request.text_form()? {

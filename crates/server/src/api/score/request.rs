@@ -152,6 +152,12 @@ impl ScoreRequest {
         self.extra_key.as_deref().is_none_or(str::is_empty) && self.prompt_logprobs.is_none()
     }
 
+    /// SGLang would announce its blocks as plain ones.
+    pub(super) fn hides_its_scope(&self) -> bool {
+        let is_given = |field: &Option<String>| field.as_ref().is_some_and(|it| !it.is_empty());
+        is_given(&self.extra_key) && !is_given(&self.cache_salt)
+    }
+
     /// `None` for ids.
     pub(in crate::api) fn text_form(&self) -> Result<Option<Form>, ApiError> {
         match (&self.token_ids, self.prompt, self.messages) {
