@@ -25,6 +25,16 @@ pub(crate) fn refusal(flags: &[&str], variables: &[(&str, &str)]) -> String {
 }
 
 #[test]
+fn a_name_is_taken_in_any_letter_case() {
+    let worker = "name = 'a'\nurl = 'http://127.0.0.1:1'\nengine = 'vLLM'\nrole = 'Prefill'\nhash_algorithm = 'SHA256'";
+    let file = file(&format!("listen = '127.0.0.1:0'\npolicy = 'Round-Robin'\n[[workers]]\n{worker}"));
+    let mut serve = command(&["serve", "--hash-backend=CPU"]);
+    let service = Kvatlas::spawn(serve.env("KVATLAS_CONFIG", file.path()).env("KVATLAS_VERIFY", "OFF"));
+    assert_eq!(service.column("registration")[0]["role"], "prefill");
+    assert!(refusal(&["--peer=x"], &[("KVATLAS_LOG_FORMAT", "JSON")]).contains("--peer"));
+}
+
+#[test]
 fn a_flag_beats_a_variable_which_beats_the_file() {
     let file = file("listen = '127.0.0.1:0'\nmemory_limit = '1MiB'\n");
     for (flags, variable, limit) in

@@ -27,7 +27,7 @@ fn join(fleet: &mut Proxied, make: Make, name: &'static str) {
     );
 }
 
-fn split(make: Make, names: &[&'static str], flags: &[&str]) -> Proxied {
+pub(crate) fn split(make: Make, names: &[&'static str], flags: &[&str]) -> Proxied {
     let mut fleet = Proxied::start(0, &[&["--trtllm-auth-key", AUTH_KEY], flags].concat());
     names.iter().for_each(|name| join(&mut fleet, make, name));
     fleet

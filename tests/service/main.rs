@@ -1,6 +1,7 @@
 //! The binary as its users meet it, with libzmq as the engines.
 #![allow(clippy::unwrap_used)]
 
+mod adapters;
 mod api;
 mod captures;
 mod configuration;
@@ -9,6 +10,7 @@ mod discovery;
 mod doctor;
 mod dynamo;
 mod engine;
+mod library;
 mod llm;
 mod oracles;
 mod process;

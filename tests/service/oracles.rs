@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::Once;
 
-use kvatlas_openai::{Operation, Seam};
+use kvatlas_openai::{Continuation, Operation};
 use kvatlas_prompt::{Dialect, Form, Model, Shortfall};
 use serde_json::{Value, json};
 
@@ -168,7 +168,7 @@ fn the_openai_client_gets_whole_answers_or_an_error() {
 }
 
 #[test]
-fn a_real_vllms_streams_pass_a_seam_and_can_be_continued_from_their_ids() {
+fn a_real_vllms_streams_pass_whole_and_can_be_continued_from_their_ids() {
     for (name, endpoint, prompt_tokens) in
         [("chat", Operation::Chat, 39), ("completion", Operation::Completions, 4)]
     {
@@ -176,16 +176,16 @@ fn a_real_vllms_streams_pass_a_seam_and_can_be_continued_from_their_ids() {
             std::fs::read_to_string(format!("{FIXTURES}/samples/vllm-0.32.0-server/stream-{name}.sse"))
                 .unwrap();
         let request = r#"{"messages":[],"prompt":"","stream":true,"return_token_ids":true,"stream_options":{"include_usage":true}}"#;
-        let (mut seam, mut out) =
-            (Seam::new(endpoint, &serde_json::from_str(request).unwrap(), true).unwrap(), Vec::new());
+        let (mut continuation, mut out) =
+            (Continuation::new(endpoint, &serde_json::from_str(request).unwrap(), true).unwrap(), Vec::new());
         for event in stream.split_inclusive("\n\n") {
-            seam.take(event.as_bytes(), &mut out).unwrap();
+            continuation.take(event.as_bytes(), &mut out).unwrap();
         }
         let (ours, theirs) = (Heard::of(str::from_utf8(&out).unwrap()), Heard::of(&stream));
         assert_eq!(
             (ours.text, ours.token_ids, ours.endings),
             (theirs.text, theirs.token_ids, theirs.endings)
         );
-        assert_eq!(seam.longer_prompt().unwrap().len(), prompt_tokens + 4);
+        assert_eq!(continuation.longer_prompt().unwrap().len(), prompt_tokens + 4);
     }
 }

@@ -213,6 +213,13 @@ fn an_adapter_that_is_loaded_again_loses_its_hits_and_a_capture_keeps_that() {
 }
 
 #[test]
+fn a_worker_that_needs_no_discovery_still_has_its_adapters_read() {
+    let models = json!({"data": [{"id": "m", "owned_by": "vllm"}, {"id": "sql", "parent": "m"}]});
+    let scene = Scene::start("vllm", &[("/v1/models", models)], json!({}), &[]);
+    eventually(|| scene.service.call("POST", "/v1/score", json!({"model": "sql", "token_ids": [1]})).0, 200);
+}
+
+#[test]
 fn sglang_tells_a_reload_from_the_same_path_by_its_id() {
     let info = |id| json!({"version": "1.0.1", "internal_states": [{"loaded_lora_ids": {"sql": id}}]});
     let scene = Scene::sglang(info("a"));

@@ -45,7 +45,7 @@ impl Contender for Kvatlas {
     }
 
     fn lookup(&mut self, keys: &[BlockKey], answer: &mut Answer) -> Duration {
-        let took = timed(|| self.index.lookup(keys, &mut self.scratch));
+        let took = timed(|| drop(self.index.search_keys(keys, &mut self.scratch)));
         answer.extend(self.scratch.matches().map(|(holder, blocks)| (holder.0, blocks as u32)));
         took
     }

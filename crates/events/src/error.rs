@@ -33,7 +33,8 @@ pub struct Skip {
 }
 
 /// Why an event was passed over.
-#[derive(Clone, Copy, Debug, Error, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Error, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 #[non_exhaustive]
 pub enum SkipReason {
     #[error("the event is neither an array nor a map with a type name")]
@@ -63,14 +64,7 @@ impl SkipReason {
 
     /// The name in metrics and logs.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Untyped => "untyped",
-            Self::UnknownType => "unknown_type",
-            Self::MissingField => "missing_field",
-            Self::InvalidField => "invalid_field",
-            Self::BlockSize => "block_size",
-            Self::Ragged => "ragged",
-        }
+        self.into()
     }
 }
 

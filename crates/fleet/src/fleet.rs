@@ -12,7 +12,7 @@ use slab::Slab;
 
 use crate::hashing::Queue;
 use crate::journal::{Notes, Tap};
-use crate::shelf::Shelf;
+use crate::model_state::ModelState;
 use crate::{Entry, Stream, StreamId, StreamOptions, Verification};
 
 /// The bounds on what a fleet keeps.
@@ -51,7 +51,7 @@ pub struct Fleet {
 
 #[derive(Debug, Default)]
 pub(crate) struct Model {
-    pub(crate) shelf: Arc<Shelf>,
+    pub(crate) shared: Arc<ModelState>,
     /// A stream's key is its holder id.
     pub(crate) streams: Slab<Arc<Stream>>,
 }
@@ -78,9 +78,9 @@ impl Fleet {
     /// Adds a stream, which stays until [`Fleet::close`]. `rank` stands until a batch gives its own.
     pub fn open(&self, worker: &str, rank: u32, model: &str, options: StreamOptions) -> Arc<Stream> {
         let mut models = self.models.write();
-        let Model { shelf, streams } = models.entry_ref(model).or_default();
+        let Model { shared, streams } = models.entry_ref(model).or_default();
         let entry = streams.vacant_entry();
-        let place = (shelf.clone(), HolderId(entry.key() as u32));
+        let place = (shared.clone(), HolderId(entry.key() as u32));
         let stream = Stream::new(
             (worker, rank, model),
             options,

@@ -12,7 +12,7 @@ impl Model {
     /// A request may go to any rank of such a worker, so what only some hold is merely likely.
     #[inline]
     pub(crate) fn keep_what_all_ranks_hold<'a>(&'a self, Found { rows, likely, .. }: &mut Found<'a>) {
-        if !self.shelf.has_unchosen_ranks.load(Ordering::Relaxed) {
+        if !self.shared.has_unchosen_ranks.load(Ordering::Relaxed) {
             return;
         }
         let hits: HashMap<_, _> = rows.iter().map(|row| (row.stream.id(), row.hit)).collect();

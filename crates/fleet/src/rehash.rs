@@ -40,7 +40,7 @@ impl Model {
     }
 
     fn take_turn_to_guess(&self) -> bool {
-        let guesses = self.shelf.guesses.fetch_add(1, Ordering::Relaxed);
+        let guesses = self.shared.guesses.fetch_add(1, Ordering::Relaxed);
         guesses < EAGER_GUESSES || guesses.is_multiple_of(GUESS_INTERVAL)
     }
 }
@@ -69,7 +69,7 @@ impl Stream {
                 inner.ledger.sampler.restore(scheme.saved);
             }
         });
-        self.shelf.guesses.store(0, Ordering::Relaxed);
+        self.shared.guesses.store(0, Ordering::Relaxed);
         true
     }
 
@@ -91,7 +91,7 @@ impl Stream {
         let (status, hit) = (self.status.get(), inner.ledger.hit_by_hash(hashes, unit, prompt.tokens.len()));
         let length = prompt.tokens.len();
         if hit.total() == 0 && inner.ledger.hit_by_hash(hashes, unit, length + 1).gpu == length {
-            self.shelf.aligned.note(prompt.tokens, self.holder);
+            self.shared.aligned.note(prompt.tokens, self.holder);
         }
         (status.state.is_scored() && status.goes_by_hash && hit.total() > 0).then_some(Score {
             stream: self,

@@ -110,7 +110,8 @@ impl Fleet {
     ) -> Result<T, ModelError> {
         let (models, mut found) = (self.models.read(), Found::default());
         let (_, base, _) = resolve(&models, model, None)?;
-        for index in base.shelf.indexes().iter().filter(|index| index.geometry().block_tokens() == block_size)
+        for index in
+            base.shared.indexes().iter().filter(|index| index.geometry().block_tokens() == block_size)
         {
             base.score_in(
                 index,
@@ -161,7 +162,7 @@ fn resolve<'a>(
     let bases = |knows: fn(&Names, &str) -> bool| {
         let mut bases = models
             .iter()
-            .filter(|(_, it)| knows(&it.shelf.aliases, model) || knows(&it.shelf.adapters, model));
+            .filter(|(_, it)| knows(&it.shared.aliases, model) || knows(&it.shared.adapters, model));
         (bases.next(), bases.next())
     };
     // An adapter may have moved from one base model to another.
@@ -169,7 +170,7 @@ fn resolve<'a>(
     match recent.unwrap_or_else(|| bases(Names::contains)) {
         (None, _) => Err(ModelError::Unknown(model.to_owned())),
         (Some(_), Some(_)) => Err(ModelError::Ambiguous(model.to_owned())),
-        (Some((name, base)), None) if base.shelf.aliases.contains(model) => Ok((name, base, adapter)),
+        (Some((name, base)), None) if base.shared.aliases.contains(model) => Ok((name, base, adapter)),
         _ if adapter.is_some_and(|other| other != model) => Err(ModelError::TwoAdapters(model.to_owned())),
         (Some((name, base)), None) => Ok((name, base, Some(model))),
     }
@@ -215,11 +216,11 @@ impl Model {
                 stream.update(|inner| inner.ledger.expect_scope(prompt.salt.is_some()));
             }
         }
-        if self.shelf.rehashing.load(Ordering::Relaxed) > 0 {
+        if self.shared.rehashing.load(Ordering::Relaxed) > 0 {
             self.rehash(prompt, &mut found.rows);
         }
         let has_rehashed = !found.rows.is_empty();
-        let (indexes, forms) = (self.shelf.indexes(), prompt.media_forms());
+        let (indexes, forms) = (self.shared.indexes(), prompt.media_forms());
         for index in &indexes {
             for &form in forms {
                 self.score_in(
@@ -230,7 +231,7 @@ impl Model {
                 );
             }
         }
-        self.shelf.aligned.review(prompt.tokens, &found.recomputing, &found.rows);
+        self.shared.aligned.review(prompt.tokens, &found.recomputing, &found.rows);
         if has_rehashed || indexes.len() * forms.len() > 1 {
             keep_best_of_each_stream(&mut found.rows);
         }

@@ -129,17 +129,18 @@ impl<W: Write> SnapshotWriter<W> {
     }
 
     /// Writes a stream, unless it has had no batch. `slot` tells it from its worker's others.
-    /// The stream is locked while it is copied, but not while the copy is written.
+    /// The stream is locked while it is copied, but not while the copy is encoded or written.
     pub fn stream(&mut self, slot: u32, stream: &Stream) -> io::Result<()> {
         let inner = stream.inner.read();
         let Some(last) = inner.cursor.last else { return Ok(()) };
         let head = StreamHead { slot, model: stream.model().to_owned(), last, ledger: inner.ledger.save() };
+        let branches: Vec<_> = inner.ledger.cache.holding.iter().flat_map(Holding::branches).collect();
+        drop(inner);
         let mut record = vec![STREAM];
         rmp_serde::encode::write_named(&mut record, &head).map_err(io::Error::other)?;
-        for branch in inner.ledger.cache.holding.iter().flat_map(Holding::branches) {
+        for branch in branches {
             rmp_serde::encode::write_named(&mut record, &branch).map_err(io::Error::other)?;
         }
-        drop(inner);
         self.frame(&record)
     }
 

@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use serde::{Deserialize, Serialize};
 
 /// How far a stream can be trusted.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum State {
@@ -29,14 +30,7 @@ impl State {
         [Self::Connecting, Self::Idle, Self::Exact, Self::Partial, Self::Recovering, Self::Down];
 
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Connecting => "connecting",
-            Self::Idle => "idle",
-            Self::Exact => "exact",
-            Self::Partial => "partial",
-            Self::Recovering => "recovering",
-            Self::Down => "down",
-        }
+        self.into()
     }
 
     pub fn is_scored(self) -> bool {

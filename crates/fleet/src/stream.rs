@@ -15,7 +15,7 @@ use crate::cursor::{Break, Cursor, Link, Sink};
 use crate::hashing::{Queue, Sampler};
 use crate::journal::Notes;
 use crate::ledger::Ledger;
-use crate::shelf::Shelf;
+use crate::model_state::ModelState;
 use crate::status::{SharedStatus, Status};
 use crate::turnover::Turnover;
 use crate::{Caveat, Counters, Entry, HashHints, Limits, Report, State, StreamId, Traits};
@@ -61,7 +61,7 @@ pub struct Stream {
     worker: String,
     model: String,
     pub(crate) holder: HolderId,
-    pub(crate) shelf: Arc<Shelf>,
+    pub(crate) shared: Arc<ModelState>,
     pub(crate) status: Arc<SharedStatus>,
     /// Its part of the fleet's total.
     pub(crate) memory_bytes: AtomicUsize,
@@ -130,14 +130,14 @@ impl Stream {
     pub(crate) fn new(
         (worker, rank, model): (&str, u32, &str),
         options: StreamOptions,
-        (shelf, holder): (Arc<Shelf>, HolderId),
+        (shared, holder): (Arc<ModelState>, HolderId),
         (fleet_memory_bytes, queue): (Arc<AtomicUsize>, Arc<Queue>),
         notes: Notes,
     ) -> Self {
         notes.note(Entry::Opened { worker, rank, model, options });
         let (id, status) = (notes.id, Arc::new(SharedStatus::default()));
         let ledger =
-            Ledger::new(shelf.clone(), status.clone(), holder, rank, options, Sampler::new(queue), notes);
+            Ledger::new(shared.clone(), status.clone(), holder, rank, options, Sampler::new(queue), notes);
         let inner = Inner {
             cursor: Cursor::default(),
             ledger,
@@ -155,7 +155,7 @@ impl Stream {
             worker: worker.to_owned(),
             model: model.to_owned(),
             holder,
-            shelf,
+            shared,
             status,
             memory_bytes: AtomicUsize::new(0),
             fleet_memory_bytes,
@@ -205,12 +205,12 @@ impl Stream {
 
     /// Lets requests name this adapter in place of the stream's model.
     pub fn add_adapter(&self, name: &str) {
-        self.shelf.adapters.add(name);
+        self.shared.adapters.add(name);
     }
 
     /// Lets requests give this name for the stream's model.
     pub fn add_alias(&self, name: &str) {
-        self.shelf.aliases.add(name);
+        self.shared.aliases.add(name);
     }
 
     pub fn set_hash_hints(&self, hints: HashHints) {
@@ -227,7 +227,7 @@ impl Stream {
             if let Some(traits) = traits.filter(|&traits| traits != inner.ledger.traits) {
                 inner.ledger.notes.note(Entry::Traits(traits));
                 inner.ledger.traits = traits;
-                self.shelf.has_unchosen_ranks.fetch_or(traits.chooses_rank, Ordering::Relaxed);
+                self.shared.has_unchosen_ranks.fetch_or(traits.chooses_rank, Ordering::Relaxed);
             }
         });
     }
@@ -316,7 +316,7 @@ impl Stream {
         };
         let change = usize::from(status.needs_hashes()).wrapping_sub(self.status.get().needs_hashes().into());
         if change != 0 {
-            self.shelf.rehashing.fetch_add(change, Ordering::Relaxed);
+            self.shared.rehashing.fetch_add(change, Ordering::Relaxed);
         }
         self.status.set(status);
         if std::mem::replace(&mut inner.noted_state, status.state) != status.state {

@@ -21,8 +21,8 @@ impl Fleet {
     /// Places orphans with the help of siblings, and drops what has expired.
     pub fn upkeep(&self, now: Instant) {
         for model in self.models.read().values() {
-            model.shelf.adapters.upkeep();
-            model.shelf.aliases.upkeep();
+            model.shared.adapters.upkeep();
+            model.shared.aliases.upkeep();
         }
         let streams = self.streams();
         for stream in &streams {
@@ -75,7 +75,7 @@ fn ask_siblings(stream: &Arc<Stream>, all: &[Arc<Stream>]) {
         return;
     }
     let is_sibling =
-        |other: &&Arc<Stream>| Arc::ptr_eq(&other.shelf, &stream.shelf) && !Arc::ptr_eq(other, stream);
+        |other: &&Arc<Stream>| Arc::ptr_eq(&other.shared, &stream.shared) && !Arc::ptr_eq(other, stream);
     let siblings: Vec<_> = all.iter().filter(is_sibling).collect();
     let asked = stream.update(|inner| {
         let holding = inner.ledger.cache.holding.as_mut()?;

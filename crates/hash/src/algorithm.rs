@@ -141,7 +141,7 @@ impl FromStr for Algorithm {
     fn from_str(name: &str) -> Result<Self, UnknownAlgorithm> {
         Self::ALL
             .into_iter()
-            .find(|known| known.name() == name)
+            .find(|known| known.name().eq_ignore_ascii_case(name))
             .ok_or_else(|| UnknownAlgorithm(name.to_owned()))
     }
 }

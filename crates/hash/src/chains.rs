@@ -132,14 +132,6 @@ impl Chains {
         self.tails.len() - starts.1 <= MAX_TAIL_BYTES && self.end_block(starts, expected)
     }
 
-    /// Adds one of SGLang's pages that has an id above 32 bits, as a media item's placeholders do.
-    #[must_use]
-    pub fn push_wide_page(&mut self, tokens: &[u64], expected: Option<u64>) -> bool {
-        let starts = (self.tokens.len(), self.tails.len());
-        self.tails.extend([0xff].into_iter().chain(tokens.iter().flat_map(|id| id.to_le_bytes())));
-        self.end_block(starts, expected)
-    }
-
     #[inline]
     fn end_block(&mut self, (first_token, tail_start): (usize, usize), expected: Option<u64>) -> bool {
         let Some(chain) = self.chains.last_mut() else { return false };

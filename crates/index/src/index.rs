@@ -59,11 +59,6 @@ impl Index {
         Ancestry { keys, hashes }
     }
 
-    /// Leaves its answer in [`Scratch::matches`].
-    pub fn lookup(&self, keys: &[BlockKey], scratch: &mut Scratch) {
-        scratch.survivors.follow(self.tree.read().walk(keys));
-    }
-
     /// Like [`Index::search`], for a prompt of which only the keys are known.
     pub fn search_keys(&self, keys: &[BlockKey], scratch: &mut Scratch) -> impl Sized + use<'_> {
         keys.clone_into(&mut scratch.keys);
@@ -72,7 +67,7 @@ impl Index {
         tree
     }
 
-    /// Like [`Index::lookup`], hashing only as much of the prompt as the tree can match.
+    /// Leaves its answer in [`Scratch::matches`], and hashes only as much of the prompt as the tree can match.
     /// Writers wait, and so the answer stays true, until the result is dropped.
     pub fn search(&self, prompt: &Prompt, form: MediaForm, scratch: &mut Scratch) -> impl Sized + use<'_> {
         let Scratch { keys, survivors } = scratch;

@@ -55,10 +55,6 @@ pub(crate) fn of<'a>(
     preset: Option<Preset>,
 ) -> Vec<Member> {
     let mut members: Vec<_> = pods.filter_map(|pod| of_pod(pod, ports, preset)).flatten().collect();
-    // llm-d calls its pods `decode` also where nothing prefills for them.
-    if !members.iter().any(|it| it.role == Some(Role::Prefill) && it.takes_requests) {
-        members.iter_mut().for_each(|it| it.role = it.role.filter(|&role| role == Role::Prefill));
-    }
     // An address can pass to a new pod before the old one is gone.
     members.sort_by(|a, b| (&a.name, b.takes_requests).cmp(&(&b.name, a.takes_requests)));
     members.dedup_by(|a, b| a.name == b.name);
@@ -140,15 +136,6 @@ mod tests {
                 format!("{} {} {} {:?} {:?};", it.name, it.address, it.position, it.model, it.usual_ports)
             };
             assert_eq!(of(pods.iter(), ports, preset).iter().map(show).collect::<String>(), expected);
-        }
-    }
-
-    #[test]
-    fn decode_pods_serve_alone_while_no_prefill_pod_is_ready() {
-        for (state, role) in [("Ready", Some(Role::Decode)), ("Running", None)] {
-            let pods = [("1.0.0.1", "Ready", "decode"), ("1.0.0.2", state, "prefill")]
-                .map(|(ip, state, role)| pod(role, ip, state, json!({"llm-d.ai/role": role})));
-            assert_eq!(of(pods.iter(), &[], Some(Preset::LlmD))[0].role, role);
         }
     }
 

@@ -8,7 +8,8 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Context;
-use kvatlas_server::Service;
+use kvatlas_dispatcher::Config;
+use kvatlas_gateway::{Service, Settings};
 use kvatlas_sim::{BlockPool, Chats, Engine, Turn};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -45,8 +46,9 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<ExitCode> {
         flags.listen.ip().is_loopback(),
         "the demo has no token, so --listen must be on loopback"
     );
-    let settings = crate::serve::Flags::parse_alone(&[format!("--listen={}", flags.listen)])?;
-    let service = Service::start(settings.into_settings(Vec::new())?).await?;
+    let service =
+        Service::start(Config::default(), Settings { listen: Some(flags.listen), ..Settings::default() })
+            .await?;
     let mut api = Api {
         releases: VecDeque::new(),
         url: format!("http://{}", service.address().context("the service has no API")?),

@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use kvatlas_capture::Tally;
-use kvatlas_server::{Service, Settings};
+use kvatlas_dispatcher::{Config, VerifyMode};
+use kvatlas_gateway::{Service, Settings};
 use tracing::{error, info, warn};
 
 use crate::serve::{self, WorkerFlags};
@@ -40,17 +41,20 @@ pub(crate) async fn run(flags: Flags) -> Result<ExitCode> {
         Some(path) => serve::read_workers(path)?,
         None => (flags.workers, Vec::new()),
     };
-    let mut defaults = serve::Flags::parse_alone(&["--verify=off".into()])?;
-    defaults.workers = workers;
-    let record = Some((flags.capture, flags.rotation.into()));
-    let settings = Settings { listen: None, record, ..defaults.into_settings(tables)? };
+    ensure!(!workers.has_idle_model(), "--model has no --worker to apply to");
+    let mut config = Config::default();
+    config.workers = workers.named(tables)?.into_iter().collect();
+    config.events_listen = workers.events_listen;
+    config.verify = VerifyMode::Off;
+    config.record = Some(flags.capture);
+    config.rotation = flags.rotation.into();
     ensure!(
-        !settings.workers.is_empty() || !settings.events_listen.is_empty(),
+        !config.workers.is_empty() || !config.events_listen.is_empty(),
         "there is nothing to record; give --worker, --events-listen or --config"
     );
     serve::raise_file_limit();
     let shutdown = crate::shutdown::requested()?;
-    let service = Service::start(settings).await?;
+    let service = Service::start(config, Settings::default()).await?;
     let time_is_up = async {
         match flags.duration {
             Some(duration) => tokio::time::sleep(duration).await,
@@ -62,7 +66,7 @@ pub(crate) async fn run(flags: Flags) -> Result<ExitCode> {
         () = time_is_up => {}
         () = show_progress(&service) => {}
     }
-    let Tally { batches, losses, .. } = service.recorded().unwrap_or_default();
+    let Tally { batches, losses, .. } = service.dispatcher.recorded().unwrap_or_default();
     if let Err(error) = service.stop().await {
         error!(%error, "stopped without saving all");
         return Ok(ExitCode::FAILURE);
@@ -78,7 +82,7 @@ async fn show_progress(service: &Service) {
     let (pause, end) = if stderr().is_terminal() { (1, "\r") } else { (60, "\n") };
     loop {
         tokio::time::sleep(Duration::from_secs(pause)).await;
-        let batches = service.recorded().map_or(0, |tally| tally.batches);
+        let batches = service.dispatcher.recorded().map_or(0, |tally| tally.batches);
         write!(stderr(), "{batches} batches recorded{end}").unwrap_or_default();
     }
 }

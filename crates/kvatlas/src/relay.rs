@@ -3,8 +3,9 @@
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
+use kvatlas_engines::HttpUrl;
+use kvatlas_engines::trtllm::{Polled, poll_events};
 use kvatlas_events::Translated;
-use kvatlas_server::{HttpUrl, Polled, poll_events};
 use kvatlas_stream::{Endpoint, Published, Publisher, Source};
 use tracing::{info, warn};
 

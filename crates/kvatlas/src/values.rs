@@ -1,5 +1,6 @@
 //! Flag values that several commands take.
 
+use std::ffi::OsStr;
 use std::io::Read;
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
@@ -10,7 +11,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+use clap::{Arg, Command};
 use kvatlas_capture::Rotation;
 use kvatlas_fleet::{MediaItem, Prompt};
 use serde::{Deserialize, Serialize};
@@ -48,7 +50,28 @@ pub(crate) fn choice<T>() -> impl TypedValueParser<Value = T>
 where
     T: VariantNames + FromStr<Err = strum::ParseError> + Clone + Send + Sync + 'static,
 {
-    PossibleValuesParser::new(T::VARIANTS).try_map(|name| name.parse())
+    AnyCase(PossibleValuesParser::new(T::VARIANTS)).try_map(|name| name.parse())
+}
+
+/// Reads a value in lower case.
+#[derive(Clone)]
+pub(crate) struct AnyCase<P>(pub(crate) P);
+
+impl<P: TypedValueParser> TypedValueParser for AnyCase<P> {
+    type Value = P::Value;
+
+    fn parse_ref(
+        &self,
+        command: &Command,
+        arg: Option<&Arg>,
+        value: &OsStr,
+    ) -> Result<P::Value, clap::Error> {
+        self.0.parse_ref(command, arg, &value.to_ascii_lowercase())
+    }
+
+    fn possible_values(&self) -> Option<Box<dyn Iterator<Item = PossibleValue> + '_>> {
+        self.0.possible_values()
+    }
 }
 
 pub(crate) fn read_text(path: &Path, max_bytes: u64) -> Result<String> {
@@ -76,7 +99,7 @@ pub(crate) struct RotationFlags {
     #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = size)]
     rotate_size: usize,
 
-    /// How many such parts to keep. By default all
+    /// How many older parts of the capture to keep. By default all
     #[arg(long, value_name = "COUNT")]
     rotate_keep: Option<NonZeroUsize>,
 }

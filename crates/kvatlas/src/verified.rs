@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use kvatlas_capture::Place;
+use kvatlas_engines::{HttpUrl, WorkerSpec};
 use kvatlas_fleet::{HashHints, Mismatch};
 use kvatlas_hash::{Algorithm, Backend, BackendChoice};
-use kvatlas_server::{HttpUrl, WorkerSpec};
 
 use crate::playback::{Playback, Track};
 use crate::reading::Reader;

@@ -2,7 +2,8 @@
 
 use serde_json::Value;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum Fault {
     /// The request never got there.
     Unreachable,
@@ -22,16 +23,7 @@ pub enum Fault {
 
 impl Fault {
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Unreachable => "unreachable",
-            Self::Broken => "broken",
-            Self::Stalled => "stalled",
-            Self::Unavailable => "unavailable",
-            Self::Failed => "failed",
-            Self::Malformed => "malformed",
-            Self::IgnoredIds => "ignored_ids",
-            Self::Refused => "refused",
-        }
+        self.into()
     }
 
     pub fn of_status(status: u16) -> Self {

@@ -36,8 +36,8 @@ const OBSTACLES: [&str; 20] = [
     "stop_regex",
 ];
 
-/// What the client asked for, as far as a seam has to honour it.
-pub(crate) struct Wishes {
+/// What the client asked for, as far as a continuation has to honour it.
+pub(crate) struct SamplingParams {
     pub(crate) stops: Stops,
     pub(crate) max_tokens: Option<usize>,
     pub(crate) min_tokens: usize,
@@ -46,7 +46,7 @@ pub(crate) struct Wishes {
     pub(crate) skips_special: bool,
 }
 
-impl Wishes {
+impl SamplingParams {
     /// The error names the field that stands in the way.
     pub(crate) fn of(operation: Operation, request: &Members) -> Result<Self, &'static str> {
         let is_set = |name| request.raw(name).is_some_and(|json| !["false", "[]"].contains(&json));

@@ -2,7 +2,8 @@
 
 use serde::Serialize;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 #[non_exhaustive]
 pub enum Reason {
     Loading,
@@ -19,17 +20,7 @@ pub enum Reason {
 
 impl Reason {
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Loading => "loading",
-            Self::NoTokenizer => "no_tokenizer",
-            Self::Overloaded => "overloaded",
-            Self::Deadline => "deadline",
-            Self::Media => "media",
-            Self::Template => "template",
-            Self::Unsupported => "unsupported",
-            Self::TooLong => "too_long",
-            Self::Invalid => "invalid",
-        }
+        self.into()
     }
 
     pub fn with(self, message: impl ToString) -> Shortfall {

@@ -12,13 +12,27 @@ use crate::pairing::holds_nearly_all;
 use crate::policy::{Prospect, worth};
 use crate::prediction::{Marks, Predictions};
 use crate::target::{Pool, Target};
-use crate::{Forecast, Health, LeaseId, Load, Policy, Profile};
+use crate::{Forecast, Health, LeaseId, Load, Policy, Profile, Role};
 
 pub type Filter<'a> = &'a dyn Fn(&Stream, &Profile) -> bool;
 
+/// What a request is booked for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Purpose {
+    #[default]
+    Serve,
+    /// It has several prompts or choices. A hand-off describes one, so it is paired only where decode needs that.
+    ServeBatch,
+    /// It has been counted before, or has no prompt. It gets one worker, and stays out of the totals.
+    Uncounted,
+    /// Prefilling a later turn ahead of time. It gets one worker, and only an idle one.
+    Warm,
+}
+
 /// What a request wants besides its prompt.
 #[derive(Clone, Copy, Default)]
-pub struct Ask<'a> {
+pub struct Demand<'a> {
+    pub purpose: Purpose,
     /// An estimate of the tokens that follow those that were scored.
     pub unscored_tokens: usize,
     /// Which streams are candidates. By default all are.
@@ -26,11 +40,19 @@ pub struct Ask<'a> {
     pub explain: bool,
 }
 
+impl Demand<'_> {
+    pub(crate) fn admits(&self, stream: &Stream, profile: &Profile) -> bool {
+        self.admits.is_none_or(|admits| admits(stream, profile))
+    }
+}
+
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Decision {
     pub stream: Arc<Stream>,
     pub profile: Arc<Profile>,
+    /// The part that it plays in this request's pool.
+    pub role: Role,
     pub lease: LeaseId,
     /// Its score, which counts confirmed blocks only.
     pub cached_tokens: usize,
@@ -70,6 +92,8 @@ pub enum RouteError {
     NoneInRole(&'static str),
     #[error("no prefill and decode workers are compatible: {0}")]
     Incompatible(String),
+    #[error("the worker is prefilling other requests")]
+    Busy,
 }
 
 /// What a target is chosen for.
@@ -103,11 +127,11 @@ pub(crate) struct Question<'a> {
     pub(crate) likely: &'a [Score<'a>],
     pub(crate) marks: Option<&'a Marks>,
     pub(crate) prompt_tokens: usize,
-    pub(crate) ask: Ask<'a>,
+    pub(crate) demand: Demand<'a>,
     pub(crate) now: Instant,
 }
 
-pub(crate) struct Choice {
+pub(crate) struct Selection {
     pub(crate) seat: usize,
     pub(crate) tokens_to_compute: f32,
     pub(crate) cached_tokens: usize,
@@ -132,16 +156,16 @@ impl Chooser {
         pool: &Pool,
         predictions: &Predictions,
         question: &Question,
-    ) -> Result<Choice, RouteError> {
+    ) -> Result<Selection, RouteError> {
         self.gather_reuse(pool, predictions, question);
-        let Question { policy, prompt_tokens, ask, now, .. } = *question;
+        let Question { policy, prompt_tokens, demand, now, .. } = *question;
         let (seats, turn) = (pool.targets.len(), pool.turn % pool.targets.len().max(1));
         let (mut best, mut available, mut candidates) = (None::<((Health, f32), usize, f32)>, 0, Vec::new());
         // Scores come best first, so two workers hold the second.
         let second = |rows: &[Score]| rows.get(1).map_or(0.0, |row| worth(row.hit));
         let common = second(question.scores).max(second(question.likely));
         for (seat, (target, reuse)) in pool.targets.iter().zip(&self.reuse).enumerate() {
-            let is_admitted = |it: &&Target| ask.admits.is_none_or(|ok| ok(&it.stream, &it.profile));
+            let is_admitted = |it: &&Target| demand.admits(&it.stream, &it.profile);
             let Some(target) = target.as_ref().filter(is_admitted) else { continue };
             if reuse.cached > available && target.health() != Health::Unhealthy {
                 available = reuse.cached;
@@ -158,7 +182,8 @@ impl Chooser {
                 && holds_nearly_all(reuse.cached as usize, prompt_tokens);
             let cost = |prospect| policy.cost(prospect) - if is_holder { HOLDER_ADVANTAGE } else { 0.0 };
             // Most lose whatever their health and queue, which lie elsewhere in memory.
-            if !ask.explain && best.is_some_and(|(rating, ..)| rating <= (Health::Healthy, cost(prospect))) {
+            if !demand.explain && best.is_some_and(|(rating, ..)| rating <= (Health::Healthy, cost(prospect)))
+            {
                 continue;
             }
             prospect.load = target.books.load(now);
@@ -166,7 +191,7 @@ impl Chooser {
             if best.is_none_or(|(rating, ..)| (health, cost) < rating) {
                 best = Some(((health, cost), seat, prospect.tokens));
             }
-            if ask.explain {
+            if demand.explain {
                 candidates.push(Candidate {
                     worker: target.stream.worker().to_owned(),
                     rank: target.stream.rank(),
@@ -184,7 +209,7 @@ impl Chooser {
         match best {
             None => Err(RouteError::NoCandidate),
             Some(((Health::Unhealthy, _), ..)) => Err(RouteError::NoneHealthy),
-            Some((_, seat, tokens_to_compute)) => Ok(Choice {
+            Some((_, seat, tokens_to_compute)) => Ok(Selection {
                 seat,
                 tokens_to_compute,
                 cached_tokens: self.reuse[seat].cached as usize,

@@ -1,7 +1,7 @@
 //! Choosing a worker for a prompt, and counting the load that this puts on it.
 //!
 //! A [`Router`] has a target for each stream of a fleet. It takes the fleet's scores and returns a
-//! [`Decision`] with a lease. Nothing here does I/O or reads a clock.
+//! [`Plan`] with its leases. Nothing here does I/O or reads a clock.
 
 // A part of the binary, and no interface for other programs.
 #![doc(hidden)]
@@ -16,14 +16,15 @@ mod prediction;
 mod router;
 mod sharing;
 mod state;
+mod submission;
 mod target;
 
 pub use compat::{Compat, FACTORS};
-pub use decision::{Ask, Candidate, Decision, Filter, RouteError};
+pub use decision::{Candidate, Decision, Demand, Filter, Purpose, RouteError};
 pub use lease::{Ending, Forecast, LeaseId};
 pub use load::{EngineLoad, Load};
-pub use pairing::Plan;
 pub use policy::Policy;
 pub use router::{Router, Settings, Totals};
 pub use sharing::{BULLETIN_INTERVAL, Bulletin};
+pub use submission::Plan;
 pub use target::{Contact, Health, Profile, Role};

@@ -1,23 +1,13 @@
-//! Choosing a prefill worker and a decode worker that can work together.
+//! Which prefill and decode workers can work together.
 
 use std::sync::Arc;
-use std::time::Instant;
 
-use kvatlas_fleet::{Scores, Stream};
-
-use crate::decision::Stage;
-use crate::{Ask, Decision, Ending, Profile, Role, RouteError, Router};
+use crate::target::Pool;
+use crate::{Demand, Health, Profile, Role, RouteError, Router};
 
 /// Computing more would hold up a decode worker's other requests.
 const MAX_LOCAL_TOKENS: usize = 512;
 const MAX_DIFFERENCES_TOLD: usize = 4;
-
-#[derive(Debug)]
-pub struct Plan {
-    /// The worker that gives the answer.
-    pub answers: Decision,
-    pub prefill: Option<Decision>,
-}
 
 pub(crate) fn holds_nearly_all(cached_tokens: usize, prompt_tokens: usize) -> bool {
     cached_tokens > 0
@@ -29,42 +19,25 @@ impl Router {
         decode.role == Role::Decode
             && (!self.settings.enforces_compat || prefill.compat.admits(&decode.compat))
     }
-
-    /// Books one worker, or a pair where the model's workers have roles.
-    pub fn plan(&self, scores: &Scores, ask: Ask, now: Instant) -> Result<Plan, RouteError> {
-        let alone = |answers| Plan { answers, prefill: None };
-        let Some(kinds) = self.kinds_of_workers(scores.model, ask) else {
-            return self.route(scores, ask, now).map(alone);
-        };
-        let route = |stage, is_wanted: &dyn Fn(&Profile) -> bool| {
-            let admits = |stream: &Stream, profile: &Profile| {
-                profile.is_ready()
-                    && is_wanted(profile)
-                    && ask.admits.is_none_or(|admits| admits(stream, profile))
-            };
-            self.route_for(stage, scores, Ask { admits: Some(&admits), ..ask }, now)
-        };
-        let length = scores.prompt.tokens.len() + ask.unscored_tokens;
-        if scores.rows.first().is_some_and(|best| holds_nearly_all(best.hit.total(), length))
-            && let Ok(holder) = route(Stage::DecodeAlone, &|it| it.role == Role::Decode && !it.needs_prefill)
-        {
-            return Ok(alone(holder));
-        }
-        let can_begin = |it: &Profile| {
-            it.role == Role::Both
-                || (it.role == Role::Prefill && kinds.iter().any(|other| self.may_pair(it, other)))
-        };
-        let first = route(Stage::Compute, &can_begin).map_err(|_| why_no_pair(&kinds))?;
-        if first.profile.role == Role::Both {
-            return Ok(alone(first));
-        }
-        let answers = route(Stage::Decode, &|it| self.may_pair(&first.profile, it));
-        let answers = answers.inspect_err(|_| self.release(first.lease, Ending::Failed, now))?;
-        Ok(Plan { answers, prefill: Some(first) })
-    }
 }
 
-fn why_no_pair(kinds: &[Arc<Profile>]) -> RouteError {
+/// One profile for each role and group that could be used.
+pub(crate) fn kinds_of_workers(pool: &Pool, demand: Demand) -> Result<Vec<Arc<Profile>>, RouteError> {
+    let mut admitted =
+        pool.targets.iter().flatten().filter(|it| demand.admits(&it.stream, &it.profile)).peekable();
+    // With no candidate at all, the roles are not the cause.
+    admitted.peek().ok_or(RouteError::NoCandidate)?;
+    let (mut kinds, kind) =
+        (Vec::<Arc<Profile>>::new(), |it: &Profile| (it.role, it.compat.hash(), it.serves_alone));
+    for target in admitted.filter(|it| it.profile.is_ready() && it.health() != Health::Unhealthy) {
+        if kinds.iter().all(|it| kind(it) != kind(&target.profile)) {
+            kinds.push(target.profile.clone());
+        }
+    }
+    Ok(kinds)
+}
+
+pub(crate) fn why_no_pair(kinds: &[Arc<Profile>]) -> RouteError {
     let with = |role| kinds.iter().filter(move |it| it.role == role);
     if let Some((_, name)) = [(Role::Prefill, "prefill"), (Role::Decode, "decode")]
         .into_iter()

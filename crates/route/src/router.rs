@@ -6,25 +6,18 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use hashbrown::HashMap;
-use kvatlas_fleet::{Scores, Stream};
+use kvatlas_fleet::Stream;
 use parking_lot::Mutex;
 use slab::Slab;
 
-use crate::decision::{Chooser, Question, Stage};
+use crate::decision::Chooser;
 use crate::lease::Lease;
 use crate::load::Books;
-use crate::pairing::holds_nearly_all;
-use crate::prediction::{Marks, Predictions};
-use crate::sharing::{Booking, Notice, Sharing};
+use crate::prediction::Predictions;
+use crate::sharing::{Notice, Sharing};
 use crate::state::{State, holder_of};
 use crate::target::{Pool, Target};
-use crate::{
-    Ask, Contact, Decision, Ending, EngineLoad, Forecast, Health, LeaseId, Load, Policy, Profile, Role,
-    RouteError,
-};
-
-/// How far one request moves a pool's idea of the usual one.
-const USUAL_TOKENS_GAIN: f32 = 1.0 / 32.0;
+use crate::{Contact, Ending, EngineLoad, Forecast, Health, LeaseId, Load, Policy, Profile, Role};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
@@ -122,144 +115,6 @@ impl Router {
         } else if state.pools[pool].is_split {
             state.pools[pool].review_roles();
         }
-    }
-
-    /// Chooses a target for the prompt that was scored, and books it there.
-    pub fn route(&self, scores: &Scores, ask: Ask, now: Instant) -> Result<Decision, RouteError> {
-        self.route_for(Stage::Compute, scores, ask, now)
-    }
-
-    /// The same for a request that has been counted before, or has no prompt.
-    pub fn route_uncounted(&self, scores: &Scores, ask: Ask, now: Instant) -> Result<Decision, RouteError> {
-        self.route_for(Stage::Uncounted, scores, ask, now)
-    }
-
-    /// Books the same target, unless that has a prefill under way. It is not counted as a request.
-    pub fn route_when_idle(
-        &self,
-        scores: &Scores,
-        ask: Ask,
-        now: Instant,
-    ) -> Result<Option<Decision>, RouteError> {
-        self.book(Stage::Warm, scores, ask, now)
-    }
-
-    pub(crate) fn route_for(
-        &self,
-        stage: Stage,
-        scores: &Scores,
-        ask: Ask,
-        now: Instant,
-    ) -> Result<Decision, RouteError> {
-        self.book(stage, scores, ask, now)?.ok_or(RouteError::NoCandidate)
-    }
-
-    /// One profile for each role and group that could be used, or `None` if the model's workers have no roles.
-    pub(crate) fn kinds_of_workers(&self, model: &str, ask: Ask) -> Option<Vec<Arc<Profile>>> {
-        let (state, mut kinds) = (self.state.lock(), Vec::<Arc<Profile>>::new());
-        let pool = Some(&state.pools[*state.models.get(model)?]).filter(|pool| pool.is_split)?;
-        let is_admitted = |it: &&Target| ask.admits.is_none_or(|admits| admits(&it.stream, &it.profile));
-        let mut admitted = pool.targets.iter().flatten().filter(is_admitted).peekable();
-        // With no candidate at all, the roles are not the cause.
-        admitted.peek()?;
-        for target @ Target { profile, .. } in admitted {
-            let is_new =
-                kinds.iter().all(|it| (it.role, it.compat.hash()) != (profile.role, profile.compat.hash()));
-            if is_new && profile.is_ready() && target.health() != Health::Unhealthy {
-                kinds.push(profile.clone());
-            }
-        }
-        Some(kinds)
-    }
-
-    /// `None` if the chosen target does not meet the stage's condition.
-    fn book(
-        &self,
-        stage: Stage,
-        scores: &Scores,
-        ask: Ask,
-        now: Instant,
-    ) -> Result<Option<Decision>, RouteError> {
-        let policy = if matches!(stage, Stage::Compute | Stage::Uncounted | Stage::Warm) {
-            self.settings.policy
-        } else {
-            Policy::LeastLoad
-        };
-        let marks = (policy == Policy::Default).then(|| Marks::of(scores.model, &scores.prompt, self.secret));
-        let prompt_tokens = scores.prompt.tokens.len() + ask.unscored_tokens;
-        let question = Question {
-            policy,
-            stage,
-            scores: &scores.rows,
-            likely: &scores.likely,
-            marks: marks.as_ref(),
-            prompt_tokens,
-            ask,
-            now,
-        };
-        let state = &mut *self.state.lock();
-        let pool_key = *state.models.get(scores.model).ok_or(RouteError::NoCandidate)?;
-        let pool = &mut state.pools[pool_key];
-        let choice = state.chooser.choose(pool, &state.predictions, &question)?;
-        if matches!(stage, Stage::Compute | Stage::Uncounted) {
-            pool.turn = choice.seat + 1;
-        }
-        if stage == Stage::Compute {
-            pool.usual_tokens += USUAL_TOKENS_GAIN * (choice.tokens_to_compute - pool.usual_tokens);
-        }
-        let target = pool.target(choice.seat).ok_or(RouteError::NoCandidate)?;
-        let tokens_to_compute = match stage {
-            Stage::DecodeAlone if !holds_nearly_all(choice.cached_tokens, prompt_tokens) => return Ok(None),
-            Stage::Warm if target.books.is_prefilling() => return Ok(None),
-            Stage::Decode => 0,
-            _ => choice.tokens_to_compute as u32,
-        };
-        let (number, seat, incarnation) = (state.next_number, choice.seat, target.incarnation);
-        let prediction = marks
-            .as_ref()
-            .and_then(|marks| state.predictions.add(marks, choice.cached_tokens, (seat, incarnation), now));
-        let forecast = (ask.unscored_tokens == 0 && stage != Stage::Decode).then_some(Forecast {
-            prompt: prompt_tokens as u32,
-            available: choice.available_tokens as u32,
-            chosen: choice.cached_tokens as u32,
-        });
-        if let Some(sharing) = &mut state.sharing {
-            sharing.announce(Notice::Booked(Box::new(Booking {
-                number,
-                model: scores.model.to_owned(),
-                worker: target.stream.worker().to_owned(),
-                rank: target.stream.rank(),
-                tokens_to_compute,
-                forecast,
-                marks: marks.map(|marks| marks.beyond(choice.cached_tokens).into()).unwrap_or_default(),
-            })));
-        }
-        let decision = Decision {
-            stream: target.stream.clone(),
-            profile: target.profile.clone(),
-            lease: LeaseId { router: self.name, number },
-            cached_tokens: choice.cached_tokens,
-            available_tokens: choice.available_tokens,
-            forecast,
-            candidates: choice.candidates,
-        };
-        let lease = Lease {
-            id: decision.lease,
-            pool: pool_key,
-            seat,
-            incarnation,
-            prediction,
-            forecast,
-            booked: now,
-        };
-        state.begin(lease, tokens_to_compute);
-        state.totals.decisions += 1;
-        if matches!(stage, Stage::Compute | Stage::DecodeAlone) {
-            state.totals.prompt_tokens += prompt_tokens as u64;
-            state.totals.available_tokens += decision.available_tokens as u64;
-            state.totals.chosen_tokens += decision.cached_tokens as u64;
-        }
-        Ok(Some(decision))
     }
 
     /// Whether or not the lease has ended since. If it shares, any other router's may be a peer's.

@@ -27,6 +27,8 @@ pub struct Profile {
     pub is_identified: bool,
     /// As a decode worker it cannot compute a prompt itself.
     pub needs_prefill: bool,
+    /// As a decode worker it takes whole requests while its model has no prefill worker.
+    pub serves_alone: bool,
 }
 
 impl Profile {
@@ -59,7 +61,8 @@ pub enum Contact {
 }
 
 /// Requests go only to the best of these that any candidate has, and never to the last.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Health {
@@ -74,12 +77,7 @@ pub enum Health {
 
 impl Health {
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Healthy => "healthy",
-            Self::Unconfirmed => "unconfirmed",
-            Self::Unheard => "unheard",
-            Self::Unhealthy => "unhealthy",
-        }
+        self.into()
     }
 }
 

@@ -1,7 +1,7 @@
 //! Events are the same however their bytes arrive, and no stream makes its readers panic.
 #![no_main]
 
-use kvatlas_openai::{Events, Flow, Members, Operation, Seam, Turn, Watcher};
+use kvatlas_openai::{Continuation, Events, Flow, Members, Operation, Turn, Watcher};
 
 const REQUEST: &str =
     r#"{"model":"m","stream":true,"messages":[{"role":"user","content":"a"}],"prompt":"a"}"#;
@@ -39,15 +39,18 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     }
     turn.one_token_request(operation, &request, None);
 
-    let mut seam = Seam::new(operation, &request, is(1)).expect("a request that can be continued");
+    let mut continuation =
+        Continuation::new(operation, &request, is(1)).expect("a request that can be continued");
     let decode = |ids: &[u32], _| Some(ids.iter().map(|&id| char::from(id as u8)).collect());
     let mut all = all.iter();
-    while all.len() > 0 && seam.begin(&request, Some(64)).is_ok() {
+    while all.len() > 0 && continuation.begin(&request, Some(64)).is_ok() {
         // A comment stands for a break.
         let mut part = all.by_ref().take_while(|event| !kvatlas_openai::is_comment(event));
-        let ending =
-            part.find_map(|event| Some(seam.take(event, out).ok()).filter(|&flow| flow != Some(Flow::More)));
-        if ending == Some(Some(Flow::Done)) || seam.after_break(Some(&decode), out) != Ok(Flow::More) {
+        let ending = part.find_map(|event| {
+            Some(continuation.take(event, out).ok()).filter(|&flow| flow != Some(Flow::More))
+        });
+        if ending == Some(Some(Flow::Done)) || continuation.after_break(Some(&decode), out) != Ok(Flow::More)
+        {
             break;
         }
     }

@@ -1,7 +1,7 @@
 //! The quick path for ids agrees with serde_json on whatever it takes.
 #![no_main]
 
-#[path = "../../../crates/server/src/token_json/mod.rs"]
+#[path = "../../../crates/gateway/src/token_json/mod.rs"]
 mod token_json;
 
 use serde_json::Value;

@@ -30,8 +30,8 @@ use self::unconfirmed::{GroupBlock, Unconfirmed};
 use crate::cursor::{Break, Sink};
 use crate::hashing::Sampler;
 use crate::journal::Notes;
+use crate::model_state::ModelState;
 use crate::report::{Caveat, Caveats, Counters};
-use crate::shelf::Shelf;
 use crate::status::SharedStatus;
 use crate::{Entry, StreamOptions, Traits};
 
@@ -57,7 +57,7 @@ struct Workspace {
 
 #[derive(Debug)]
 pub(crate) struct Ledger {
-    shelf: Arc<Shelf>,
+    shared: Arc<ModelState>,
     status: Arc<SharedStatus>,
     holder: HolderId,
     pub(crate) options: StreamOptions,
@@ -196,7 +196,7 @@ fn pins(tiers: &[TierBlocks], unconfirmed: &Unconfirmed) -> impl Fn(EngineHash) 
 
 impl Ledger {
     pub(crate) fn new(
-        shelf: Arc<Shelf>,
+        shared: Arc<ModelState>,
         status: Arc<SharedStatus>,
         holder: HolderId,
         rank: u32,
@@ -205,7 +205,7 @@ impl Ledger {
         notes: Notes,
     ) -> Self {
         Self {
-            shelf,
+            shared,
             status,
             holder,
             options,

@@ -38,7 +38,7 @@ impl Ledger {
         self.cache.facts.extra_keys_seen |= keys::derive(stored, geometry, keys);
         match (stored.adapter, stored.parent) {
             (Adapter::Named(name), parent) => {
-                self.shelf.adapters.add(name);
+                self.shared.adapters.add(name);
                 if parent.is_none() {
                     self.note_adapter_root(name, keys[0], stored.hashes[0]);
                 } else if !self.cache.facts.gpu_whole {
@@ -144,6 +144,6 @@ impl Ledger {
 
     pub(super) fn open_holding(&mut self, geometry: Geometry) -> &mut Holding {
         self.cache.holding = None;
-        self.cache.holding.insert(Holding::new(self.shelf.index_for(geometry), self.holder))
+        self.cache.holding.insert(Holding::new(self.shared.index_for(geometry), self.holder))
     }
 }

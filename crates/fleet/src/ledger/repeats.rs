@@ -37,7 +37,7 @@ impl Ledger {
         // Before vLLM 0.20, each group of a hybrid model announces the same store and none names itself.
         self.cache.facts.has_unnamed_groups |= twin.is_some() && stored.old_layout && stored.hashes.len() > 1;
         let was_asked_for =
-            twin.is_none() && self.shelf.aligned.take(tokens, self.holder) && self.cache.facts.gpu_whole;
+            twin.is_none() && self.shared.aligned.take(tokens, self.holder) && self.cache.facts.gpu_whole;
         // A report skips no block and no group, and releases with the old layout send none.
         let is_computed = !stored.is_dense()
             || (before.is_none() && self.cache.facts.primary_group.is_some_and(|primary| primary < group))

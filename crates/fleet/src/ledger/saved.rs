@@ -56,7 +56,7 @@ impl Ledger {
             adapter_roots: cache.adapters.save(),
             facts: cache.facts,
             caveats: cache.caveats.list(),
-            adapters: self.shelf.adapters.list(),
+            adapters: self.shared.adapters.list(),
             groups: cache.groups.iter().map(|group| (group.layout, group.blocks.iter().collect())).collect(),
             tiers: cache
                 .tiers
@@ -75,7 +75,7 @@ impl Ledger {
                 holding.note_mixed_hashes();
             }
         }
-        saved.adapters.iter().for_each(|name| self.shelf.adapters.recall(name));
+        saved.adapters.iter().for_each(|name| self.shared.adapters.recall(name));
         self.rank = saved.rank;
         self.sampler.forget_process();
         saved.scheme.into_iter().for_each(|scheme| self.sampler.restore(scheme));

@@ -51,7 +51,7 @@ impl Chain {
     fn scores(&self, index: &Index) -> BTreeMap<u32, usize> {
         let mut scores = BTreeMap::new();
         let mut scratch = Scratch::default();
-        index.lookup(&self.keys, &mut scratch);
+        drop(index.search_keys(&self.keys, &mut scratch));
         scratch.matches().for_each(|(holder, blocks)| {
             assert_eq!(scores.insert(holder.0, blocks), None, "{holder:?} was visited twice");
         });

@@ -1,11 +1,14 @@
 //! Examining a running service, or an engine through a service of our own.
 
 use std::collections::BTreeSet;
+use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use kvatlas_diagnosis::{Finding, Listing, Row, SAME_TOKENS};
-use kvatlas_server::{HttpUrl, Service};
+use kvatlas_dispatcher::{Config, VerifyMode};
+use kvatlas_engines::{EngineApi, HttpUrl, ModelList, Quirks};
+use kvatlas_gateway::{Service, Settings};
 use reqwest::{Client, RequestBuilder, StatusCode, redirect};
 use serde_json::Value;
 use tokio::task::JoinSet;
@@ -52,15 +55,16 @@ pub(super) async fn examine(
         answer["error"]["code"] != "unknown_route",
         "{url} is the proxy, or has a path; give the bare address of --listen"
     );
-    let models: Value =
-        serde_json::from_slice(&fetch(client.get(format!("{url}/v1/models"))).await?.1).unwrap_or_default();
+    let models = ModelList::ask(EngineApi { url, client: &client }).await.ok().flatten();
     ensure!(
-        models["data"][0]["owned_by"] != "tensorrt_llm",
+        !Quirks::of(models.and_then(|list| list.engine())).is_polled,
         "reading TensorRT-LLM's events would take them from their reader; examine the kvatlas that follows it"
     );
-    let settings = crate::serve::Flags::parse_alone(&["--listen=127.0.0.1:0".into(), "--verify=all".into()])?;
-    let service =
-        Service::start(settings.into_settings(vec![(url.to_string(), hashes.spec_for(url))])?).await?;
+    let mut config = Config::default();
+    config.verify = VerifyMode::All;
+    config.workers.insert(url.to_string(), hashes.spec_for(url));
+    let listen = Some((Ipv4Addr::LOCALHOST, 0).into());
+    let service = Service::start(config, Settings { listen, ..Settings::default() }).await?;
     tokio::time::sleep(wait).await;
     Api {
         client,

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, anyhow, bail};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, CommandFactory, Parser};
-use kvatlas_server::WorkerSpec;
+use kvatlas_engines::WorkerSpec;
 use toml::{Table, Value};
 
 use super::Flags;

@@ -8,10 +8,11 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use clap::builder::BoolishValueParser;
 use clap::{Arg, ArgAction, CommandFactory, Parser};
-use kvatlas_fleet::{Limits, Verification, VerifyMode};
+use kvatlas_dispatcher::Config;
+use kvatlas_fleet::VerifyMode;
+use kvatlas_gateway::Settings;
 use kvatlas_hash::BackendChoice;
 use kvatlas_route::Policy;
-use kvatlas_server::{Settings, StoreSettings, TextSettings};
 use tracing::Level;
 
 use super::picker::PickerFlags;
@@ -50,11 +51,11 @@ pub(crate) struct Flags {
     enforce_handshake_compat: bool,
 
     /// How long a lease that is never released counts as load
-    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = values::duration)]
+    #[arg(long, value_name = "TIME", default_value = time(Config::default().lease_timeout), value_parser = values::duration)]
     lease_timeout: Duration,
 
     /// How often engines are asked for their load while requests are routed
-    #[arg(long, value_name = "TIME", default_value = "500ms", value_parser = values::duration)]
+    #[arg(long, value_name = "TIME", default_value = time(Config::default().load_interval), value_parser = values::duration)]
     load_interval: Duration,
 
     /// A model's tokenizer, as a folder or a Hugging Face name. By default the model's own. Repeatable
@@ -62,7 +63,7 @@ pub(crate) struct Flags {
     tokenizer: Vec<(String, String)>,
 
     /// How long a request waits for its tokens before it is routed without them
-    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = values::duration)]
+    #[arg(long, value_name = "TIME", default_value = time(Config::default().tokenize_timeout), value_parser = values::duration)]
     tokenize_timeout: Duration,
 
     #[command(flatten)]
@@ -79,8 +80,8 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "URL", hide_env_values = true)]
     store: Option<String>,
 
-    /// The channel that those replicas use
-    #[arg(long, value_name = "NAME", default_value = "kvatlas")]
+    /// The channel of the store that the replicas use
+    #[arg(long, value_name = "NAME", default_value = Config::default().store_channel)]
     store_channel: String,
 
     /// Write events, queries and decisions to this capture, which then holds prompts
@@ -95,15 +96,15 @@ pub(crate) struct Flags {
     state_dir: Option<PathBuf>,
 
     /// The time between two snapshots
-    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = values::duration)]
+    #[arg(long, value_name = "TIME", default_value = time(Config::default().snapshot_interval), value_parser = values::duration)]
     snapshot_interval: Duration,
 
     /// Another replica's API, or a name for several, to start from. Repeatable; the first that answers is used
     #[arg(long, value_name = "URL", value_delimiter = ',', hide_env_values = true)]
     peer: Vec<String>,
 
-    /// How long all peers together may take
-    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = values::duration)]
+    /// How long a warm start may wait for all peers together
+    #[arg(long, value_name = "TIME", default_value = time(Config::default().peer_timeout), value_parser = values::duration)]
     peer_timeout: Duration,
 
     /// The bearer token that callers must send, and that is sent to peers
@@ -124,22 +125,22 @@ pub(crate) struct Flags {
     memory_limit: usize,
 
     /// The most blocks that one stream's tier may have if it announces no evictions
-    #[arg(long, value_name = "COUNT", default_value = "1048576")]
+    #[arg(long, value_name = "COUNT", default_value = Config::default().silent_tier_blocks.to_string())]
     silent_tier_blocks: NonZeroUsize,
 
-    /// How long such a tier's blocks count at most
-    #[arg(long, value_name = "TIME", default_value = "30m", value_parser = values::duration)]
+    /// The longest that a block counts in a tier that announces no evictions
+    #[arg(long, value_name = "TIME", default_value = time(Config::default().silent_tier_age), value_parser = values::duration)]
     silent_tier_age: Duration,
 
     /// How long an unreachable stream keeps its blocks
-    #[arg(long, value_name = "TIME", default_value = "5m", value_parser = values::duration)]
+    #[arg(long, value_name = "TIME", default_value = time(Config::default().forget_after), value_parser = values::duration)]
     forget_after: Duration,
 
     /// Check the engines' block hashes
     #[arg(long, value_name = "MODE", default_value = "sampled", value_parser = values::choice::<VerifyMode>())]
     verify: VerifyMode,
 
-    /// Where they are checked
+    /// Where the engines' block hashes are checked
     #[arg(long, value_name = "BACKEND", default_value = "auto", value_parser = values::choice::<BackendChoice>())]
     hash_backend: BackendChoice,
 
@@ -156,13 +157,13 @@ pub(crate) struct Flags {
     pub(super) log_level: Level,
 
     /// How log lines are written
-    #[arg(long, value_name = "FORMAT", default_value = "text")]
+    #[arg(long, value_name = "FORMAT", default_value = "text", ignore_case = true)]
     pub(super) log_format: Format,
 }
 
 impl Flags {
     /// The defaults, whatever the environment says, changed by `arguments`.
-    pub(crate) fn parse_alone(arguments: &[String]) -> Result<Self, clap::Error> {
+    pub(super) fn parse_alone(arguments: &[String]) -> Result<Self, clap::Error> {
         let command = Self::command().no_binary_name(true).mut_args(|arg| arg.env(None));
         clap::FromArgMatches::from_arg_matches(&command.try_get_matches_from(arguments)?)
     }
@@ -175,7 +176,7 @@ impl Flags {
         self.workers.named(tables)
     }
 
-    pub(crate) fn into_settings(self, tables: Workers) -> anyhow::Result<Settings> {
+    pub(crate) fn into_settings(self, tables: Workers) -> anyhow::Result<(Config, Settings)> {
         let workers = self.named_workers(tables)?;
         let is_missing = |source: &String| source.starts_with(['/', '.', '~']) && !Path::new(source).is_dir();
         if let Some((model, source)) = self.tokenizer.iter().find(|(_, source)| is_missing(source)) {
@@ -194,56 +195,57 @@ impl Flags {
             token.as_ref().is_none_or(is_sendable),
             "the token must be printable ASCII without spaces, and not empty"
         );
-        let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
-        let threads = self.threads.map_or((cores / 2).min(4), |threads| threads as usize);
         let settings = Settings {
             listen: Some(self.listen),
-            pods: self.pods.into_settings(self.workers.model, !self.workers.events_listen.is_empty())?,
-            picker: self.picker.into_settings()?,
-            drain_timeout: self.drain_timeout,
-            store: self.store.map(|url| StoreSettings { url, channel: self.store_channel }),
-            events_listen: self.workers.events_listen,
-            policy: self.policy,
-            enforces_compat: self.enforce_handshake_compat,
-            lease_timeout: self.lease_timeout,
-            load_interval: self.load_interval,
-            record: self.record.map(|path| (path, self.rotation.into())),
-            text: TextSettings {
-                tokenizers: self.tokenizer.into_iter().collect(),
-                timeout: self.tokenize_timeout,
-            },
-            proxy: self.proxy.into_settings(self.policy, &workers)?,
-            workers,
-            state_dir: self.state_dir,
-            snapshot_interval: self.snapshot_interval,
-            peers: self
-                .peer
-                .iter()
-                .map(|text| text.parse())
-                .collect::<Result<_, _>>()
-                .context("cannot use --peer")?,
-            peer_timeout: self.peer_timeout,
-            token,
             allow_unauthenticated: self.allow_unauthenticated,
-            limits: Limits {
-                memory_bytes: self.memory_limit,
-                silent_tier_blocks: self.silent_tier_blocks.get(),
-                silent_tier_age: self.silent_tier_age,
-                forget_after: self.forget_after,
-            },
-            verification: Verification { mode: self.verify, seeds: self.hash_seed },
-            hash_backend: self.hash_backend,
-            threads: NonZeroUsize::new(threads).unwrap_or(NonZeroUsize::MIN),
+            picker: self.picker.into_settings()?,
+            proxy: self.proxy.into_settings(self.policy, &workers)?,
+            drain_timeout: self.drain_timeout,
         };
-        let Settings { workers, pods, proxy, picker, .. } = &settings;
+        let mut config = Config::default();
+        config.pods = self.pods.into_settings(self.workers.model, !self.workers.events_listen.is_empty())?;
         let may_have_url =
-            pods.is_some() || workers.is_empty() || workers.iter().any(|(_, it)| it.url.is_some());
+            config.pods.is_some() || workers.is_empty() || workers.iter().any(|(_, it)| it.url.is_some());
+        config.workers = workers.into_iter().collect();
+        config.events_listen = self.workers.events_listen;
+        config.policy = self.policy;
+        config.enforce_handshake_compat = self.enforce_handshake_compat;
+        config.lease_timeout = self.lease_timeout;
+        config.load_interval = self.load_interval;
+        config.tokenizers = self.tokenizer.into_iter().collect();
+        config.tokenize_timeout = self.tokenize_timeout;
+        config.threads = self.threads.and_then(|it| NonZeroUsize::new(it as usize)).unwrap_or(config.threads);
+        config.store = self.store;
+        config.store_channel = self.store_channel;
+        config.record = self.record;
+        config.rotation = self.rotation.into();
+        config.state_dir = self.state_dir;
+        config.snapshot_interval = self.snapshot_interval;
+        config.peers = self
+            .peer
+            .iter()
+            .map(|text| text.parse())
+            .collect::<Result<_, _>>()
+            .context("cannot use --peer")?;
+        config.peer_timeout = self.peer_timeout;
+        config.token = token;
+        config.memory_limit = self.memory_limit;
+        config.silent_tier_blocks = self.silent_tier_blocks.get();
+        config.silent_tier_age = self.silent_tier_age;
+        config.forget_after = self.forget_after;
+        config.verify = self.verify;
+        config.hash_backend = self.hash_backend;
+        config.hash_seeds = self.hash_seed;
         ensure!(
-            may_have_url || (proxy.is_none() && picker.is_none()),
+            may_have_url || (settings.proxy.is_none() && settings.picker.is_none()),
             "the proxy and the picker need workers with an HTTP address; a [[workers]] table takes `url` beside `events`"
         );
-        Ok(settings)
+        Ok((config, settings))
     }
+}
+
+fn time(duration: Duration) -> String {
+    humantime::format_duration(duration).to_string()
 }
 
 fn with_variable(arg: Arg) -> Arg {

@@ -13,7 +13,7 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use clap::ArgMatches;
-use kvatlas_server::Service;
+use kvatlas_gateway::Service;
 use tracing::{error, info, warn};
 
 pub(crate) use self::file::read_workers;
@@ -41,7 +41,8 @@ pub(crate) async fn run(flags: Flags, given: &ArgMatches) -> anyhow::Result<Exit
     }
     raise_file_limit();
     let shutdown = crate::shutdown::requested()?;
-    let mut service = Service::start(flags.into_settings(tables)?).await?;
+    let (dispatcher, servers) = flags.into_settings(tables)?;
+    let mut service = Service::start(dispatcher, servers).await?;
     match config {
         Some((path, text)) => tokio::select! {
             () = shutdown => {}

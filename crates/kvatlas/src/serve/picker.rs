@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use kvatlas_server::{BodyMode, PickerSettings};
+use kvatlas_gateway::{BodyMode, PickerSettings};
 
 #[derive(Debug, clap::Args)]
 pub(super) struct PickerFlags {
@@ -12,15 +12,15 @@ pub(super) struct PickerFlags {
     #[arg(long, value_name = "ADDR", value_parser = crate::values::address)]
     ext_proc_listen: Option<SocketAddr>,
 
-    /// How many further endpoints the gateway is given. Plain Envoy takes none
+    /// How many fallback endpoints the gateway is given. Plain Envoy takes none
     #[arg(long, value_name = "COUNT", default_value = "0")]
     ext_proc_fallbacks: u8,
 
-    /// How a gateway that does not tell sends requests
+    /// How the gateway sends request bodies, if it does not say so itself
     #[arg(long, value_name = "MODE", default_value = "full-duplex", value_parser = crate::values::choice::<BodyMode>())]
     ext_proc_request_body: BodyMode,
 
-    /// The same for responses
+    /// How the gateway sends response bodies, if it does not say so itself
     #[arg(long, value_name = "MODE", default_value = "full-duplex", value_parser = crate::values::choice::<BodyMode>())]
     ext_proc_response_body: BodyMode,
 
@@ -28,7 +28,7 @@ pub(super) struct PickerFlags {
     #[arg(long, value_name = "FILE")]
     ext_proc_cert: Option<PathBuf>,
 
-    /// Its PEM key
+    /// The PEM key of the picker's certificate
     #[arg(long, value_name = "FILE")]
     ext_proc_key: Option<PathBuf>,
 }

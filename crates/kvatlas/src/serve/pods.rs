@@ -3,8 +3,8 @@
 use std::num::NonZeroU16;
 
 use anyhow::{Result, ensure};
+use kvatlas_dispatcher::pods::PodSettings;
 use kvatlas_kubernetes::{Preset, Selection};
-use kvatlas_server::PodSettings;
 
 #[derive(Debug, clap::Args)]
 pub(super) struct PodFlags {
@@ -20,7 +20,7 @@ pub(super) struct PodFlags {
     #[arg(long, value_name = "STACK", value_parser = crate::values::choice::<Preset>())]
     kube_preset: Option<Preset>,
 
-    /// The pods' namespace. By default our own
+    /// The pods' namespace. By default the one that kvatlas runs in
     #[arg(long, value_name = "NAME", value_parser = object_name)]
     kube_namespace: Option<String>,
 
@@ -32,7 +32,7 @@ pub(super) struct PodFlags {
     #[arg(long, value_name = "PORT")]
     kube_events_port: Option<NonZeroU16>,
 
-    /// Their replay port
+    /// The pods' replay port, which goes with their event port
     #[arg(long, value_name = "PORT")]
     kube_replay_port: Option<NonZeroU16>,
 }

@@ -7,8 +7,11 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::ArgAction;
 use clap::builder::BoolishValueParser;
+use kvatlas_engines::transfer::TransferSettings;
+use kvatlas_engines::trtllm::Schedule;
+use kvatlas_engines::{Engine, WorkerSpec};
+use kvatlas_gateway::{ProxySettings, Resume, WarmBy};
 use kvatlas_route::{Policy, Role};
-use kvatlas_server::{Engine, ProxySettings, Resume, Schedule, WarmBy, WorkerSpec};
 
 use super::workers::Workers;
 use crate::values;
@@ -40,7 +43,7 @@ pub(super) struct ProxyFlags {
     #[arg(long, value_name = "TIME", default_value = "10m", value_parser = values::duration)]
     answer_timeout: Duration,
 
-    /// How long a stream may pause after that
+    /// How long a stream may pause after its first token
     #[arg(long, value_name = "TIME", default_value = "2m", value_parser = values::duration)]
     stall_timeout: Duration,
 
@@ -49,11 +52,11 @@ pub(super) struct ProxyFlags {
     #[arg(num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true")]
     warm_prefill: bool,
 
-    /// How the reply gets there
+    /// How warming brings a reply to the prefill worker
     #[arg(long, value_name = "WAY", default_value = "request", value_parser = values::choice::<WarmBy>())]
     warm_by: WarmBy,
 
-    /// The order of TensorRT-LLM's legs
+    /// The order in which TensorRT-LLM's prefill and decode requests are sent
     #[arg(long, value_name = "ORDER", default_value = "context-first", value_parser = values::choice::<Schedule>())]
     trtllm_schedule: Schedule,
 
@@ -105,8 +108,10 @@ impl ProxyFlags {
             answer_timeout: self.answer_timeout,
             stall_timeout: self.stall_timeout,
             warm_by: self.warm_prefill.then_some(self.warm_by),
-            trtllm_schedule: self.trtllm_schedule,
-            trtllm_auth_key: self.trtllm_auth_key,
+            transfer: TransferSettings {
+                trtllm_schedule: self.trtllm_schedule,
+                trtllm_auth_key: self.trtllm_auth_key,
+            },
         }))
     }
 }

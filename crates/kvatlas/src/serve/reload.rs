@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use clap::ArgMatches;
-use kvatlas_server::Service;
+use kvatlas_gateway::Service;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 use tracing::{info, warn};
@@ -51,6 +51,8 @@ pub(super) async fn follow(
         if let Ok(workers) = &workers {
             info!(workers = workers.len(), "the configuration has changed");
         }
-        service.reconfigure(workers.map_err(|error| format!("cannot use --config {path:?}: {error:#}")));
+        service
+            .dispatcher
+            .reconfigure(workers.map_err(|error| format!("cannot use --config {path:?}: {error:#}")));
     }
 }

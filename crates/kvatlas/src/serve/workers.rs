@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use anyhow::{Context, bail};
-use kvatlas_server::WorkerSpec;
+use kvatlas_engines::WorkerSpec;
 use kvatlas_stream::Endpoint;
 
 pub(crate) type Workers = Vec<(String, WorkerSpec)>;
@@ -20,16 +20,16 @@ pub(crate) struct WorkerFlags {
 
     /// Bind for engines that dial in with the topic kv@NAME@MODEL. Repeatable
     #[arg(long, value_name = "ENDPOINT", value_delimiter = ',')]
-    pub(super) events_listen: Vec<Endpoint>,
+    pub(crate) events_listen: Vec<Endpoint>,
 }
 
 impl WorkerFlags {
-    pub(super) fn has_idle_model(&self) -> bool {
+    pub(crate) fn has_idle_model(&self) -> bool {
         self.model.is_some() && self.worker.is_empty()
     }
 
     /// With the `[[workers]]` of a configuration file.
-    pub(super) fn named(&self, tables: Workers) -> anyhow::Result<Workers> {
+    pub(crate) fn named(&self, tables: Workers) -> anyhow::Result<Workers> {
         let mut workers = Vec::new();
         // Addresses are parsed here, since clap's errors would quote any password in them.
         for (text, number) in self.worker.iter().zip(1..) {

@@ -34,7 +34,7 @@ pub(crate) struct Flags {
 
     /// The policies to compare, with commas. By default all
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
-    #[arg(value_parser = PossibleValuesParser::new(Rule::all().map(Rule::name)).try_map(|name| name.parse::<Rule>()))]
+    #[arg(value_parser = crate::values::AnyCase(PossibleValuesParser::new(Rule::all().map(Rule::name))).try_map(|name| name.parse::<Rule>()))]
     pub(super) policy: Vec<Rule>,
 
     /// Let requests arrive this many times as fast

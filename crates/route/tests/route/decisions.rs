@@ -79,8 +79,11 @@ fn a_failed_request_predicts_nothing_and_a_salt_shares_nothing() {
     assert_eq!(rig.route(&tokens).candidates[0].predicted_tokens, 0);
     assert_eq!(rig.route(&tokens).candidates[0].predicted_tokens, 1024);
     let salted = Prompt { tokens: &tokens, salt: Some("s"), ..Prompt::default() };
-    let ask = Ask { explain: true, ..Ask::default() };
-    let decision = rig.fleet.score("m", salted, |scores| rig.router.route(&scores, ask, rig.now)).unwrap();
+    let ask = Demand { explain: true, ..Demand::default() };
+    let decision = rig
+        .fleet
+        .score("m", salted, |scores| rig.router.submit(&scores, ask, rig.now).map(|plan| plan.answers))
+        .unwrap();
     assert!(decision.unwrap().candidates.iter().all(|it| it.predicted_tokens == 0));
 }
 
@@ -168,8 +171,8 @@ fn an_unhealthy_worker_gets_nothing_whatever_it_holds() {
         rig.router.report_contact(&rig.streams[0], Contact::Failing);
         assert!((0..20).all(|_| worker(&rig.route(&tokens)) == 1));
         rig.router.report_contact(&rig.streams[1], Contact::Failing);
-        assert_eq!(rig.ask(&tokens, Ask::default()).unwrap_err(), RouteError::NoneHealthy);
-        let nobody = Ask { admits: Some(&|_, _| false), ..Ask::default() };
+        assert_eq!(rig.ask(&tokens, Demand::default()).unwrap_err(), RouteError::NoneHealthy);
+        let nobody = Demand { admits: Some(&|_, _| false), ..Demand::default() };
         assert_eq!(rig.ask(&tokens, nobody).unwrap_err(), RouteError::NoCandidate);
     }
 }

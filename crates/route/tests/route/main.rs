@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod decisions;
+mod pairing;
 mod sharing;
 
 use std::sync::Arc;
@@ -9,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use kvatlas_events::{Attention, BatchWriter, EngineHash, Location, Signal};
 use kvatlas_fleet::{Fleet, Prompt, Stream, StreamOptions};
-use kvatlas_route::{Ask, Decision, Ending, Policy, RouteError, Router, Settings};
+use kvatlas_route::{Decision, Demand, Ending, Policy, RouteError, Router, Settings};
 
 const LEASE_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -67,13 +68,15 @@ impl Rig {
         self.store_on(worker, tokens, None);
     }
 
-    fn ask(&self, tokens: &[u32], ask: Ask) -> Result<Decision, RouteError> {
+    fn ask(&self, tokens: &[u32], ask: Demand) -> Result<Decision, RouteError> {
         let prompt = Prompt { tokens, ..Prompt::default() };
-        self.fleet.score("m", prompt, |scores| self.router.route(&scores, ask, self.now)).unwrap()
+        self.fleet
+            .score("m", prompt, |scores| self.router.submit(&scores, ask, self.now).map(|plan| plan.answers))
+            .unwrap()
     }
 
     fn route(&self, tokens: &[u32]) -> Decision {
-        self.ask(tokens, Ask { explain: true, ..Ask::default() }).unwrap()
+        self.ask(tokens, Demand { explain: true, ..Demand::default() }).unwrap()
     }
 
     fn release(&self, decision: &Decision) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kvatlas_fleet::{Scores, Stream};
-use kvatlas_route::{Ask, Ending, EngineLoad, LeaseId, Policy, Router, Settings};
+use kvatlas_route::{Demand, Ending, EngineLoad, LeaseId, Policy, Router, Settings};
 
 use super::Setup;
 use super::baseline::{self, Baseline, Rival};
@@ -96,7 +96,7 @@ impl Dispatcher {
         match self {
             Self::Ours { replicas, turn } => {
                 *turn = (*turn + 1) % replicas.len();
-                let decision = replicas[*turn].route(scores, Ask::default(), now).ok()?;
+                let decision = replicas[*turn].submit(scores, Demand::default(), now).ok()?.answers;
                 let booking = Booking::Lease(*turn, decision.lease);
                 self.exchange_bulletins(now);
                 Some((decision.stream.seat(), booking))

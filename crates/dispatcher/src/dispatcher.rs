@@ -1,0 +1,161 @@
+//! What a program that embeds kvatlas calls.
+
+use std::io;
+
+use kvatlas_engines::WorkerSpec;
+use kvatlas_fleet::{ModelError, Prompt, Scores, State, Stream};
+use kvatlas_prompt::Form;
+use kvatlas_route::{Demand, Profile, RouteError};
+
+use crate::dispatch::DispatchError;
+use crate::lifecycle::Running;
+use crate::worker::Origin;
+use crate::{Config, StartError, Ticket};
+
+/// Follows workers' caches, and scores and routes prompts by them. Share it by reference or in an `Arc`.
+pub struct Dispatcher(Running);
+
+/// A prompt, and all else that decides its hit.
+#[derive(Clone, Copy)]
+#[non_exhaustive]
+pub struct Request<'a> {
+    /// A base model, or one of its adapters.
+    pub model: &'a str,
+    /// The ids that the engine will see, after any chat template.
+    pub token_ids: &'a [u32],
+    /// An adapter of the base model.
+    pub lora_name: Option<&'a str>,
+    /// As in the request to the engine.
+    pub cache_salt: Option<&'a str>,
+    /// The names of the workers that may have it. By default all may.
+    pub workers: Option<&'a [&'a str]>,
+}
+
+impl<'a> Request<'a> {
+    /// A request without an adapter or a salt, for any of the model's workers.
+    pub fn new(model: &'a str, token_ids: &'a [u32]) -> Self {
+        Self { model, token_ids, lora_name: None, cache_salt: None, workers: None }
+    }
+
+    fn prompt(&self) -> Prompt<'a> {
+        Prompt::new(self.token_ids, self.lora_name, self.cache_salt, &[])
+    }
+
+    fn admits(&self, stream: &Stream) -> bool {
+        self.workers.is_none_or(|workers| workers.contains(&stream.worker()))
+    }
+}
+
+/// How much of a prompt one rank of one worker has cached.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Score {
+    /// Its name.
+    pub worker: String,
+    /// Its data-parallel rank.
+    pub rank: u32,
+    /// What the engine would report, or a lower bound if the state is [`State::Partial`].
+    pub cached_tokens: usize,
+    /// The same, or more where a longer hit is probable but cannot be promised.
+    pub likely_tokens: usize,
+    /// How far its events can be trusted.
+    pub state: State,
+}
+
+/// Why a call has failed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// No worker serves this model, or none has told so yet.
+    #[error("no known worker serves the model {0:?}")]
+    UnknownModel(String),
+    /// The request or the registration cannot be used.
+    #[error("{0}")]
+    Invalid(String),
+    /// No worker, or no pair of workers, can take the request now.
+    #[error("{0}")]
+    Unavailable(String),
+}
+
+impl From<ModelError> for Error {
+    fn from(error: ModelError) -> Self {
+        match error {
+            ModelError::Unknown(model) => Self::UnknownModel(model),
+            _ => Self::Invalid(error.to_string()),
+        }
+    }
+}
+
+impl From<RouteError> for Error {
+    fn from(error: RouteError) -> Self {
+        Self::Unavailable(error.to_string())
+    }
+}
+
+impl Dispatcher {
+    /// Returns once any snapshot has been restored. Workers are reached in the background, and need not be up yet.
+    pub async fn start(config: Config) -> Result<Self, StartError> {
+        let running = Running::start(config).await?;
+        running.registry.restored().await;
+        Ok(Self(running))
+    }
+
+    /// Adds a worker, or replaces the one of that name. It keeps its blocks if its streams stay the same.
+    pub fn register(&self, name: &str, worker: WorkerSpec) -> Result<(), Error> {
+        let registered = self.0.registry.register(name, Origin::Api, worker);
+        registered.map(drop).map_err(|refusal| Error::Invalid(refusal.to_string()))
+    }
+
+    /// Forgets a worker, and returns whether there was one of that name.
+    pub fn remove(&self, name: &str) -> bool {
+        self.0.registry.remove_if(name, |_| true)
+    }
+
+    /// The ids of a chat completion request, which is given as its JSON, as far as they can be known.
+    /// That is none if the tokenizer is not ready in time, and then routing goes by load.
+    pub async fn tokenize_chat(&self, model: &str, json: Vec<u8>) -> Result<Vec<u32>, Error> {
+        let (base, text) = (self.0.registry.fleet.base_model(model)?, &self.0.text);
+        Ok(text.tokenize(&base, Form::Chat, json.into(), text.settings.timeout).await.ids)
+    }
+
+    /// The workers that have some of the prompt, the best first.
+    pub fn score(&self, request: Request) -> Result<Vec<Score>, Error> {
+        let own = |scores: Scores| {
+            let mut all = Vec::<Score>::new();
+            let rows =
+                scores.rows.iter().map(|row| (row, true)).chain(scores.likely.iter().map(|row| (row, false)));
+            for (row, is_sure) in rows.filter(|(row, _)| request.admits(row.stream)) {
+                let (worker, likely_tokens) = (row.stream.worker(), row.hit.total());
+                let is_same = |it: &&mut Score| (&*it.worker, it.rank) == (worker, row.rank);
+                match (!is_sure).then(|| all.iter_mut().find(is_same)).flatten() {
+                    Some(sure) => sure.likely_tokens = likely_tokens,
+                    None => all.push(Score {
+                        worker: worker.into(),
+                        rank: row.rank,
+                        cached_tokens: if is_sure { likely_tokens } else { 0 },
+                        likely_tokens,
+                        state: row.state,
+                    }),
+                }
+            }
+            all
+        };
+        Ok(self.0.registry.score(request.model, request.prompt(), own)?)
+    }
+
+    /// Chooses the worker that is to answer, and one that prefills for it if the model's workers have roles.
+    /// The request counts as their load until the ticket is dropped.
+    pub async fn dispatch(&self, request: Request<'_>) -> Result<Ticket, Error> {
+        let admits = |stream: &Stream, _: &Profile| request.admits(stream);
+        let demand = Demand { admits: Some(&admits), ..Demand::default() };
+        self.0.registry.dispatch(request.model, request.prompt(), demand).map_err(|error| match error {
+            DispatchError::Model(error) => error.into(),
+            DispatchError::Route(error) => error.into(),
+        })
+    }
+
+    /// Finishes any capture and saves a last snapshot. Dropping the dispatcher stops it without those.
+    pub async fn stop(self) -> io::Result<()> {
+        self.0.stop().await
+    }
+}

@@ -1,0 +1,217 @@
+//! Asking a worker that has a URL whether it is well, and how busy.
+
+mod weights;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use kvatlas_engines::{EngineApi, Identity, Reading, RequestError, WorkerSpec};
+use kvatlas_route::Contact;
+use reqwest::Client;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+use self::weights::{AdapterWatch, Clears, WeightWatch};
+use crate::registry::Registry;
+use crate::worker::Worker;
+
+/// While nothing is routed, load and health are asked for no more often than this.
+const IDLE_INTERVAL: Duration = Duration::from_secs(5);
+/// SGLang may answer a health check by generating a token.
+const HEALTH_INTERVAL: Duration = Duration::from_secs(2);
+const IDENTITY_INTERVAL: Duration = Duration::from_secs(60);
+/// For an engine that does not tell its load.
+const SEARCH_INTERVAL: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug)]
+pub(crate) struct Pace {
+    pub(crate) load_interval: Duration,
+    /// Whether anything was routed of late.
+    pub(crate) is_routing: watch::Receiver<bool>,
+}
+
+struct Probe {
+    worker: Arc<Worker>,
+    client: Client,
+    pace: Pace,
+    is_asleep: AtomicBool,
+    has_restarted: AtomicBool,
+}
+
+/// Runs until it is dropped.
+pub(crate) fn probe(worker: Arc<Worker>, registry: &Registry) -> impl Future<Output = Infallible> + use<> {
+    let (client, pace, supervisor) =
+        (registry.client.clone(), registry.pace.clone(), registry.supervisor.clone());
+    async move {
+        let probe = Probe { worker, client, pace, is_asleep: false.into(), has_restarted: false.into() };
+        supervisor.keep("probe", || probe.run()).await
+    }
+}
+
+impl Probe {
+    async fn run(&self) {
+        loop {
+            let amended = self.worker.amended.notified();
+            let spec = self.worker.view().spec;
+            let Some(url) = &spec.url else {
+                amended.await;
+                continue;
+            };
+            let engine = EngineApi { url, client: &self.client };
+            tokio::select! {
+                () = amended => {}
+                () = Box::pin(self.follow_health(engine, &spec)) => {}
+                () = Box::pin(self.follow_load(engine)) => {}
+            }
+        }
+    }
+
+    async fn follow_health(&self, engine: EngineApi<'_>, spec: &WorkerSpec) {
+        let (mut identified, mut incarnation) = (None::<Instant>, None);
+        let (mut restarts, mut weights, mut adapters) = (0, WeightWatch::default(), AdapterWatch::default());
+        loop {
+            let health = engine.check_health(|address| self.worker.note_address(address)).await;
+            let is_reachable = health.as_ref().err().is_none_or(|error| error.has_connected);
+            let (contact, cause) = match health {
+                Err(error @ RequestError { status: None, .. }) if self.worker.contact() == Contact::Never => {
+                    (Contact::Never, Some(error.to_string()))
+                }
+                Err(error) if error.status.is_none_or(|status| status.is_server_error()) => {
+                    (Contact::Failing, Some(error.to_string()))
+                }
+                _ if self.is_asleep.load(Ordering::Relaxed) => {
+                    (Contact::Failing, Some("it is asleep".to_owned()))
+                }
+                _ => (Contact::Answering, None),
+            };
+            let seen_in_events = self.worker.streams().iter().map(|stream| stream.vitals().restarts).sum();
+            let has_restarted = std::mem::replace(&mut restarts, seen_in_events) != restarts;
+            // A worker that was away may have come back as another.
+            if contact != Contact::Answering
+                || self.has_restarted.swap(false, Ordering::Relaxed)
+                || has_restarted
+                || self.worker.contact() != contact
+            {
+                incarnation = None;
+            }
+            let is_due = self.worker.is_doubted.swap(false, Ordering::Relaxed)
+                || identified.is_none_or(|at| at.elapsed() > IDENTITY_INTERVAL);
+            if contact == Contact::Answering && (incarnation.is_none() || is_due) {
+                let (number, before) = (
+                    *incarnation.get_or_insert_with(|| fastrand::u64(1..)),
+                    self.worker.identity_and_ranks().0,
+                );
+                let asked = Box::pin(Identity::ask(engine, spec, number)).await;
+                identified = asked.is_ok().then(Instant::now);
+                match asked {
+                    Ok(identity) => self.worker.note_identity(identity),
+                    Err(_) if before.incarnation != number => self.worker.note_identity(before.outdated()),
+                    Err(_) => {}
+                }
+            }
+            let identity = self.worker.identity_and_ranks().0;
+            if identity.incarnation == 0 {
+                self.worker.note_identity(identity.untold(spec, is_reachable));
+            }
+            if contact == Contact::Answering {
+                Box::pin(self.review_weights(engine, &identity, (&mut weights, &mut adapters))).await;
+            }
+            self.worker.note_contact(contact, cause);
+            sleep(self.pace.load_interval.min(HEALTH_INTERVAL)).await;
+            if contact == Contact::Answering {
+                tokio::select! {
+                    () = self.pause(HEALTH_INTERVAL) => {}
+                    () = self.worker.check_now.notified() => {}
+                }
+            } else {
+                self.pause(Duration::ZERO).await;
+            }
+        }
+    }
+
+    async fn review_weights(
+        &self,
+        engine: EngineApi<'_>,
+        identity: &Identity,
+        (weights, adapters): (&mut WeightWatch, &mut AdapterWatch),
+    ) {
+        let streams = self.worker.streams();
+        let clears = Clears::of(&streams);
+        if let Some(version) = identity.weight_version(engine).await {
+            weights.observe(version, clears, &streams);
+        }
+        if let Some(paths) = adapters.ask(engine, identity, &streams).await {
+            self.worker.note_adapter_paths(paths);
+        }
+    }
+
+    async fn follow_load(&self, engine: EngineApi<'_>) {
+        let (mut known_route, mut started, mut weights) = (None, None, WeightWatch::default());
+        loop {
+            let identity = self.worker.identity_and_ranks().0;
+            let routes = identity.quirks().load_routes;
+            if routes.is_empty() || (identity.engine.is_none() && self.worker.contact() == Contact::Never) {
+                sleep(self.pace.load_interval).await;
+                continue;
+            }
+            let routes =
+                routes.iter().copied().filter(move |&route| known_route.is_none_or(|known| known == route));
+            known_route = None;
+            for route in routes {
+                let clears = Clears::of(&self.worker.streams());
+                match route.read(engine).await {
+                    Ok(Some(reading)) if !reading.ranks.is_empty() => {
+                        known_route = Some(route);
+                        let has_restarted = reading
+                            .started
+                            .is_some_and(|now| started.replace(now).is_some_and(|then| then != now));
+                        weights.observe(reading.weight_updates.to_string(), clears, &self.worker.streams());
+                        self.pass_on(&reading, has_restarted);
+                        break;
+                    }
+                    Err(RequestError { status: None, .. }) => {
+                        self.worker.check_now.notify_one();
+                        break;
+                    }
+                    _ => {
+                        let is_asleep = identity.is_asleep(engine).await;
+                        self.pass_on(&Reading { is_asleep, ..Reading::default() }, false);
+                    }
+                }
+            }
+            let is_mute =
+                known_route.is_none() && self.worker.contact() == Contact::Answering && started.is_none();
+            self.pause(self.pace.load_interval.max(if is_mute { SEARCH_INTERVAL } else { Duration::ZERO }))
+                .await;
+        }
+    }
+
+    fn pass_on(&self, reading: &Reading, has_restarted: bool) {
+        self.has_restarted.fetch_or(has_restarted, Ordering::Relaxed);
+        if self.is_asleep.swap(reading.is_asleep, Ordering::Relaxed) != reading.is_asleep || has_restarted {
+            self.worker.check_now.notify_one();
+        }
+        let (streams, router) = (self.worker.streams(), &self.worker.router);
+        for stream in &streams {
+            if has_restarted {
+                router.report_restart(stream);
+            }
+            // It announces the clear of its GPU only with its next request, and that of its other tiers never.
+            if reading.is_asleep {
+                stream.presume_emptied();
+            }
+            let load =
+                if streams.len() == 1 { reading.total() } else { reading.ranks.get(&stream.rank()).copied() };
+            load.into_iter().for_each(|load| router.report_load(stream, load, Instant::now()));
+        }
+    }
+
+    /// Longer while nothing is routed, but no longer than until something is.
+    async fn pause(&self, interval: Duration) {
+        sleep(interval).await;
+        let mut is_routing = self.pace.is_routing.clone();
+        timeout(IDLE_INTERVAL.saturating_sub(interval), is_routing.wait_for(|&is| is)).await.map(drop).ok();
+    }
+}

@@ -1,0 +1,312 @@
+//! A known worker and its streams.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
+
+use kvatlas_engines::spec::DynamoRank;
+use kvatlas_engines::{HttpUrl, Identity, WorkerSpec};
+use kvatlas_events::{Signal, Wants};
+use kvatlas_fleet::{Fleet, State, Stream};
+use kvatlas_route::{Contact, Profile, Router};
+use kvatlas_stream::Source;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::sync::Notify;
+use tokio::task::AbortHandle;
+use tracing::{debug, info, warn};
+use utoipa::ToSchema;
+
+use crate::registry::Registry;
+use crate::reuse::Reuse;
+
+/// How a worker came to be known.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Origin {
+    Api,
+    Config,
+    DialIn,
+    Kubernetes,
+}
+
+#[derive(Debug)]
+pub struct Worker {
+    pub name: String,
+    fleet: Arc<Fleet>,
+    pub router: Arc<Router>,
+    pub(crate) amended: Notify,
+    pub(crate) check_now: Notify,
+    pub(crate) is_doubted: AtomicBool,
+    pub reuse: Mutex<Reuse>,
+    inner: Mutex<Inner>,
+}
+
+#[derive(Debug)]
+struct Inner {
+    view: WorkerView,
+    discovered_adapter_paths: BTreeMap<String, String>,
+    task: Option<AbortHandle>,
+    closed: bool,
+}
+
+/// A worker at one moment.
+#[derive(Clone, Debug)]
+pub struct WorkerView {
+    pub origin: Origin,
+    pub spec: WorkerSpec,
+    /// By the rank that their sockets were expected to carry.
+    pub slots: BTreeMap<u32, Slot>,
+    /// Its kind, and its message.
+    pub discovery_error: Option<(&'static str, String)>,
+    pub identity: Arc<Identity>,
+    contact: Contact,
+    /// Where its URL leads.
+    address: Option<SocketAddr>,
+    /// Why its last health check failed.
+    pub health_error: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Slot {
+    pub stream: Arc<Stream>,
+    pub source: Option<Source>,
+}
+
+impl WorkerView {
+    fn contact_for_routing(&self) -> Contact {
+        if self.spec.cordoned { Contact::Failing } else { self.contact }
+    }
+}
+
+impl Inner {
+    fn pass_on_hints(&self) {
+        let hints = self.view.spec.hash_hints(&self.discovered_adapter_paths);
+        self.view.slots.values().for_each(|slot| slot.stream.set_hash_hints(hints.clone()));
+    }
+}
+
+impl Worker {
+    pub fn new(name: &str, origin: Origin, spec: WorkerSpec, registry: &Registry) -> Self {
+        let view = WorkerView {
+            origin,
+            identity: Identity::declared(&spec).into(),
+            address: spec.url.as_ref().and_then(HttpUrl::literal_address),
+            spec,
+            slots: BTreeMap::new(),
+            discovery_error: None,
+            contact: Contact::Never,
+            health_error: None,
+        };
+        Self {
+            name: name.to_owned(),
+            fleet: registry.fleet.clone(),
+            router: registry.router.clone(),
+            amended: Notify::new(),
+            check_now: Notify::new(),
+            is_doubted: false.into(),
+            reuse: Mutex::default(),
+            inner: Mutex::new(Inner {
+                view,
+                discovered_adapter_paths: BTreeMap::new(),
+                task: None,
+                closed: false,
+            }),
+        }
+    }
+
+    pub fn view(&self) -> WorkerView {
+        self.inner.lock().view.clone()
+    }
+
+    pub fn origin(&self) -> Origin {
+        self.inner.lock().view.origin
+    }
+
+    /// With its model, if it came by `/register`.
+    pub fn dynamo_rank(&self) -> Option<(String, DynamoRank)> {
+        let spec = &self.inner.lock().view.spec;
+        spec.dynamo.clone().and_then(|rank| Some((spec.model.clone()?, rank)))
+    }
+
+    pub fn streams(&self) -> Vec<Arc<Stream>> {
+        self.inner.lock().view.slots.values().map(|slot| slot.stream.clone()).collect()
+    }
+
+    pub fn identity_and_ranks(&self) -> (Arc<Identity>, usize) {
+        let view = &self.inner.lock().view;
+        (view.identity.clone(), view.slots.len())
+    }
+
+    /// `None` unless it was registered, and serves this model.
+    pub(crate) fn identity_for(&self, model: &str) -> Option<Arc<Identity>> {
+        let view = &self.inner.lock().view;
+        let serves =
+            view.origin != Origin::DialIn && view.slots.values().any(|slot| slot.stream.model() == model);
+        serves.then(|| view.identity.clone())
+    }
+
+    pub(crate) fn note_identity(&self, identity: Identity) {
+        let view = &mut self.inner.lock().view;
+        if *view.identity != identity {
+            view.identity = Arc::new(identity);
+            self.enrol(view, view.slots.values().map(|slot| &slot.stream));
+        }
+    }
+
+    pub(crate) fn note_address(&self, address: SocketAddr) {
+        let view = &mut self.inner.lock().view;
+        if view.address.replace(address) != Some(address) {
+            self.enrol(view, view.slots.values().map(|slot| &slot.stream));
+        }
+    }
+
+    /// Has it asked again at once, as after a transfer that failed.
+    pub fn doubt_identity(&self) {
+        self.is_doubted.store(true, Ordering::Relaxed);
+        self.check_now.notify_one();
+    }
+
+    pub fn contact(&self) -> Contact {
+        self.inner.lock().view.contact
+    }
+
+    pub fn note_contact(&self, contact: Contact, cause: Option<String>) {
+        let view = &mut self.inner.lock().view;
+        match (std::mem::replace(&mut view.contact, contact), contact) {
+            (Contact::Failing, Contact::Answering) => {
+                info!(worker = self.name, "the worker is healthy again")
+            }
+            (Contact::Never | Contact::Answering, Contact::Failing) => {
+                warn!(worker = self.name, cause, "the worker is unhealthy, and gets no requests")
+            }
+            _ => {}
+        }
+        view.health_error = cause;
+        view.slots
+            .values()
+            .for_each(|slot| self.router.report_contact(&slot.stream, view.contact_for_routing()));
+    }
+
+    fn enrol<'a>(&self, view: &WorkerView, streams: impl IntoIterator<Item = &'a Arc<Stream>>) {
+        let profile = Arc::new(Profile { address: view.address, ..view.identity.profile(&view.spec) });
+        // A new rank changes the others' traits too.
+        let traits = view.identity.traits(&view.spec, view.slots.len());
+        view.slots.values().for_each(|slot| slot.stream.set_traits(traits));
+        for stream in streams {
+            self.router.enrol(stream, profile.clone());
+            self.router.report_contact(stream, view.contact_for_routing());
+        }
+    }
+
+    fn close_stream(&self, stream: &Stream) {
+        self.router.withdraw(stream);
+        self.fleet.close(stream);
+    }
+
+    /// Takes the new registration if it leads to the same streams.
+    pub(crate) fn amend(&self, origin: Origin, spec: &WorkerSpec) -> bool {
+        let inner = &mut *self.inner.lock();
+        let view = &mut inner.view;
+        let is_same = view.origin != Origin::DialIn && view.spec.follows_like(spec);
+        if is_same {
+            if view.spec.url != spec.url {
+                (view.contact, view.health_error) = (Contact::Never, None);
+                view.address = spec.url.as_ref().and_then(HttpUrl::literal_address);
+            }
+            if (&view.spec.url, view.spec.role, view.spec.engine) != (&spec.url, spec.role, spec.engine) {
+                view.identity = Identity::declared(spec).into();
+                self.amended.notify_waiters();
+            }
+            (view.origin, view.spec) = (origin, spec.clone());
+            self.enrol(view, view.slots.values().map(|slot| &slot.stream));
+            inner.pass_on_hints();
+        }
+        is_same
+    }
+
+    pub(crate) fn note_adapter_paths(&self, paths: BTreeMap<String, String>) {
+        let inner = &mut *self.inner.lock();
+        inner.discovered_adapter_paths = paths;
+        inner.pass_on_hints();
+    }
+
+    /// The task ends with the worker.
+    pub(crate) fn own_task(&self, task: AbortHandle) {
+        self.inner.lock().task = Some(task);
+    }
+
+    /// The stream in a slot, a new one unless it has this model already. `None` once the worker is gone.
+    pub fn stream(&self, slot: u32, model: &str, source: Option<&Source>) -> Option<Arc<Stream>> {
+        let Inner { view, discovered_adapter_paths, closed: false, .. } = &mut *self.inner.lock() else {
+            return None;
+        };
+        let stream = match view.slots.remove(&slot) {
+            Some(Slot { stream, .. }) if stream.model() == model => stream,
+            other => {
+                other.inspect(|old| self.close_stream(&old.stream));
+                let stream = self.fleet.open(&self.name, slot, model, view.spec.options());
+                stream.set_hash_hints(view.spec.hash_hints(discovered_adapter_paths));
+                stream
+            }
+        };
+        view.slots.insert(slot, Slot { stream: stream.clone(), source: source.cloned() });
+        self.enrol(view, [&stream]);
+        Some(stream)
+    }
+
+    /// Closes the other streams, and returns how many are left.
+    pub fn retain(&self, mut keep: impl FnMut(u32, &Arc<Stream>) -> bool) -> usize {
+        let slots = &mut self.inner.lock().view.slots;
+        for (_, gone) in slots.extract_if(.., |&slot, Slot { stream, .. }| !keep(slot, stream)) {
+            self.close_stream(&gone.stream);
+        }
+        slots.len()
+    }
+
+    pub(crate) fn note_discovery(&self, error: Option<(&'static str, String)>) {
+        let before = std::mem::replace(&mut self.inner.lock().view.discovery_error, error.clone());
+        if let Some((_, cause)) = error.filter(|(kind, _)| before.is_none_or(|(before, _)| before != *kind)) {
+            warn!(worker = self.name, cause, "discovery failed; trying again");
+        }
+    }
+
+    pub fn close(&self) {
+        let task = {
+            let mut inner = self.inner.lock();
+            inner.closed = true;
+            inner.task.take()
+        };
+        task.inspect(|task| task.abort());
+        self.retain(|_, _| false);
+    }
+}
+
+/// Gives a signal to its stream, and logs a change of state.
+#[inline]
+pub(crate) fn deliver(fleet: &Fleet, stream: &Stream, signal: Signal, now: Instant) -> Wants {
+    let before = stream.state();
+    let wants = fleet.handle(stream, signal, now);
+    if stream.state() != before {
+        log_state(stream, before);
+    }
+    wants
+}
+
+#[cold]
+fn log_state(stream: &Stream, before: State) {
+    let report = stream.report();
+    let (worker, rank, state, cause) = (stream.worker(), report.rank, report.state.name(), report.error);
+    match (before, report.state) {
+        (_, State::Down) => warn!(worker, rank, state, cause, "the stream is not scored"),
+        (_, State::Partial) => warn!(worker, rank, state, cause, "the stream's scores are lower bounds"),
+        // A lossy link goes through these all the time.
+        (State::Exact, State::Recovering) | (State::Recovering, State::Exact) => {
+            debug!(worker, rank, state, "the stream is replaying or has caught up")
+        }
+        (_, State::Recovering) => info!(worker, rank, "the stream is connected, and replays what it missed"),
+        _ => info!(worker, rank, state, "the stream is connected"),
+    }
+}

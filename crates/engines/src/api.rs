@@ -1,0 +1,116 @@
+//! Asking an engine over HTTP, within limits.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use reqwest::{Client, RequestBuilder, StatusCode};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use thiserror::Error;
+
+use crate::HttpUrl;
+use crate::url::root_cause;
+
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_ANSWER_BYTES: usize = 16 << 20;
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_DRAINED_BYTES: usize = 256 << 20;
+
+#[derive(Debug, Error)]
+#[error("asking {address} failed: {cause}")]
+pub struct RequestError {
+    address: String,
+    cause: String,
+    /// `None` if no answer came.
+    pub status: Option<StatusCode>,
+    pub has_connected: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct EngineApi<'a> {
+    pub url: &'a HttpUrl,
+    pub client: &'a Client,
+}
+
+impl EngineApi<'_> {
+    /// `None` if there is no such route.
+    pub async fn get(&self, route: &str) -> Result<Option<Vec<u8>>, RequestError> {
+        self.read(route, self.client.get(self.url.join(route)).timeout(ANSWER_TIMEOUT), MAX_ANSWER_BYTES)
+            .await
+    }
+
+    /// `reached` is told where the URL led, whatever the answer.
+    pub async fn check_health(&self, reached: impl FnOnce(SocketAddr)) -> Result<(), RequestError> {
+        let route = "/health";
+        let sent = self.client.get(self.url.join(route)).timeout(ANSWER_TIMEOUT).send().await;
+        let response = sent.map_err(|error| RequestError {
+            has_connected: !error.is_connect(),
+            ..self.failure(route, None, root_cause(&error))
+        })?;
+        if let Some(address) = response.remote_addr() {
+            reached(address);
+        }
+        match response.status() {
+            StatusCode::OK => Ok(()),
+            status => Err(self.failure(route, Some(status), format!("the answer is {status}"))),
+        }
+    }
+
+    /// For a route whose answer is lost if it is not read.
+    pub async fn drain(&self, route: &str) -> Result<Vec<u8>, RequestError> {
+        let answer = self
+            .read(route, self.client.post(self.url.join(route)).timeout(DRAIN_TIMEOUT), MAX_DRAINED_BYTES)
+            .await?;
+        answer
+            .ok_or_else(|| self.failure(route, Some(StatusCode::NOT_FOUND), "there is no such route".into()))
+    }
+
+    async fn read(
+        &self,
+        route: &str,
+        request: RequestBuilder,
+        limit: usize,
+    ) -> Result<Option<Vec<u8>>, RequestError> {
+        let broken = |error: reqwest::Error| self.failure(route, None, root_cause(&error));
+        let mut response = request.send().await.map_err(broken)?;
+        match response.status() {
+            StatusCode::OK => {}
+            StatusCode::NOT_FOUND => return Ok(None),
+            status => return Err(self.failure(route, Some(status), format!("the answer is {status}"))),
+        }
+        let mut body = Vec::new();
+        while let Some(chunk) = response.chunk().await.map_err(broken)? {
+            body.extend_from_slice(&chunk);
+            if body.len() > limit {
+                let cause = format!("the answer is longer than {limit} bytes");
+                return Err(self.failure(route, Some(StatusCode::OK), cause));
+            }
+        }
+        Ok(Some(body))
+    }
+
+    pub(crate) async fn get_json<T: DeserializeOwned>(&self, route: &str) -> Result<Option<T>, RequestError> {
+        // The parser's message may quote the answer at any length.
+        let unreadable = |error: serde_json::Error| {
+            self.failure(route, Some(StatusCode::OK), format!("{:.200}", error.to_string()))
+        };
+        self.get(route).await?.map(|body| serde_json::from_slice(&body).map_err(unreadable)).transpose()
+    }
+
+    /// A route that is absent or refused tells nothing. Any other failure spoils the whole answer.
+    pub async fn page(&self, route: &str) -> Result<String, RequestError> {
+        match self.get(route).await {
+            Err(RequestError { status: Some(status), .. }) if status.is_client_error() => Ok(String::new()),
+            answer => Ok(String::from_utf8_lossy(&answer?.unwrap_or_default()).into_owned()),
+        }
+    }
+
+    /// The same, with null for what is not JSON.
+    pub async fn json(&self, route: &str) -> Result<Value, RequestError> {
+        Ok(serde_json::from_str(&self.page(route).await?).unwrap_or_default())
+    }
+
+    fn failure(&self, route: &str, status: Option<StatusCode>, cause: String) -> RequestError {
+        RequestError { address: self.url.join(route), cause, status, has_connected: true }
+    }
+}

@@ -1,0 +1,138 @@
+//! The engines, and what each must tell the rest of kvatlas.
+
+use futures_util::future::{BoxFuture, ready};
+use kvatlas_fleet::Traits;
+use kvatlas_openai::Operation;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use strum::VariantArray;
+use utoipa::ToSchema;
+
+use crate::discovery::{DiscoveryError, Sources};
+use crate::scope::ScopeFields;
+use crate::transfer::Transfer;
+use crate::{EngineApi, Identity, LoadRoute, RequestError, WorkerSpec, sglang, trtllm, vllm};
+
+/// An inference server's make.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema, VariantArray,
+)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Engine {
+    Vllm,
+    Sglang,
+    Trtllm,
+}
+
+impl Engine {
+    pub(crate) fn integration(self) -> &'static dyn Integration {
+        match self {
+            Self::Vllm => &vllm::Vllm,
+            Self::Sglang => &sglang::Sglang,
+            Self::Trtllm => &trtllm::Trtllm,
+        }
+    }
+
+    /// That engine, or all if it is unknown.
+    pub(crate) fn candidates(known: Option<Self>) -> impl Iterator<Item = &'static dyn Integration> {
+        Self::VARIANTS
+            .iter()
+            .filter(move |&&it| known.is_none_or(|known| known == it))
+            .map(|it| it.integration())
+    }
+
+    pub(crate) fn of_owner(name: &str) -> Option<Self> {
+        Self::VARIANTS.iter().copied().find(|it| it.integration().quirks().owner == name)
+    }
+}
+
+/// The ways in which an engine differs that take no code.
+#[derive(Clone, Copy, Debug)]
+pub struct Quirks {
+    /// As it names itself in its list of models and in its metrics.
+    pub owner: &'static str,
+    /// Where it may tell its load, in the order to try.
+    pub load_routes: &'static [LoadRoute],
+    /// Its events can be polled over HTTP. Reading them drains them.
+    pub is_polled: bool,
+    /// It chooses among its ranks itself.
+    pub(crate) chooses_rank: bool,
+    /// As a decode worker it cannot compute a prompt itself.
+    pub(crate) needs_prefill: bool,
+    /// As a decode worker it can keep a turn for the next prefill to fetch.
+    pub keeps_turns: bool,
+    /// The routes whose streams can carry token ids.
+    pub streams_ids: &'static [Operation],
+    /// A chunk with one id and some text ends at a whole character.
+    pub single_ids_end_characters: bool,
+    /// It keeps a cache for each `extra_key`.
+    pub reads_extra_key: bool,
+    /// It prepares chats for their template in SGLang's way, and not in vLLM's.
+    pub renders_like_sglang: bool,
+}
+
+impl Quirks {
+    pub(crate) const UNKNOWN: Self = Self {
+        owner: "",
+        load_routes: &[LoadRoute::Loads, LoadRoute::Metrics],
+        is_polled: false,
+        chooses_rank: false,
+        needs_prefill: false,
+        keeps_turns: false,
+        streams_ids: &[],
+        single_ids_end_characters: false,
+        reads_extra_key: true,
+        renders_like_sglang: false,
+    };
+
+    pub fn of(engine: Option<Engine>) -> Self {
+        engine.map_or(Self::UNKNOWN, |engine| engine.integration().quirks())
+    }
+}
+
+pub(crate) type Answer<'a, T, E = RequestError> = BoxFuture<'a, Result<T, E>>;
+
+pub(crate) trait Integration: Sync {
+    fn quirks(&self) -> Quirks;
+
+    /// Each rank's event sockets. `None` if it lacks the route.
+    fn sources<'a>(&self, _: EngineApi<'a>) -> Answer<'a, Option<Sources>, DiscoveryError> {
+        Box::pin(ready(Ok(None)))
+    }
+
+    /// Adds its traits, and its factors if it may be paired.
+    fn identify<'a>(
+        &self,
+        api: EngineApi<'a>,
+        spec: &'a WorkerSpec,
+        identity: &'a mut Identity,
+    ) -> Answer<'a, ()>;
+
+    /// What its version alone shows, for a worker that cannot be asked.
+    fn declared_traits(&self, _version: &Value) -> Traits {
+        Traits::default()
+    }
+
+    /// A name that changes with the base model's weights, unless its load tells that.
+    fn weight_version<'a>(&self, _: EngineApi<'a>) -> Answer<'a, Option<String>> {
+        Box::pin(ready(Ok(None)))
+    }
+
+    /// For when its load cannot be read.
+    fn is_asleep<'a>(&self, _: EngineApi<'a>) -> Answer<'a, bool> {
+        Box::pin(ready(Ok(false)))
+    }
+
+    /// An object with an id for each adapter, which changes when that is loaded again.
+    fn adapter_ids<'a>(&self, _: EngineApi<'a>) -> Answer<'a, Value> {
+        Box::pin(ready(Ok(Value::Null)))
+    }
+
+    fn adapter_of(&self, request: &ScopeFields) -> Option<String>;
+
+    /// Whether the request reads no cache, or runs on other ids than its prompt's.
+    fn is_uncached(&self, request: &ScopeFields) -> bool;
+
+    fn transfer(&self) -> &'static dyn Transfer;
+}

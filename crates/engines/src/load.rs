@@ -1,0 +1,150 @@
+//! An engine's load, from either form in which engines tell it.
+
+use std::collections::BTreeMap;
+
+use kvatlas_events::MAX_RANKS;
+use kvatlas_route::EngineLoad;
+use serde::Deserialize;
+
+use crate::{EngineApi, RequestError};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LoadRoute {
+    Loads,
+    Metrics,
+}
+
+impl LoadRoute {
+    /// `None` if there is no such route.
+    pub async fn read(self, api: EngineApi<'_>) -> Result<Option<Reading>, RequestError> {
+        Ok(match self {
+            Self::Loads => api.get_json("/v1/loads?include=core").await?.map(Reading::of_loads),
+            Self::Metrics => {
+                api.get("/metrics").await?.map(|page| Reading::of_metrics(&String::from_utf8_lossy(&page)))
+            }
+        })
+    }
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Reading {
+    pub ranks: BTreeMap<u32, EngineLoad>,
+    /// When its process began. Only a change matters.
+    pub started: Option<f64>,
+    pub is_asleep: bool,
+    /// How many steps of weight updates vLLM has taken. Only a change matters.
+    pub weight_updates: f64,
+}
+
+/// SGLang's `/v1/loads`.
+#[derive(Deserialize)]
+pub(crate) struct Loads {
+    process_start_time: Option<f64>,
+    loads: Vec<RankLoad>,
+}
+
+#[derive(Deserialize)]
+struct RankLoad {
+    dp_rank: Option<u32>,
+    num_running_reqs: u32,
+    num_waiting_reqs: u32,
+    num_waiting_uncached_tokens: Option<u64>,
+}
+
+impl Reading {
+    pub(crate) fn of_loads(Loads { process_start_time, loads }: Loads) -> Self {
+        let of_rank = |it: RankLoad| {
+            let (running, waiting) = (it.num_running_reqs, it.num_waiting_reqs);
+            (
+                it.dp_rank.unwrap_or(0),
+                EngineLoad { running, waiting, waiting_tokens: it.num_waiting_uncached_tokens },
+            )
+        };
+        Self {
+            ranks: loads.into_iter().map(of_rank).collect(),
+            started: process_start_time,
+            ..Self::default()
+        }
+    }
+
+    /// Reads a Prometheus page.
+    pub(crate) fn of_metrics(page: &str) -> Self {
+        let mut reading = Self::default();
+        for line in page.lines().filter(|line| !line.starts_with('#')) {
+            let (name, rest) = line.split_at(line.find(['{', ' ']).unwrap_or(0));
+            let (labels, value) = rest.rsplit_once('}').unwrap_or(("", rest));
+            let value = || value.split_whitespace().next()?.parse::<f64>().ok();
+            let count: fn(&mut EngineLoad) -> &mut u32 = match name {
+                "vllm:num_requests_running" | "sglang:num_running_reqs" => |load| &mut load.running,
+                "vllm:num_requests_waiting" | "sglang:num_queue_reqs" => |load| &mut load.waiting,
+                "vllm:engine_sleep_state" if label(labels, "sleep_state") == Some("awake") => {
+                    reading.is_asleep |= value() == Some(0.0);
+                    continue;
+                }
+                "vllm:rl_weight_update_operation_duration_seconds_count" => {
+                    reading.weight_updates += value().unwrap_or_default();
+                    continue;
+                }
+                "process_start_time_seconds" => {
+                    reading.started = value();
+                    continue;
+                }
+                _ => continue,
+            };
+            let rank = ["engine", "dp_rank"].iter().find_map(|name| label(labels, name)?.parse().ok());
+            if let (Some(value), rank @ ..MAX_RANKS) = (value(), rank.unwrap_or(0)) {
+                // SGLang may repeat a figure for each tensor-parallel rank, or split it beside the total.
+                let count = count(reading.ranks.entry(rank).or_default());
+                *count = (value as u32).max(*count);
+            }
+        }
+        reading
+    }
+
+    /// For a worker that is one target, whatever ranks it has.
+    pub fn total(&self) -> Option<EngineLoad> {
+        self.ranks.values().copied().reduce(|a, b| EngineLoad {
+            running: a.running.saturating_add(b.running),
+            waiting: a.waiting.saturating_add(b.waiting),
+            waiting_tokens: a.waiting_tokens.zip(b.waiting_tokens).map(|(a, b)| a.saturating_add(b)),
+        })
+    }
+}
+
+pub(crate) fn label<'a>(labels: &'a str, name: &str) -> Option<&'a str> {
+    labels
+        .split(['{', ','])
+        .find_map(|pair| pair.trim().strip_prefix(name)?.strip_prefix("=\"")?.strip_suffix('"'))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn load(running: u32, waiting: u32) -> EngineLoad {
+        EngineLoad { running, waiting, waiting_tokens: None }
+    }
+
+    #[test]
+    fn a_real_page_gives_its_one_rank_and_its_start() {
+        let page = include_str!("../../../fixtures/samples/vllm-0.32.0-server/metrics.txt");
+        let Reading { ranks, started, is_asleep, .. } = Reading::of_metrics(page);
+        assert_eq!((ranks, started.is_some(), is_asleep), ([(0, load(0, 0))].into(), true, false));
+        let asleep = page.replace("sleep_state=\"awake\"} 1.0", "sleep_state=\"awake\"} 0.0");
+        assert!(Reading::of_metrics(&asleep).is_asleep);
+    }
+
+    #[test]
+    fn ranks_stay_apart_and_repeats_count_once() {
+        let reading = Reading::of_metrics(
+            "sglang:num_running_reqs{dp_rank=\"1\",tp_rank=\"0\"} 3.0 1700000000\n\
+             sglang:num_running_reqs{dp_rank=\"1\",tp_rank=\"1\"} 3.0\n\
+             sglang:num_queue_reqs 2\n\
+             sglang:num_queue_reqs{dp_rank=\"1\"} NaN\n\
+             vllm:num_requests_waiting_by_reason{engine=\"0\"} 9\n\
+             vllm:num_requests_running{engine=\"é",
+        );
+        assert_eq!(reading.ranks, [(0, load(0, 2)), (1, load(3, 0))].into());
+        assert_eq!(reading.total(), Some(load(3, 2)));
+    }
+}

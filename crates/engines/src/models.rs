@@ -1,0 +1,69 @@
+//! An engine's `/v1/models`.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use crate::spec::check_model;
+use crate::{Engine, EngineApi, RequestError};
+
+/// Each adapter's path by its name, with the engine's id for it if that is told.
+pub type AdapterListing = BTreeMap<String, (String, Option<String>)>;
+
+#[derive(Default, Deserialize)]
+pub struct ModelList {
+    data: Vec<ModelCard>,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct ModelCard {
+    pub id: String,
+    parent: Option<String>,
+    pub root: Option<String>,
+    owned_by: Option<String>,
+    pub(crate) max_model_len: Option<usize>,
+}
+
+impl ModelList {
+    /// `None` if there is no such route.
+    pub async fn ask(api: EngineApi<'_>) -> Result<Option<Self>, RequestError> {
+        api.get_json("/v1/models").await
+    }
+
+    /// Also `None` if the list is refused, as with an API key, or is not one.
+    pub(crate) async fn ask_if_shown(api: EngineApi<'_>) -> Result<Option<Self>, RequestError> {
+        match Self::ask(api).await {
+            Err(RequestError { status: Some(status), .. }) if !status.is_server_error() => Ok(None),
+            answer => answer,
+        }
+    }
+
+    /// The base model, under each of its names.
+    pub(crate) fn bases(&self) -> impl Iterator<Item = &ModelCard> {
+        self.data.iter().filter(|card| card.parent.is_none())
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = String> {
+        self.bases().map(|card| card.id.clone()).filter(|name| check_model(name).is_ok())
+    }
+
+    pub fn engine(&self) -> Option<Engine> {
+        Engine::of_owner(self.bases().next()?.owned_by.as_ref()?)
+    }
+
+    pub fn adapter_paths(&self) -> BTreeMap<String, String> {
+        let adapters = self.data.iter().filter(|card| card.parent.is_some());
+        adapters.map(|card| (card.id.clone(), card.root.clone().unwrap_or_default())).collect()
+    }
+
+    /// `None` if the engine hides its models.
+    pub async fn ask_adapters(api: EngineApi<'_>) -> Result<Option<AdapterListing>, RequestError> {
+        let Some(list) = Self::ask_if_shown(api).await? else { return Ok(None) };
+        let (paths, mut ids) = (list.adapter_paths(), serde_json::Value::Null);
+        if let Some(engine) = list.engine().filter(|_| !paths.is_empty()) {
+            ids = engine.integration().adapter_ids(api).await?;
+        }
+        let entry = |(name, path): (String, _)| (name.clone(), (path, ids[name].as_str().map(str::to_owned)));
+        Ok(Some(paths.into_iter().map(entry).collect()))
+    }
+}

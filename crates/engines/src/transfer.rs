@@ -1,0 +1,74 @@
+//! How each engine has one worker prefill for another. These only shape requests; the exchange sends them.
+
+use bytes::Bytes;
+use kvatlas_openai::{Failure, Fault, Members, Operation};
+use reqwest::header::HeaderValue;
+use serde_json::Value;
+
+use crate::trtllm::Schedule;
+use crate::{Engine, Identity};
+
+#[derive(Clone, Default)]
+pub struct TransferSettings {
+    pub trtllm_schedule: Schedule,
+    pub trtllm_auth_key: Option<String>,
+}
+
+pub struct Outgoing {
+    pub operation: Operation,
+    pub body: Bytes,
+    /// A header's name and value.
+    pub signature: Option<(&'static str, HeaderValue)>,
+}
+
+impl Outgoing {
+    pub fn new(operation: Operation, body: impl Into<Bytes>) -> Self {
+        Self { operation, body: body.into(), signature: None }
+    }
+}
+
+/// What a flow may know.
+pub struct Pair<'a> {
+    pub operation: Operation,
+    pub request: &'a Members<'a>,
+    pub settings: &'a TransferSettings,
+    pub prefill: &'a Identity,
+    pub prefill_url: &'a str,
+    /// Only of a worker that has several.
+    pub prefill_rank: Option<u32>,
+    /// Where the prefill worker can fetch the turn before.
+    pub earlier_turn: Option<Value>,
+}
+
+pub struct Opening {
+    pub prefill: Outgoing,
+    /// If the prefill waits for this one, so that both must go at once.
+    pub decode: Option<Outgoing>,
+}
+
+pub enum HandOver {
+    Decode(Outgoing),
+    /// The prefill gave the whole answer. It is in the form that the client asked for.
+    Complete {
+        body: Bytes,
+        is_stream: bool,
+    },
+}
+
+pub trait Transfer: Sync {
+    fn open(&self, pair: &Pair) -> Result<Opening, Failure>;
+
+    /// Called with the prefill's answer, if the opening had no decode leg.
+    fn hand_over(&self, pair: &Pair, answer: Value) -> Result<HandOver, Failure>;
+}
+
+pub fn transfer_of(engine: Option<Engine>) -> Result<&'static dyn Transfer, Failure> {
+    let unknown = || Fault::Failed.with("it does not tell which engine it is; register it with `engine`");
+    engine.map(|engine| engine.integration().transfer()).ok_or_else(unknown)
+}
+
+impl Pair<'_> {
+    pub fn with(&self, dropped: &[&str], set: &[(&str, Value)]) -> Outgoing {
+        Outgoing::new(self.operation, self.request.rewrite(|name| dropped.contains(&name), set))
+    }
+}

@@ -1,0 +1,154 @@
+//! `POST /v1/score`.
+
+mod answer;
+mod request;
+
+use std::cell::RefCell;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::body::Bytes;
+use axum::extract::{Request, State};
+use axum::http::{HeaderValue, header};
+use axum::response::Response;
+use kvatlas_fleet::{Prompt, Scores};
+use kvatlas_prompt::{Form, Reason, Shortfall, Tokenized};
+
+use self::answer::ScoreAnswer;
+pub(super) use self::request::{RawOptions, ScoreRequest};
+use super::Shared;
+use crate::body::{MAX_JSON_BYTES, MAX_TOKENS};
+use crate::error::{ApiError, Code};
+
+/// After a longer prompt, the thread's buffer is given back.
+const KEPT_TOKENS: usize = 1 << 19;
+
+thread_local! {
+    static TOKENS: RefCell<Vec<u32>> = RefCell::default();
+}
+
+/// Score every worker for a prompt.
+///
+/// An `application/octet-stream` body is the token ids alone, as little-endian u32, with the other
+/// fields in the query.
+#[utoipa::path(post, path = "/v1/score", params(RawOptions),
+    request_body(content((ScoreRequest = "application/json"), ("application/octet-stream"))),
+    responses((status = 200, description = "Best first, without the zeros", body = ScoreAnswer), ApiError))]
+pub(super) async fn score(State(shared): State<Arc<Shared>>, request: Request) -> Result<Response, ApiError> {
+    with_prompt(&shared, request, |Question { request, prompt, prompt_tokens, shortfall, began, .. }| {
+        let write = |mut scores: Scores| {
+            let wanted = request.wanted_workers();
+            for rows in [&mut scores.rows, &mut scores.likely] {
+                wanted.iter().for_each(|wanted| rows.retain(|row| wanted.contains(row.stream.worker())));
+                rows.truncate(request.limit());
+            }
+            let best = scores.rows.first().map_or(0, |row| row.hit.total());
+            let json = answer::write(prompt_tokens, &scores, &request.unknown_workers(&scores), shortfall);
+            shared.metrics.count_score(began.elapsed(), prompt_tokens, best);
+            json
+        };
+        let registry = &shared.registry;
+        registry.score(&request.model, prompt, write).map_err(|error| ApiError::of_model(error, registry))
+    })
+    .await
+}
+
+pub(super) struct Question<'a> {
+    pub(super) request: &'a ScoreRequest,
+    /// What can hit.
+    pub(super) prompt: Prompt<'a>,
+    /// As far as they are known.
+    pub(super) prompt_tokens: usize,
+    /// Why only the start of the prompt was scored, and an estimate of the rest.
+    pub(super) shortfall: Option<&'a Shortfall>,
+    pub(super) unscored_tokens: usize,
+    /// When the work began, apart from tokenizing.
+    pub(super) began: Instant,
+}
+
+/// Reads a request and its prompt. `write` gives the answer's JSON.
+pub(super) async fn with_prompt(
+    shared: &Shared,
+    request: Request,
+    write: impl FnOnce(Question) -> Result<Vec<u8>, ApiError>,
+) -> Result<Response, ApiError> {
+    let (head, body) = request.into_parts();
+    let is_raw = head.headers.get(header::CONTENT_TYPE).is_some_and(|kind| {
+        let essence = kind.as_bytes().split(|&byte| byte == b';').next().unwrap_or_default();
+        essence.trim_ascii().eq_ignore_ascii_case(b"application/octet-stream")
+    });
+    let body = shared.bodies.read(body, if is_raw { MAX_TOKENS * 4 } else { MAX_JSON_BYTES }).await?;
+    if !is_raw && head.uri.query().is_some_and(|query| !query.is_empty()) {
+        return Err(Code::InvalidRequest.with(
+            "a query goes with Content-Type: application/octet-stream; for JSON, put its fields in the body",
+        ));
+    }
+    let (began, mut ids) = (Instant::now(), TOKENS.take());
+    let request = if is_raw {
+        ScoreRequest::from_raw(&head.uri, &body, &mut ids)
+    } else {
+        ScoreRequest::from_json(&body, &mut ids)
+    }?;
+    if request.hides_its_scope() {
+        shared.registry.fleet.expect_extra_key(&request.model);
+    }
+    let question = Question {
+        request: &request,
+        prompt: Prompt::default(),
+        prompt_tokens: 0,
+        shortfall: None,
+        unscored_tokens: 0,
+        began,
+    };
+    let json = if let Some(form) = request.text_form()? {
+        let patience = shared.text.settings.timeout;
+        let Tokenized { ids, unscored_tokens, shortfall } =
+            Box::pin(tokenize_text(shared, &request, form, Bytes::from_owner(body), patience)).await?;
+        answer(
+            Question { shortfall: shortfall.as_ref(), unscored_tokens, began: Instant::now(), ..question },
+            &ids,
+            write,
+        )
+    } else {
+        answer(question, &ids, write)
+    }?;
+    if ids.capacity() <= KEPT_TOKENS {
+        TOKENS.set(ids);
+    }
+    let mut response = Response::new(json.into());
+    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    Ok(response)
+}
+
+pub(super) async fn tokenize_text(
+    shared: &Shared,
+    request: &ScoreRequest,
+    form: Form,
+    body: Bytes,
+    patience: Duration,
+) -> Result<Tokenized, ApiError> {
+    let model = match shared.registry.fleet.base_model(&request.model) {
+        Err(_) if shared.text.settings.tokenizers.contains_key(&request.model) => request.model.clone(),
+        known => known.map_err(|error| ApiError::of_model(error, &shared.registry))?,
+    };
+    match shared.text.tokenize(&model, form, body, patience).await {
+        Tokenized { shortfall: Some(Shortfall { reason: Reason::Invalid, message }), .. } => {
+            Err(Code::InvalidRequest.with(message))
+        }
+        tokenized => Ok(tokenized),
+    }
+}
+
+fn answer(
+    question: Question,
+    tokens: &[u32],
+    write: impl FnOnce(Question) -> Result<Vec<u8>, ApiError>,
+) -> Result<Vec<u8>, ApiError> {
+    let request = question.request;
+    let media = request.media(tokens.len())?;
+    let mut question = Question { prompt_tokens: tokens.len(), ..question };
+    let (tokens, media) = if request.is_cached() { (tokens, media) } else { (&[][..], Vec::new()) };
+    question.unscored_tokens += question.prompt_tokens - tokens.len();
+    let prompt = Prompt::new(tokens, request.lora_name.as_deref(), request.cache_salt.as_deref(), &media);
+    write(Question { prompt, ..question })
+}

@@ -1,0 +1,256 @@
+//! What a caller asks to have scored.
+
+use std::collections::HashSet;
+
+use axum::extract::Query;
+use axum::http::Uri;
+use kvatlas_fleet::{MediaItem, Scores};
+use kvatlas_prompt::Form;
+use serde::de::{IgnoredAny, Visitor};
+use serde::{Deserialize, Deserializer};
+use utoipa::{IntoParams, ToSchema};
+
+use crate::body::{MAX_TOKENS, bounded, check_tokens, parse_object};
+use crate::error::{ApiError, Code};
+use crate::token_json;
+
+const IDS_KEY: &[u8] = br#""token_ids""#;
+const MAX_MEDIA_HASH_BYTES: usize = 512;
+
+#[derive(Debug, Default, PartialEq, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub(in crate::api) struct ScoreRequest {
+    /// A base model, or one of its adapters.
+    pub(in crate::api) model: String,
+    /// One of this, `prompt` and `messages` is needed.
+    token_ids: Option<Vec<u32>>,
+    // The tokenizer's threads read these.
+    #[schema(value_type = Option<String>)]
+    prompt: Option<AnyText>,
+    #[schema(value_type = Option<Vec<Object>>)]
+    messages: Option<IgnoredAny>,
+    #[schema(value_type = Option<Vec<Object>>)]
+    tools: Option<IgnoredAny>,
+    #[schema(value_type = Option<Value>)]
+    tool_choice: Option<IgnoredAny>,
+    #[schema(value_type = Option<Vec<Object>>)]
+    documents: Option<IgnoredAny>,
+    #[schema(value_type = Option<Object>)]
+    chat_template_kwargs: Option<IgnoredAny>,
+    reasoning_effort: Option<String>,
+    add_generation_prompt: Option<bool>,
+    continue_final_message: Option<bool>,
+    add_special_tokens: Option<bool>,
+    pub(super) lora_name: Option<String>,
+    pub(super) cache_salt: Option<String>,
+    /// SGLang's. Its events do not show it, so such a request has no hit that can be promised.
+    extra_key: Option<String>,
+    /// vLLM's. With any value, the request reads no cache.
+    prompt_logprobs: Option<i64>,
+    /// The prompt's images and other media.
+    #[serde(default, deserialize_with = "bounded")]
+    mm: Option<Vec<Media>>,
+    /// Only these workers are candidates.
+    #[serde(default, deserialize_with = "bounded")]
+    workers: Option<Vec<String>>,
+    /// Answer with at most this many scores or candidates.
+    limit: Option<usize>,
+    /// Have `/v1/route` show how each candidate stood.
+    explain: Option<bool>,
+}
+
+/// A string that is not kept.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct AnyText;
+
+impl<'de> Deserialize<'de> for AnyText {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        from.deserialize_str(Self)
+    }
+}
+
+impl Visitor<'_> for AnyText {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("a string; ids go in `token_ids`")
+    }
+
+    fn visit_str<E>(self, _: &str) -> Result<Self, E> {
+        Ok(self)
+    }
+}
+
+#[derive(Debug, PartialEq, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct Media {
+    /// The engine's identifier for the item.
+    hash: String,
+    /// Where its placeholder tokens start.
+    offset: u32,
+    length: u32,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub(in crate::api) struct RawOptions {
+    /// Needed with a binary body, as the others are allowed only then.
+    model: Option<String>,
+    lora_name: Option<String>,
+    cache_salt: Option<String>,
+    /// Separated by commas.
+    workers: Option<String>,
+    limit: Option<usize>,
+    explain: Option<bool>,
+}
+
+impl ScoreRequest {
+    /// The ids go to `tokens`.
+    pub(super) fn from_json(json: &[u8], tokens: &mut Vec<u32>) -> Result<Self, ApiError> {
+        let quick = token_json::extract(json, IDS_KEY, tokens, MAX_TOKENS);
+        // Serde has the last word on whatever the quick path does not take, and words the error.
+        let request = match quick.and_then(|rest| parse_object(&rest).ok()) {
+            Some(request) => request,
+            None if tokens.len() > MAX_TOKENS => Self::default(),
+            None => {
+                let mut request: Self = parse_object(json)?;
+                *tokens = request.token_ids.as_mut().map(std::mem::take).unwrap_or_default();
+                request
+            }
+        };
+        check_tokens("token_ids", tokens.len())?;
+        Ok(request)
+    }
+
+    pub(super) fn from_raw(uri: &Uri, body: &[u8], tokens: &mut Vec<u32>) -> Result<Self, ApiError> {
+        let Query(options) = Query::try_from_uri(uri).map_err(|error| Code::InvalidRequest.with(error))?;
+        let RawOptions { model, lora_name, cache_salt, workers, limit, explain } = options;
+        let model =
+            model.ok_or_else(|| Code::InvalidRequest.with("a binary body needs `model` in the query"))?;
+        let (ids, []) = body.as_chunks() else {
+            return Err(Code::InvalidRequest
+                .with(format!("the body has {} bytes, but each token takes 4", body.len())));
+        };
+        tokens.clear();
+        tokens.extend(ids.iter().map(|&id| u32::from_le_bytes(id)));
+        let workers = workers.map(|names| names.split_terminator(',').map(str::to_owned).collect());
+        Ok(Self {
+            token_ids: Some(Vec::new()),
+            model,
+            lora_name,
+            cache_salt,
+            workers,
+            limit,
+            explain,
+            ..Self::default()
+        })
+    }
+
+    /// Whether the request can hit the blocks that events show.
+    pub(super) fn is_cached(&self) -> bool {
+        self.extra_key.as_deref().is_none_or(str::is_empty) && self.prompt_logprobs.is_none()
+    }
+
+    /// SGLang would announce its blocks as plain ones.
+    pub(super) fn hides_its_scope(&self) -> bool {
+        let is_given = |field: &Option<String>| field.as_ref().is_some_and(|it| !it.is_empty());
+        is_given(&self.extra_key) && !is_given(&self.cache_salt)
+    }
+
+    /// `None` for ids.
+    pub(in crate::api) fn text_form(&self) -> Result<Option<Form>, ApiError> {
+        match (&self.token_ids, self.prompt, self.messages) {
+            (Some(_), None, None) => Ok(None),
+            (None, Some(_), None) => Ok(Some(Form::Text)),
+            (None, None, Some(_)) => Ok(Some(Form::Chat)),
+            _ => Err(Code::InvalidRequest.with("give exactly one of `token_ids`, `prompt` and `messages`")),
+        }
+    }
+
+    /// In the order of their offsets.
+    pub(super) fn media(&self, prompt_tokens: usize) -> Result<Vec<MediaItem>, ApiError> {
+        let given = self.mm.as_deref().unwrap_or_default();
+        let mut items = Vec::with_capacity(given.len());
+        for (at, &Media { ref hash, offset, length }) in given.iter().enumerate() {
+            let fault = if hash.len() > MAX_MEDIA_HASH_BYTES {
+                format!("has a hash of more than {MAX_MEDIA_HASH_BYTES} bytes")
+            } else if length == 0 || u64::from(offset) + u64::from(length) > prompt_tokens as u64 {
+                format!("must cover one or more of the prompt's {prompt_tokens} tokens")
+            } else {
+                items.push(MediaItem { id: hash.clone(), offset, length });
+                continue;
+            };
+            return Err(Code::InvalidRequest.with(format!("`mm[{at}]` {fault}")));
+        }
+        items.sort_by_key(|item| item.offset);
+        // Items may interleave, as a video and its sound do. Each costs a pass over its blocks.
+        if items.iter().map(|item| u64::from(item.length)).sum::<u64>() > 4 * prompt_tokens as u64 {
+            return Err(
+                Code::InvalidRequest.with("the items of `mm` cover the prompt more than four times over")
+            );
+        }
+        Ok(items)
+    }
+
+    pub(in crate::api) fn wanted_workers(&self) -> Option<HashSet<&str>> {
+        Some(self.workers.as_ref()?.iter().map(String::as_str).collect())
+    }
+
+    /// Those of `workers` that do not serve the model.
+    pub(in crate::api) fn unknown_workers(&self, scores: &Scores) -> Vec<&str> {
+        let Some(mut unknown) = self.wanted_workers() else { return Vec::new() };
+        for worker in scores.workers() {
+            unknown.remove(worker);
+        }
+        self.workers.iter().flatten().map(String::as_str).filter(|name| unknown.remove(name)).collect()
+    }
+
+    pub(in crate::api) fn limit(&self) -> usize {
+        self.limit.unwrap_or(usize::MAX)
+    }
+
+    pub(in crate::api) fn explains(&self) -> bool {
+        self.explain == Some(true)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn bodies() -> impl Strategy<Value = Vec<u8>> {
+        let id = prop_oneof![40 => "[1-9][0-9]{0,5}", 4 => "0|[1-3][0-9]{6,9}"];
+        let comma = prop_oneof![Just(","), Just(", "), Just(",\n\t "), Just(" ,")];
+        let field = r#"("lora_name":"(x|\\"token_ids\\":\[1\]|\\\\)",|"workers":\["token_ids"\],|"limit" : 3 ,){0,2}"#;
+        let noise = prop::collection::vec(
+            (any::<prop::sample::Index>(), r#"[-0-9eE.,\[\]" :x{}\x0c]|0|4294967296"#),
+            0..3,
+        );
+        (field, prop::collection::vec(id, 0..120), comma, noise).prop_map(|(field, ids, comma, noise)| {
+            let mut json = format!(r#"{{{field}"token_ids": [{}],"model":"m"}}"#, ids.join(comma));
+            noise.iter().for_each(|(at, text)| json.insert_str(at.index(json.len()), text));
+            json.into_bytes()
+        })
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 5000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn the_quick_path_agrees_with_serde(json in bodies()) {
+            let mut token_ids = vec![7];
+            let quick = ScoreRequest::from_json(&json, &mut token_ids).ok();
+            let plain = parse_object::<ScoreRequest>(&json).ok();
+            prop_assert_eq!(&quick.map(|request| ScoreRequest { token_ids: request.token_ids.as_ref().map(|_| token_ids), ..request }), &plain);
+            if plain.is_some_and(|request| request.token_ids.is_some()) {
+                prop_assert!(token_json::extract(&json, IDS_KEY, &mut Vec::new(), MAX_TOKENS).is_some());
+            }
+        }
+    }
+}

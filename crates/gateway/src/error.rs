@@ -1,0 +1,162 @@
+//! The one shape of every error.
+
+use std::collections::BTreeMap;
+
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
+use kvatlas_dispatcher::dispatch::DispatchError;
+use kvatlas_dispatcher::registry::{Refusal, Registry};
+use kvatlas_fleet::ModelError;
+use kvatlas_route::RouteError;
+use serde::Serialize;
+use utoipa::ToSchema;
+use utoipa::openapi::{self, Content, Ref, RefOr, ResponseBuilder};
+
+use crate::body::BODY_TIMEOUT;
+
+/// A message may quote the request. Past this its middle is left out.
+const MAX_MESSAGE_CHARS: usize = 900;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub(crate) enum Code {
+    InvalidRequest,
+    Unauthorized,
+    Forbidden,
+    UnknownModel,
+    UnknownWorker,
+    UnknownLease,
+    UnknownRoute,
+    WrongMethod,
+    BodyTimeout,
+    TooManyWorkers,
+    TooLarge,
+    Overloaded,
+    NoHealthyWorker,
+    NoCompatiblePair,
+    WarmingUp,
+    WorkerFailed,
+    Internal,
+}
+
+impl Code {
+    pub(crate) fn name(self) -> &'static str {
+        self.into()
+    }
+
+    /// Whether a request may get this before its body has been read.
+    pub(crate) fn comes_early(self) -> bool {
+        use Code::*;
+        matches!(
+            self,
+            Unauthorized | Forbidden | UnknownRoute | WrongMethod | BodyTimeout | TooLarge | Overloaded
+        )
+    }
+
+    pub(crate) fn status(self) -> StatusCode {
+        use Code::*;
+        match self {
+            InvalidRequest => StatusCode::BAD_REQUEST,
+            Unauthorized => StatusCode::UNAUTHORIZED,
+            Forbidden => StatusCode::FORBIDDEN,
+            UnknownModel | UnknownWorker | UnknownLease | UnknownRoute => StatusCode::NOT_FOUND,
+            WrongMethod => StatusCode::METHOD_NOT_ALLOWED,
+            BodyTimeout => StatusCode::REQUEST_TIMEOUT,
+            TooManyWorkers => StatusCode::CONFLICT,
+            TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            Overloaded | NoHealthyWorker | NoCompatiblePair | WarmingUp => StatusCode::SERVICE_UNAVAILABLE,
+            WorkerFailed => StatusCode::BAD_GATEWAY,
+            Internal => StatusCode::INTERNAL_SERVER_ERROR,
+        }
+    }
+
+    #[cold]
+    pub(crate) fn with(self, message: impl ToString) -> ApiError {
+        let mut message = message.to_string();
+        let cut = |chars| message.char_indices().nth(chars).map(|(at, _)| at);
+        let excess = message.chars().count().saturating_sub(MAX_MESSAGE_CHARS);
+        if let (1.., Some(from), Some(to)) =
+            (excess, cut(MAX_MESSAGE_CHARS / 2), cut(MAX_MESSAGE_CHARS / 2 + excess))
+        {
+            message.replace_range(from..to, "…");
+        }
+        ApiError { code: self, message }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct ApiError {
+    pub(crate) code: Code,
+    pub(crate) message: String,
+}
+
+impl ApiError {
+    pub(crate) fn warming_up() -> Self {
+        Code::WarmingUp.with("the warm start is still under way")
+    }
+
+    pub(crate) fn body_timeout() -> Self {
+        Code::BodyTimeout.with(format!("the body did not arrive within {BODY_TIMEOUT:?}"))
+    }
+
+    pub(crate) fn into_body(self) -> ErrorBody {
+        ErrorBody { error: ErrorDetail { code: self.code.name(), message: self.message } }
+    }
+
+    pub(crate) fn of_dispatch(error: DispatchError, model: &str, registry: &Registry) -> Self {
+        let error = match error {
+            DispatchError::Model(error) => return Self::of_model(error, registry),
+            DispatchError::Route(error) => error,
+        };
+        let code = if matches!(error, RouteError::Incompatible(_)) {
+            Code::NoCompatiblePair
+        } else {
+            Code::NoHealthyWorker
+        };
+        code.with(format!("for the model {model:?}, {error}; GET /v1/workers says more"))
+    }
+
+    pub(crate) fn of_model(error: ModelError, registry: &Registry) -> Self {
+        match error {
+            ModelError::Unknown(_) => registry
+                .obstacle()
+                .map_or_else(|| Code::UnknownModel.with(error), |why| Code::WarmingUp.with(why)),
+            _ => Code::InvalidRequest.with(error),
+        }
+    }
+}
+
+impl From<Refusal> for ApiError {
+    fn from(refusal: Refusal) -> Self {
+        if matches!(refusal, Refusal::Full) { Code::TooManyWorkers } else { Code::InvalidRequest }
+            .with(refusal)
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+pub(crate) struct ErrorBody {
+    error: ErrorDetail,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ErrorDetail {
+    /// For programs.
+    code: &'static str,
+    /// For people. It names the field or value at fault.
+    message: String,
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        (self.code.status(), Extension(self.code), Json(self.into_body())).into_response()
+    }
+}
+
+impl utoipa::IntoResponses for ApiError {
+    fn responses() -> BTreeMap<String, RefOr<openapi::Response>> {
+        let content = Content::new(Some(Ref::from_schema_name("ErrorBody")));
+        let response = ResponseBuilder::new().description("An error").content("application/json", content);
+        BTreeMap::from([("default".to_owned(), response.build().into())])
+    }
+}

@@ -1,0 +1,59 @@
+//! Which headers pass the proxy, and those that it adds.
+
+use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
+use kvatlas_engines::steering::{RANK_HEADER, is_steering_header};
+
+pub(super) const RANK: HeaderName = HeaderName::from_static(RANK_HEADER);
+
+fn is_hop_by_hop(name: &str) -> bool {
+    matches!(
+        name,
+        "connection" | "keep-alive" | "te" | "trailer" | "transfer-encoding" | "upgrade" | "content-length"
+    ) || name.starts_with("proxy-")
+}
+
+fn remove(headers: &mut HeaderMap, is_unwanted: impl Fn(&str, &HeaderValue) -> bool) {
+    let listed = headers
+        .get_all(header::CONNECTION)
+        .iter()
+        .filter_map(|it| it.to_str().ok())
+        .flat_map(|it| it.split(','));
+    let listed = listed.filter_map(|name| name.trim().parse().ok());
+    let known = headers
+        .iter()
+        .filter(|(name, value)| is_hop_by_hop(name.as_str()) || is_unwanted(name.as_str(), value));
+    let known = known.map(|(name, _)| name.clone());
+    for name in listed.chain(known).collect::<Vec<HeaderName>>() {
+        headers.remove(name);
+    }
+}
+
+/// Answers are read on their way, and so must not be compressed.
+pub(super) fn for_worker(mut headers: HeaderMap) -> HeaderMap {
+    remove(&mut headers, |name, value| {
+        is_steering_header(name, value.as_bytes()) || matches!(name, "host" | "expect" | "accept-encoding")
+    });
+    headers
+}
+
+pub(super) fn for_client(mut headers: HeaderMap) -> HeaderMap {
+    remove(&mut headers, |name, _| name.starts_with("x-kvatlas-"));
+    headers
+}
+
+pub(super) fn is_stream(headers: &HeaderMap) -> bool {
+    headers.get(header::CONTENT_TYPE).is_some_and(|it| it.as_bytes().starts_with(b"text/event-stream"))
+}
+
+/// What is not plain ASCII is percent-encoded.
+pub(super) fn text(text: &str) -> HeaderValue {
+    let mut value = String::with_capacity(text.len());
+    for byte in text.bytes() {
+        if byte.is_ascii_graphic() && byte != b'%' {
+            value.push(byte.into())
+        } else {
+            value += &format!("%{byte:02X}")
+        }
+    }
+    value.try_into().unwrap_or(HeaderValue::from_static(""))
+}

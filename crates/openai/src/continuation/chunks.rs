@@ -1,0 +1,237 @@
+//! A worker's chunks, turned into the client's.
+
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use super::Continuation;
+use crate::sse::{self, DONE, write_event};
+use crate::{Failure, Fault, Flow, Operation, Usage};
+
+/// Of a chat's `delta`, in the order in which a model writes them.
+pub(super) const TEXT_FIELDS: [&str; 3] = ["reasoning", "reasoning_content", "content"];
+const CONTENT: usize = 2;
+const IDENTITY: [&str; 4] = ["id", "object", "created", "model"];
+const MAX_IDS: usize = 1 << 22;
+
+type Object = Map<String, Value>;
+type Texts = [String; 3];
+
+fn take_ids(owner: &mut Object, name: &str) -> Option<Vec<u32>> {
+    serde_json::from_value(owner.shift_remove(name)?).ok()
+}
+
+impl Continuation {
+    /// Writes to `out` what the client gets for one of the worker's events.
+    pub fn take(&mut self, event: &[u8], out: &mut Vec<u8>) -> Result<Flow, Failure> {
+        let mut chunk: Object = match sse::data(event).as_deref() {
+            Some(DONE) if self.has_finish => return Ok(self.end(out)),
+            Some(DONE) => return Err(Fault::Broken.with("the stream ended without a finish reason")),
+            Some(json) => serde_json::from_slice(json)
+                .map_err(|_| Fault::Malformed.with("an event is not a JSON object"))?,
+            None => return Ok(Flow::More),
+        };
+        if let Some(error) = chunk.get("error").filter(|error| !error.is_null()) {
+            return Err(Failure::of_error(error));
+        }
+        let choice = chunk.get_mut("choices").and_then(|choices| choices.get_mut(0)?.as_object_mut());
+        match choice.map(std::mem::take) {
+            Some(choice) if !self.has_finish => return self.take_choice(chunk, choice, out),
+            None if self.has_finish && chunk.get("usage").is_some_and(Value::is_object) => {
+                self.correct_usage(&mut chunk);
+                if !std::mem::replace(&mut self.has_usage, true) && self.params.usage {
+                    self.write(chunk, out);
+                }
+            }
+            _ => {}
+        }
+        Ok(Flow::More)
+    }
+
+    fn take_choice(
+        &mut self,
+        mut chunk: Object,
+        mut choice: Object,
+        out: &mut Vec<u8>,
+    ) -> Result<Flow, Failure> {
+        let finish = choice.get("finish_reason").and_then(Value::as_str);
+        let has_finish = finish.map(Failure::check_finish).transpose()?.is_some();
+        let is_first = self.identity.is_none();
+        self.check_prompt(&mut chunk, &mut choice, is_first)?;
+        let (texts, has_other) = self.take_texts(&mut choice, is_first);
+        let before = self.committed;
+        self.count_ids(take_ids(&mut choice, "token_ids"), &texts, has_finish);
+        if self.params.ids && self.committed > before {
+            choice.insert("token_ids".into(), json!(self.ids.get(self.prompt_tokens + before..)));
+        }
+
+        let (texts, stop) = self.filter(texts, has_finish);
+        if let Some(stop) = &stop {
+            choice.extend([
+                ("finish_reason".into(), "stop".into()),
+                ("stop_reason".into(), stop.as_str().into()),
+            ]);
+        }
+        self.has_finish = has_finish || stop.is_some();
+        if is_first
+            || has_other
+            || self.has_finish
+            || choice.contains_key("token_ids")
+            || texts.iter().any(|it| !it.is_empty())
+        {
+            self.identity.get_or_insert_with(|| {
+                IDENTITY.iter().filter_map(|&key| Some((key.into(), chunk.get(key)?.clone()))).collect()
+            });
+            chunk["choices"] = json!([self.with_texts(choice, texts)]);
+            self.correct_usage(&mut chunk);
+            self.write(chunk, out);
+        }
+        // An engine that has finished by itself still has its usage to tell.
+        Ok(if stop.is_some() && !has_finish { self.end(out) } else { Flow::More })
+    }
+
+    /// Learns the prompt from the first worker, and holds each later one to it.
+    fn check_prompt(
+        &mut self,
+        chunk: &mut Object,
+        choice: &mut Object,
+        is_first: bool,
+    ) -> Result<(), Failure> {
+        let told = [chunk, choice].map(|owner| {
+            if is_first && self.params.ids {
+                return Vec::deserialize(owner.get("prompt_token_ids")?).ok();
+            }
+            take_ids(owner, "prompt_token_ids")
+        });
+        let told = told.into_iter().flatten().next();
+        if !std::mem::take(&mut self.awaits_first_chunk) {
+            return Ok(());
+        }
+        if self.committed == 0 {
+            self.ids = told.unwrap_or_default();
+            self.prompt_tokens = self.ids.len();
+        } else if told.as_ref() != Some(&self.ids) {
+            self.avoids_chat_route = self.operation == Operation::Chat;
+            return Err(Fault::IgnoredIds.with("it did not continue from the tokens that it was given"));
+        }
+        Ok(())
+    }
+
+    /// Also says whether the chunk has something else for the client, which ids cannot bring back.
+    fn take_texts(&mut self, choice: &mut Object, is_first: bool) -> (Texts, bool) {
+        let text = |value: Option<&Value>| value.and_then(Value::as_str).unwrap_or_default().to_owned();
+        let Some(Value::Object(delta)) = choice.get_mut("delta") else {
+            return ([String::new(), String::new(), text(choice.shift_remove("text").as_ref())], false);
+        };
+        if !is_first {
+            delta.shift_remove("role");
+        }
+        let is_other = |(key, value): (&String, &Value)| {
+            key != "role" && !TEXT_FIELDS.contains(&key.as_str()) && !value.is_null() && *value != json!([])
+        };
+        let has_other = delta.iter().any(is_other);
+        if has_other {
+            self.obstacle = Some("a tool call has begun");
+        }
+        (TEXT_FIELDS.map(|field| text(delta.get(field))), has_other)
+    }
+
+    fn count_ids(&mut self, ids: Option<Vec<u32>>, texts: &Texts, has_finish: bool) {
+        let ids = ids.unwrap_or_default();
+        if self.ids.len() > MAX_IDS {
+            self.obstacle = Some("it is too long");
+            return;
+        }
+        self.ids.extend(&ids);
+        self.has_reasoned |= texts[..CONTENT].iter().any(|text| !text.is_empty());
+        let last_text = texts.iter().rfind(|text| !text.is_empty());
+        if last_text.is_some() && (ids.is_empty() || self.prompt_tokens == 0) {
+            self.obstacle = Some("the worker does not return token ids");
+        }
+        if last_text.is_some() || has_finish {
+            self.committed = self.ids.len() - self.prompt_tokens;
+            // A reasoning parser may hold back the start of its closing mark.
+            let is_sure = ids.len() == 1
+                && self.trusts_single_ids
+                && (!self.has_reasoned || !texts[CONTENT].is_empty());
+            self.doubt = last_text.filter(|_| !is_sure).map(|text| (text.clone(), ids.len()));
+        }
+    }
+
+    fn filter(&mut self, mut texts: Texts, has_finish: bool) -> (Texts, Option<String>) {
+        // Without ids there is no counting, and a stop must not be missed for that.
+        let may_stop = self.committed > self.params.min_tokens || self.committed == 0;
+        let (has_content, mut stop) = (!texts[CONTENT].is_empty(), None);
+        for (field, (text, filter)) in texts.iter_mut().zip(&mut self.filters).enumerate() {
+            if field == CONTENT && stop.is_some() {
+                text.clear();
+                break;
+            }
+            let found;
+            (*text, found) = filter.push(text, &self.params.stops, may_stop);
+            stop = stop.or(found.map(str::to_owned));
+            if has_finish || (has_content && field != CONTENT) {
+                *text += &filter.flush();
+            }
+        }
+        (texts, stop)
+    }
+
+    fn with_texts(&self, mut choice: Object, texts: Texts) -> Object {
+        if self.operation == Operation::Completions {
+            choice.insert("text".into(), texts[CONTENT].as_str().into());
+        } else if let Value::Object(delta) = choice.entry("delta").or_insert(json!({})) {
+            for (field, text) in TEXT_FIELDS.into_iter().zip(texts) {
+                if !text.is_empty() || delta.get(field).is_some_and(Value::is_string) {
+                    delta.insert(field.into(), text.into());
+                }
+            }
+        }
+        choice
+    }
+
+    /// A later worker counts the earlier ones' output as its prompt.
+    fn correct_usage(&mut self, chunk: &mut Object) {
+        let Some(usage) = chunk.get_mut("usage").filter(|usage| usage.is_object()) else { return };
+        if self.inherited == 0 {
+            self.usage = Usage::deserialize(&*usage).ok();
+            return;
+        }
+        let output =
+            (usage["completion_tokens"].as_u64().unwrap_or(0) as usize).saturating_add(self.inherited);
+        (usage["prompt_tokens"], usage["completion_tokens"]) = (self.prompt_tokens.into(), output.into());
+        // It would count this worker's part alone.
+        usage.get_mut("completion_tokens_details").map(Value::take);
+        usage["total_tokens"] = output.saturating_add(self.prompt_tokens).into();
+        for count in usage
+            .get_mut("prompt_tokens_details")
+            .and_then(Value::as_object_mut)
+            .into_iter()
+            .flat_map(Map::values_mut)
+        {
+            *count =
+                count.as_u64().map_or(count.clone(), |count| count.min(self.prompt_tokens as u64).into());
+        }
+    }
+
+    fn write(&self, mut chunk: Object, out: &mut Vec<u8>) {
+        chunk.extend(self.identity.clone().unwrap_or_default());
+        write_event(out, Value::Object(chunk));
+    }
+
+    pub(super) fn write_finish(&mut self, reason: &str, out: &mut Vec<u8>) {
+        let choice = [("index", 0.into()), ("logprobs", Value::Null), ("finish_reason", reason.into())];
+        let texts = self.filters.each_mut().map(|filter| filter.flush());
+        let choice =
+            self.with_texts(choice.into_iter().map(|(key, value)| (key.into(), value)).collect(), texts);
+        self.write(Object::from_iter([("choices".into(), json!([choice]))]), out);
+    }
+
+    pub(super) fn end(&mut self, out: &mut Vec<u8>) -> Flow {
+        if self.params.usage && !self.has_usage && self.prompt_tokens > 0 {
+            let usage = json!({"prompt_tokens": self.prompt_tokens, "completion_tokens": self.committed, "total_tokens": self.ids.len()});
+            self.write(Object::from_iter([("choices".into(), json!([])), ("usage".into(), usage)]), out);
+        }
+        write_event(out, "[DONE]");
+        Flow::Done
+    }
+}
