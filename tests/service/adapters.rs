@@ -89,6 +89,18 @@ fn two_models() -> Proxied {
     fleet
 }
 
+fn one_model_that_is_left() -> Proxied {
+    let fleet = two_models();
+    fleet.service.call("DELETE", "/v1/workers/other", "");
+    fleet
+}
+
+fn one_model_so_far() -> Proxied {
+    let fleet = one_worker();
+    fleet.service.register("starting", json!({"url": "http://127.0.0.1:1"}));
+    fleet
+}
+
 fn drained() -> Proxied {
     let fleet = one_worker();
     fleet.service.register("w0", with(fleet.servers[0].spec(), json!({"cordoned": true})));
@@ -112,6 +124,8 @@ fn every_adapter_decides_alike() {
         (second_of_two_holds_the_prompt as fn() -> Proxied, json!({}), all, Ok(["", "w1"])),
         (one_worker, json!({"model": "a new adapter"}), with_bodies, Ok(["", "w0"])),
         (two_models, json!({"model": "a third"}), all, Err("unknown_model")),
+        (one_model_that_is_left, json!({"model": "other"}), all, Err("unknown_model")),
+        (one_model_so_far, json!({"model": "other"}), all, Err("unknown_model")),
         (drained, json!({}), all, Err("no_healthy_worker")),
         (pair, json!({}), all, Ok(["p1", "d1"])),
         (pair, json!({"n": 2}), with_bodies, Ok(["", "d1"])),

@@ -59,7 +59,7 @@ struct Queue {
 /// The writing thread.
 pub struct Recording {
     pub recorder: Arc<Recorder>,
-    thread: JoinHandle<io::Result<()>>,
+    thread: Option<JoinHandle<io::Result<()>>>,
 }
 
 impl Recording {
@@ -81,14 +81,26 @@ impl Recording {
                 Err(io::Error::other("the recording thread has failed"))
             })
         })?;
-        Ok(Self { recorder, thread })
+        Ok(Self { recorder, thread: Some(thread) })
     }
 
     /// Writes what is queued. Fails if anything was ever lost.
-    pub fn finish(self) -> io::Result<()> {
+    pub fn finish(mut self) -> io::Result<()> {
+        self.close()
+    }
+
+    fn close(&mut self) -> io::Result<()> {
+        let Some(thread) = self.thread.take() else { return Ok(()) };
         self.recorder.queue.lock().is_closing = true;
         self.recorder.wake.notify_one();
-        self.thread.join().map_err(|_| io::Error::other("the recording thread has failed"))?
+        thread.join().map_err(|_| io::Error::other("the recording thread has failed"))?
+    }
+}
+
+/// The thread holds the file's lock.
+impl Drop for Recording {
+    fn drop(&mut self) {
+        self.close().unwrap_or_default();
     }
 }
 

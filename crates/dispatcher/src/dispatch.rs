@@ -5,13 +5,14 @@ use std::time::Instant;
 
 use kvatlas_capture::{Query, Routed};
 use kvatlas_fleet::{ModelError, Prompt, Scores};
-use kvatlas_route::{Demand, Plan, RouteError};
+use kvatlas_route::{Demand, Plan, Purpose, RouteError};
 use thiserror::Error;
 
 use crate::leg::Leg;
 use crate::registry::Registry;
 
 /// The workers of one request. Their leases end when it is dropped.
+#[derive(Debug)]
 #[must_use]
 pub struct Ticket {
     #[doc(hidden)]
@@ -76,7 +77,7 @@ impl Registry {
     ) -> Result<Ticket, DispatchError> {
         let Plan { answers, prefill } = self.fleet.score(model, prompt, |scores| {
             let plan = self.router.submit(&scores, demand, Instant::now());
-            if plan.as_ref().err() != Some(&RouteError::Busy) {
+            if matches!(demand.purpose, Purpose::Serve | Purpose::ServeBatch) {
                 let computes = plan.as_ref().ok().map(|plan| plan.prefill.as_ref().unwrap_or(&plan.answers));
                 self.record(
                     &scores,

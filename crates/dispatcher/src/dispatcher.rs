@@ -15,6 +15,12 @@ use crate::{Config, StartError, Ticket};
 /// Follows workers' caches, and scores and routes prompts by them. Share it by reference or in an `Arc`.
 pub struct Dispatcher(Running);
 
+impl std::fmt::Debug for Dispatcher {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.debug_struct("Dispatcher").finish_non_exhaustive()
+    }
+}
+
 /// A prompt, and all else that decides its hit.
 #[derive(Clone, Copy)]
 #[non_exhaustive]
@@ -154,7 +160,7 @@ impl Dispatcher {
         })
     }
 
-    /// Finishes any capture and saves a last snapshot. Dropping the dispatcher stops it without those.
+    /// Saves a last snapshot, and says whether any capture is whole. Dropping the dispatcher stops it without those.
     pub async fn stop(self) -> io::Result<()> {
         self.0.stop().await
     }

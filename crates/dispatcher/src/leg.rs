@@ -106,6 +106,12 @@ impl Leg {
     }
 }
 
+impl std::fmt::Debug for Leg {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.debug_struct("Leg").field("worker", &self.worker()).finish_non_exhaustive()
+    }
+}
+
 impl Drop for Leg {
     fn drop(&mut self) {
         let ending = if self.has_computed { Ending::Served } else { Ending::Failed };

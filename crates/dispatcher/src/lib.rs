@@ -61,11 +61,18 @@ pub mod verify;
 pub mod worker;
 
 pub use config::Config;
+#[doc(inline)]
 pub use dispatch::Ticket;
 pub use dispatcher::{Dispatcher, Error, Request, Score};
+#[doc(inline)]
 pub use kvatlas_engines::{Engine, WorkerSpec};
+#[doc(inline)]
 pub use kvatlas_fleet::{State, VerifyMode};
+#[doc(inline)]
 pub use kvatlas_hash::BackendChoice;
+#[doc(inline)]
 pub use kvatlas_route::{Policy, Role};
+#[doc(inline)]
 pub use leg::Leg;
+#[doc(inline)]
 pub use lifecycle::StartError;

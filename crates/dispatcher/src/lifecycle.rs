@@ -187,7 +187,7 @@ impl Running {
     /// Finishes the capture and a last snapshot.
     pub async fn stop(mut self) -> io::Result<()> {
         self.tasks.shutdown().await;
-        let recorded = self.recording.map_or(Ok(()), Recording::finish);
+        let recorded = spawn_blocking(|| self.recording.map_or(Ok(()), Recording::finish)).await?;
         let recorded =
             recorded.map_err(|error| io::Error::other(format!("the capture is not whole: {error}")));
         // A snapshot taken during the warm start would replace a whole one with a part of it.
@@ -236,7 +236,8 @@ async fn listen_for_engines(
     }
     if takes_strangers && has_listeners {
         let supervisor = registry.supervisor.clone();
-        tasks.spawn(async move { supervisor.keep("upkeep", || dial_in.sweep()).await });
+        // On the same thread it cannot remove a worker that is just being admitted.
+        tasks.spawn_on(async move { supervisor.keep("upkeep", || dial_in.sweep()).await }, ingest);
     }
     Ok(())
 }

@@ -206,6 +206,16 @@ impl Registry {
         <[_; 1]>::try_from(self.fleet.models()).ok().map(|[model]| model)
     }
 
+    /// The fleet's only model, if an unknown name may be an adapter of it that was loaded a moment ago.
+    /// It must not be another model's, since some engines answer under any name.
+    pub fn presumed_base_of(&self, name: &str) -> Option<String> {
+        let is_undiscovered = |worker: &Arc<Worker>| worker.identity_and_ranks().1 == 0;
+        let may_be_other = self.obstacle().is_some()
+            || self.fleet.has_lost(name)
+            || self.workers().iter().any(is_undiscovered);
+        self.only_model().filter(|_| !may_be_other)
+    }
+
     pub fn tasks(&self) -> usize {
         self.server_runtimes
             .lock()

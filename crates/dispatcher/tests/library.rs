@@ -57,9 +57,18 @@ async fn a_setting_that_cannot_work_is_named_by_its_field() {
         (json!({"workers": {"a": {}}}), "`workers`: the worker \"a\""),
     ] {
         let message = match serde_json::from_value::<Config>(config) {
-            Ok(config) => Dispatcher::start(config).await.err().unwrap().to_string(),
+            Ok(config) => Dispatcher::start(config).await.unwrap_err().to_string(),
             Err(error) => error.to_string(),
         };
         assert!(message.contains(words) && !message.contains("--"), "{message}");
+    }
+}
+
+#[tokio::test]
+async fn a_start_that_fails_leaves_its_capture_free() {
+    let folder = tempfile::tempdir().unwrap();
+    for (workers, starts) in [(json!({"a": {}}), false), (json!({}), true), (json!({}), true)] {
+        let config = json!({"record": folder.path().join("capture"), "workers": workers});
+        assert_eq!(Dispatcher::start(serde_json::from_value(config).unwrap()).await.is_ok(), starts);
     }
 }

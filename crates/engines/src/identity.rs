@@ -102,7 +102,7 @@ impl Identity {
             root: card.and_then(|card| card.root.clone()).filter(|root| check_model(root).is_ok()),
             listed_models: list.names().take(MAX_LISTED_MODELS).collect(),
             lists_adapters: !list.adapter_paths().is_empty(),
-            context_tokens: card.and_then(|card| card.max_model_len),
+            context_tokens: card.and_then(|card| card.max_model_len.as_u64()?.try_into().ok()),
             ..Self::default()
         };
         // An API key hides the models, but not the metrics.

@@ -21,7 +21,9 @@ pub(crate) struct ModelCard {
     parent: Option<String>,
     pub root: Option<String>,
     owned_by: Option<String>,
-    pub(crate) max_model_len: Option<usize>,
+    /// A value of another type must not cost the rest of the list.
+    #[serde(default)]
+    pub(crate) max_model_len: serde_json::Value,
 }
 
 impl ModelList {
@@ -57,10 +59,13 @@ impl ModelList {
     }
 
     /// `None` if the engine hides its models.
-    pub async fn ask_adapters(api: EngineApi<'_>) -> Result<Option<AdapterListing>, RequestError> {
+    pub async fn ask_adapters(
+        api: EngineApi<'_>,
+        engine: Option<Engine>,
+    ) -> Result<Option<AdapterListing>, RequestError> {
         let Some(list) = Self::ask_if_shown(api).await? else { return Ok(None) };
         let (paths, mut ids) = (list.adapter_paths(), serde_json::Value::Null);
-        if let Some(engine) = list.engine().filter(|_| !paths.is_empty()) {
+        if let Some(engine) = engine.filter(|_| !paths.is_empty()) {
             ids = engine.integration().adapter_ids(api).await?;
         }
         let entry = |(name, path): (String, _)| (name.clone(), (path, ids[name].as_str().map(str::to_owned)));

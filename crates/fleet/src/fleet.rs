@@ -13,6 +13,7 @@ use slab::Slab;
 use crate::hashing::Queue;
 use crate::journal::{Notes, Tap};
 use crate::model_state::ModelState;
+use crate::names::Names;
 use crate::{Entry, Stream, StreamId, StreamOptions, Verification};
 
 /// The bounds on what a fleet keeps.
@@ -47,6 +48,7 @@ pub struct Fleet {
     pub(crate) tap: Option<Tap>,
     pub(crate) memory_bytes: Arc<AtomicUsize>,
     pub(crate) opened: AtomicU64,
+    pub(crate) former_models: Names,
 }
 
 #[derive(Debug, Default)]
@@ -64,6 +66,11 @@ impl Fleet {
     /// A fleet whose stores are queued for its [`Fleet::verifier`].
     pub fn verifying(limits: Limits, verification: Verification) -> Self {
         Self { queue: Arc::new(Queue::new(verification)), ..Self::new(limits) }
+    }
+
+    /// Whether a base model of this name has lost its last stream at some time.
+    pub fn has_lost(&self, model: &str) -> bool {
+        self.former_models.contains(model)
     }
 
     pub fn limits(&self) -> &Limits {
@@ -109,6 +116,7 @@ impl Fleet {
         if let Some(model) = models.get_mut(stream.model()).filter(|_| !was_closed) {
             model.streams.try_remove(stream.holder.0 as usize);
             if model.streams.is_empty() {
+                self.former_models.add(stream.model());
                 models.remove(stream.model());
             }
         }

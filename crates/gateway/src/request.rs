@@ -79,8 +79,8 @@ impl ParsedRequest {
             Some(model) => model.ok_or_else(|| Code::InvalidRequest.with("`model` must be a string"))?,
             None => registry.only_model().ok_or_else(|| Code::InvalidRequest.with("`model` is missing"))?,
         };
-        // With one model, an unknown name may be an adapter that was loaded a moment ago. The engine judges it.
-        let presumed = || registry.only_model().map_or_else(|| (named.clone(), false), |only| (only, true));
+        let presumed =
+            || registry.presumed_base_of(&named).map_or_else(|| (named.clone(), false), |only| (only, true));
         let (model, is_adapter) = registry.fleet.resolve(&named).unwrap_or_else(|_| presumed());
         let fields = ScopeFields { members, operation, named_adapter: is_adapter.then_some(&named) };
         Ok(Self {

@@ -66,8 +66,14 @@ impl Submission<'_> {
     fn pair(&mut self) -> Result<Plan, RouteError> {
         let (router, kinds) =
             (self.router, pairing::kinds_of_workers(&self.state.pools[self.pool], self.demand)?);
-        if kinds.iter().all(|it| it.role != Role::Prefill) && kinds.iter().any(|it| it.serves_alone) {
-            let answers = self.book_among(Stage::Compute, |it| it.role == Role::Both || it.serves_alone)?;
+        let mut targets = self.state.pools[self.pool].targets.iter().flatten();
+        if kinds.iter().all(|it| it.role != Role::Prefill) && targets.any(|it| it.profile.serves_alone) {
+            // With nothing to pair, its factors need not be known.
+            let demand = self.demand;
+            let admits = |stream: &Stream, it: &Profile| {
+                (it.role == Role::Both || it.serves_alone) && demand.admits(stream, it)
+            };
+            let answers = self.book(Stage::Compute, Demand { admits: Some(&admits), ..demand })?;
             return Ok(alone(Decision { role: Role::Both, ..answers }));
         }
         let decodes_alone = |it: &Profile| it.role == Role::Decode && !it.needs_prefill;

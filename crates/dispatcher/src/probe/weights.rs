@@ -47,7 +47,7 @@ impl AdapterWatch {
         {
             return None;
         }
-        let listing = ModelList::ask_adapters(engine).await.ok()??;
+        let listing = ModelList::ask_adapters(engine, identity.engine).await.ok()??;
         let before = self.0.replace(listing.clone()).unwrap_or_default();
         let keeps_blocks = identity.keeps_blocks_of_reloaded_adapters;
         let is_gone =

@@ -11,6 +11,7 @@ use hyper::body::Incoming;
 use hyper::header::{self, HeaderMap, HeaderValue};
 use hyper::http::response::Parts;
 use hyper::{Method, Request};
+use hyper_timeout::TimeoutConnector;
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
@@ -22,10 +23,12 @@ const IDLE_LIMIT: Duration = Duration::from_secs(2);
 const MAX_WHOLE_BYTES: usize = 256 << 20;
 
 thread_local! {
-    static CLIENT: Client<HttpConnector, Full<Bytes>> = {
+    static CLIENT: Client<TimeoutConnector<HttpConnector>, Full<Bytes>> = {
         let mut connector = HttpConnector::new();
-        connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
         connector.set_nodelay(true);
+        // The connector's own limit would leave out the lookup of the name.
+        let mut connector = TimeoutConnector::new(connector);
+        connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
         let mut builder = Client::builder(TokioExecutor::new());
         builder.pool_idle_timeout(IDLE_LIMIT).pool_timer(TokioTimer::new()).build(connector)
     };

@@ -48,7 +48,8 @@ fn the_prompt_is_load_on_the_worker_that_computes_it() {
 #[test]
 fn a_worker_that_is_only_labelled_decode_serves_alone_while_its_model_has_no_prefill_worker() {
     let labelled = Profile { serves_alone: true, ..role(Role::Decode) };
-    assert_eq!(workers(&rig_of(std::slice::from_ref(&labelled)), Purpose::Serve), (None, 0));
+    let unidentified = Profile { url: Some("http://w".into()), ..labelled.clone() };
+    assert_eq!(workers(&rig_of(&[unidentified]), Purpose::Serve), (None, 0));
     let rig = rig_of(&[labelled, role(Role::Prefill)]);
     assert_eq!(workers(&rig, Purpose::Serve), (Some(1), 0));
     rig.router.report_contact(&rig.streams[1], Contact::Failing);
