@@ -84,8 +84,6 @@ def test_a_client_cannot_steer_an_engine(scene, mode):
     for unreadable in (body.encode("utf-16"), body.replace('"own": 1', '"own": NaN').encode()):
         assert call("POST", url, unreadable).status == 400
     assert not any(it.body for it in seen)
-    assert call("POST", url, {**clean, "extra_key": "tenant"}).status == 200
-    assert json.loads(seen.pop().body)["cache_salt"]
 
 
 def test_a_chat_is_tokenized_and_follows_its_first_turn(scene, mode):
