@@ -48,6 +48,16 @@ pub fn run(programs: &Programs, requests: &Requests, results: &mut Results) -> R
     Ok(())
 }
 
+fn thread_named(name: &str, process: Pid) -> Result<Pid> {
+    let has_name = |task: &std::fs::DirEntry| {
+        std::fs::read_to_string(task.path().join("comm")).is_ok_and(|it| it.trim() == name)
+    };
+    let task = std::fs::read_dir(format!("/proc/{process}/task"))?.flatten().find(has_name);
+    Ok(Pid::from_raw(
+        task.with_context(|| format!("no thread is named {name}"))?.file_name().to_string_lossy().parse()?,
+    ))
+}
+
 fn pin(thread: Pid, core: usize) -> Result<()> {
     let mut only = CpuSet::new();
     only.set(core)?;
@@ -72,7 +82,8 @@ fn measure(
     let [ingest_core, scoring_core] = cores;
     pin(THIS_THREAD, scoring_core)?;
     let mut service = Service::start(Kind::Kvatlas, programs)?;
-    pin(service.pid(), ingest_core)?;
+    let ingest = thread_named("ingest", service.pid())?;
+    pin(ingest, ingest_core)?;
     let (port, (start, started)) = (service.port, mpsc::channel::<Vec<u8>>());
     let client = std::thread::spawn(move || latencies(port, &started.recv()?));
     pin(THIS_THREAD, ingest_core)?;
@@ -87,7 +98,7 @@ fn measure(
     messages.iter().try_for_each(|(worker, payload)| engines.send(*worker, payload))?;
     engines.catch_up(&mut service)?;
 
-    let schedstat = format!("/proc/{0}/task/{0}/schedstat", service.pid());
+    let schedstat = format!("/proc/{}/task/{ingest}/schedstat", service.pid());
     let ingest_seconds = || -> Result<f64> {
         Ok(std::fs::read_to_string(&schedstat)?.split(' ').next().context("empty")?.parse::<f64>()? / 1e9)
     };

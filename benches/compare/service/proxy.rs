@@ -51,7 +51,8 @@ fn measure(programs: &Programs, upstream: u16, blocks: usize) -> Result<[f64; 3]
             json!({"model": "m", "events": row["events"], "url": format!("http://127.0.0.1:{upstream}")});
         service.call("PUT", &format!("/v1/workers/{}", row["name"].as_str().context("no name")?), &spec)?;
     }
-    service.check(&tokens, &shares)?;
+    // A worker is not scored until its new URL has answered.
+    eventually(|| service.check(&tokens, &shares))?;
 
     let asked = request("POST", "/v1/completions", &json!({"model": "m", "prompt": tokens, "max_tokens": 1}));
     let mut connections =

@@ -116,6 +116,7 @@ impl Fleet {
             base.score_in(
                 index,
                 keys.len() * block_size + 1,
+                Some(keys),
                 |scratch| index.search_keys(keys, scratch),
                 &mut found,
             );
@@ -226,6 +227,7 @@ impl Model {
                 self.score_in(
                     index,
                     prompt.tokens.len(),
+                    None,
                     |scratch| index.search(prompt, form, scratch),
                     &mut found,
                 );
@@ -249,6 +251,7 @@ impl Model {
         &'a self,
         index: &Index,
         prompt_tokens: usize,
+        given_keys: Option<&[BlockKey]>,
         search: impl FnOnce(&mut Scratch) -> Guard,
         found: &mut Found<'a>,
     ) {
@@ -276,8 +279,10 @@ impl Model {
             drop(tree);
             for (stream, holds_all) in layered.into_iter().filter(|(stream, _)| stream.state().is_scored()) {
                 let inner = stream.inner.read();
-                let (status, (hit, likely)) =
-                    (stream.status.get(), inner.ledger.hits(index, scratch.keys(), prompt_tokens, hashes));
+                let (status, (hit, likely)) = (
+                    stream.status.get(),
+                    inner.ledger.hits(index, given_keys.unwrap_or(scratch.keys()), prompt_tokens, hashes),
+                );
                 found.recomputing.extend((holds_all && hit.gpu == 0).then_some(stream));
                 found.add(stream, status, hit);
                 if likely.total() > hit.total() {

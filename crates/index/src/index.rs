@@ -59,9 +59,8 @@ impl Index {
         Ancestry { keys, hashes }
     }
 
-    /// Like [`Index::search`], for a prompt of which only the keys are known.
+    /// Like [`Index::search`], for a prompt of which only the keys are known. It leaves [`Scratch::keys`] as they were.
     pub fn search_keys(&self, keys: &[BlockKey], scratch: &mut Scratch) -> impl Sized + use<'_> {
-        keys.clone_into(&mut scratch.keys);
         let tree = self.tree.read();
         scratch.survivors.follow(tree.walk(keys));
         tree
