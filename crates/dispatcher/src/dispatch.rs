@@ -87,7 +87,7 @@ impl Registry {
             plan
         })??;
         let (mut answers, prefill) = (Leg::new(self, answers), prefill.map(|it| Leg::new(self, it)));
-        answers.prefilled_by = prefill.as_ref().map(|it| (it.worker().into(), it.decision.cached_tokens));
+        answers.prefilled_by = prefill.as_ref().map(|it| (it.worker().into(), it.cached_tokens()));
         Ok(Ticket { answers, prefill })
     }
 

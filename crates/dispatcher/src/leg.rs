@@ -27,8 +27,7 @@ pub struct Leg {
 }
 
 impl Leg {
-    #[doc(hidden)]
-    pub fn new(registry: &Arc<Registry>, decision: Decision) -> Self {
+    pub(crate) fn new(registry: &Arc<Registry>, decision: Decision) -> Self {
         Self {
             registry: registry.clone(),
             decision,

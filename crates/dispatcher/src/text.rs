@@ -25,7 +25,7 @@ pub struct TextSettings {
 pub struct Text {
     pub settings: TextSettings,
     registry: Arc<Registry>,
-    library: Library,
+    tokenizers: Library,
     seconds: Histogram,
     fallbacks: Counters,
     /// For each model that has no tokenizer: why, and when it was last needed.
@@ -45,7 +45,7 @@ impl Text {
         Self {
             settings,
             registry,
-            library: Library::new(threads),
+            tokenizers: Library::new(threads),
             seconds,
             fallbacks,
             missing: Mutex::default(),
@@ -57,7 +57,7 @@ impl Text {
         let began = Instant::now();
         let tokenized = match self.sources(model) {
             Ok((sources, dialect)) => {
-                self.library.tokenize(&sources, Job { body, form, dialect }, began + patience).await
+                self.tokenizers.tokenize(&sources, Job { body, form, dialect }, began + patience).await
             }
             Err(shortfall) => Tokenized::nothing(body.len(), shortfall),
         };
@@ -100,7 +100,7 @@ impl Text {
     }
 
     pub async fn model(&self, model: &str, patience: Duration) -> Option<Arc<Model>> {
-        self.library.model(&self.sources(model).ok()?.0, Instant::now() + patience).await.ok()
+        self.tokenizers.model(&self.sources(model).ok()?.0, Instant::now() + patience).await.ok()
     }
 
     fn sources(&self, model: &str) -> Result<(Vec<String>, Dialect), Shortfall> {

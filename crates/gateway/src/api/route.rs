@@ -11,7 +11,7 @@ use kvatlas_dispatcher::dispatch::DispatchError;
 use kvatlas_dispatcher::leg::Leg;
 use kvatlas_fleet::{Prompt, Stream};
 use kvatlas_prompt::Shortfall;
-use kvatlas_route::{Candidate, Demand, Ending, Filter, LeaseId, Profile, RouteError};
+use kvatlas_route::{Candidate, Decision, Demand, Ending, Filter, LeaseId, Profile, RouteError};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
@@ -38,14 +38,14 @@ struct ChosenWorker<'a> {
 impl<'a> ChosenWorker<'a> {
     fn of(leg: &'a mut Leg, limit: usize) -> Self {
         let lease = leg.hand_out().to_string();
-        let decision = &leg.decision;
+        let Decision { stream, candidates, .. } = &leg.decision;
         Self {
-            worker: decision.stream.worker(),
-            rank: decision.stream.rank(),
-            url: decision.profile.url.as_deref(),
-            cached_tokens: decision.cached_tokens,
+            worker: leg.worker(),
+            rank: stream.rank(),
+            url: leg.url(),
+            cached_tokens: leg.cached_tokens(),
             lease,
-            candidates: &decision.candidates[..decision.candidates.len().min(limit)],
+            candidates: &candidates[..candidates.len().min(limit)],
         }
     }
 }
