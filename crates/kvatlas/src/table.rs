@@ -2,17 +2,18 @@
 
 use std::io::{self, Write};
 
+use serde::Serialize;
+use serde_json::{Value, json};
+
 use crate::reading::printable;
 
 /// The first column is text and stands to the left. The others stand to the right.
 pub(crate) fn write(
     out: &mut impl Write,
     head: &[&str],
-    rows: impl Iterator<Item = Vec<String>>,
+    rows: impl IntoIterator<Item = impl Serialize>,
 ) -> io::Result<()> {
-    let head = head.iter().map(ToString::to_string).collect();
-    let rows: Vec<Vec<_>> =
-        [head].into_iter().chain(rows).map(|row| row.iter().map(|it| printable(it)).collect()).collect();
+    let rows: Vec<_> = [cells(head)].into_iter().chain(rows.into_iter().map(cells)).collect();
     let width = |column: usize| rows.iter().filter_map(|row| Some(row.get(column)?.chars().count())).max();
     let widths: Vec<_> = (0..).map_while(width).map(|width| width.min(200)).collect();
     for row in &rows {
@@ -22,6 +23,21 @@ pub(crate) fn write(
         writeln!(out)?;
     }
     Ok(())
+}
+
+/// One for each field or element, so that what `--json` prints can serve as a row too.
+fn cells(row: impl Serialize) -> Vec<String> {
+    let values = match json!(row) {
+        Value::Object(fields) => fields.into_values().collect(),
+        Value::Array(values) => values,
+        value => vec![value],
+    };
+    let cell = |value: Value| match value {
+        Value::Null => String::new(),
+        Value::String(text) => printable(&text),
+        value => value.to_string(),
+    };
+    values.into_iter().map(cell).collect()
 }
 
 pub(crate) fn percent(share: f64) -> String {

@@ -168,20 +168,6 @@ impl StreamSummary {
         "stored",
         "removed",
     ];
-
-    fn cells(&self) -> Vec<String> {
-        let names = [self.worker.clone(), self.rank.to_string(), self.model.clone(), self.state.into()];
-        let counts = [
-            self.batches,
-            self.replayed_batches,
-            self.unreadable_batches,
-            self.gaps,
-            self.restarts,
-            self.stored_blocks,
-            self.removed_blocks,
-        ];
-        names.into_iter().chain(counts.map(|count| count.to_string())).collect()
-    }
 }
 
 #[derive(Serialize)]
@@ -214,24 +200,13 @@ impl Summary {
             }
         }
         writeln!(out, "{seconds:.1} s, with {queries} queries, of which {decisions} were routed.\n")?;
-        table::write(out, &StreamSummary::HEAD, self.streams.iter().map(StreamSummary::cells))?;
+        table::write(out, &StreamSummary::HEAD, &self.streams)?;
 
         writeln!(out, "\nLayouts")?;
-        let layout = |LayoutUse { layout: it, stores }: &LayoutUse| {
-            vec![
-                it.medium.clone(),
-                it.form.into(),
-                it.block_size.to_string(),
-                it.group.to_string(),
-                it.attention.clone(),
-                stores.to_string(),
-            ]
-        };
-        table::write(
-            out,
-            &["medium", "form", "block size", "group", "attention", "stores"],
-            self.layouts.iter().map(layout),
-        )?;
+        let layouts = self.layouts.iter().map(|LayoutUse { layout, stores }| {
+            (&layout.medium, layout.form, layout.block_size, layout.group, &layout.attention, stores)
+        });
+        table::write(out, &["medium", "form", "block size", "group", "attention", "stores"], layouts)?;
 
         match self.lifetimes {
             Lifetimes { evicted_blocks, p10: Some(p10), p50: Some(p50), p90: Some(p90) } => writeln!(
@@ -248,18 +223,6 @@ impl Summary {
         )?;
 
         writeln!(out, "\nHottest prefixes")?;
-        let prefix = |it: &Prefix| {
-            vec![
-                format!("{:016x}", it.id),
-                it.tokens.to_string(),
-                it.continuations.to_string(),
-                it.most_streams.to_string(),
-            ]
-        };
-        table::write(
-            out,
-            &["prefix", "tokens", "continuations", "most streams"],
-            self.hottest_prefixes.iter().map(prefix),
-        )
+        table::write(out, &["prefix", "tokens", "continuations", "most streams"], &self.hottest_prefixes)
     }
 }

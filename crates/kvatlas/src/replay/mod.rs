@@ -62,7 +62,10 @@ pub(crate) fn run(flags: Flags) -> Result<ExitCode> {
 }
 
 fn print_scores(playback: &Playback, prompt: &PromptFile, as_json: bool) -> Result<()> {
-    let row = |it: &Score| (it.stream.worker().to_owned(), it.rank, it.state.name(), it.hit.total());
+    let row = |it: &Score| {
+        let worker = it.stream.worker();
+        json!({"worker": worker, "rank": it.rank, "state": it.state.name(), "cached_tokens": it.hit.total()})
+    };
     let is_wanted = |it: &&Score| {
         prompt.workers.as_ref().is_none_or(|names| names.iter().any(|name| name == it.stream.worker()))
     };
@@ -70,16 +73,12 @@ fn print_scores(playback: &Playback, prompt: &PromptFile, as_json: bool) -> Resu
     let rows: Vec<_> = playback.fleet.score(model, prompt.prompt()?, |it| {
         it.rows.iter().filter(is_wanted).take(prompt.limit.unwrap_or(usize::MAX)).map(row).collect()
     })?;
-    let (mut out, rows) = (stdout().lock(), rows.into_iter());
+    let mut out = stdout().lock();
     if as_json {
-        let row = |(worker, rank, state, tokens)| json!({"worker": worker, "rank": rank, "state": state, "cached_tokens": tokens});
-        writeln!(out, "{}", json!({"scores": rows.map(row).collect::<Vec<_>>()}))?;
-    } else if rows.len() == 0 {
+        writeln!(out, "{}", json!({"scores": rows}))?;
+    } else if rows.is_empty() {
         writeln!(out, "No worker has any of the prompt cached.")?;
     } else {
-        let rows = rows.map(|(worker, rank, state, tokens)| {
-            vec![worker, rank.to_string(), state.into(), tokens.to_string()]
-        });
         table::write(&mut out, &["worker", "rank", "state", "cached tokens"], rows)?;
     }
     Ok(())
@@ -99,14 +98,7 @@ fn print_streams(playback: &Playback, as_json: bool) -> Result<()> {
     }
     let row = |track: &Track| {
         let report = track.report();
-        let last_seq = report.last_seq.map(|seq| seq.to_string()).unwrap_or_default();
-        vec![
-            track.label(),
-            report.state.name().into(),
-            last_seq,
-            report.blocks.to_string(),
-            report.offloaded_blocks.to_string(),
-        ]
+        (track.label(), report.state.name(), report.last_seq, report.blocks, report.offloaded_blocks)
     };
     Ok(table::write(&mut out, &["stream", "state", "last batch", "blocks", "offloaded"], open.map(row))?)
 }

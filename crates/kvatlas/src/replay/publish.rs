@@ -70,7 +70,7 @@ pub(super) fn run(
             source_of(first, number, distance).context("the ports for --publish would pass 65535")?;
         publishers.insert(name.clone(), runtime.block_on(Publisher::bind(&source))?);
     }
-    print_sources(names.iter().map(|name| (name, publishers[name].source())), as_json)?;
+    print_sources(&names, &publishers, as_json)?;
 
     let start = Instant::now() + flags.delay;
     stop.play(reader, |playback, moment, _, played| {
@@ -129,20 +129,20 @@ fn source_of(first: &Endpoint, number: u32, distance: u32) -> Option<Source> {
     Some(Source { events, replay: Some(replay) })
 }
 
-fn print_sources<'a>(
-    sources: impl Iterator<Item = (&'a StreamName, &'a Source)>,
+fn print_sources(
+    names: &[StreamName],
+    publishers: &HashMap<StreamName, Publisher>,
     as_json: bool,
 ) -> Result<()> {
-    let replay = |source: &Source| source.replay.as_ref().map(Endpoint::to_string).unwrap_or_default();
-    let rows =
-        sources.map(|((worker, rank), source)| (worker, rank, source.events.to_string(), replay(source)));
+    let rows = names.iter().map(|name| {
+        let Source { events, replay } = publishers[name].source();
+        let replay = replay.as_ref().map(Endpoint::to_string);
+        json!({"worker": name.0, "rank": name.1, "events": events.to_string(), "replay": replay})
+    });
     let mut out = stdout().lock();
     if as_json {
-        let rows = rows.map(|(worker, rank, events, replay)| json!({"worker": worker, "rank": rank, "events": events, "replay": replay}));
         writeln!(out, "{}", json!({"streams": rows.collect::<Vec<_>>()}))?;
     } else {
-        let rows =
-            rows.map(|(worker, rank, events, replay)| vec![worker.clone(), rank.to_string(), events, replay]);
         table::write(&mut out, &["worker", "rank", "events", "replay"], rows)?;
     }
     Ok(out.flush()?)
