@@ -55,7 +55,7 @@ fn as_hex<S: serde::Serializer>(id: &PrefixId, to: S) -> Result<S::Ok, S::Error>
 }
 
 /// In seconds, of the blocks that were evicted.
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub(super) struct Lifetimes {
     pub(super) evicted_blocks: u64,
     pub(super) p10: Option<f64>,

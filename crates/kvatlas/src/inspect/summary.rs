@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
-use std::time::Duration;
 
 use kvatlas_capture::Content;
 use kvatlas_events::{Attention, Decoder, Event, Stored};
@@ -46,10 +45,8 @@ impl Layout {
 
 #[derive(Default)]
 pub(super) struct Survey {
-    elapsed: Duration,
-    queries: u64,
-    decisions: u64,
-    requests: u64,
+    /// So far only its time and its counts.
+    summary: Summary,
     layouts: BTreeMap<Layout, u64>,
     restarts_seen: BTreeMap<usize, u64>,
     /// By worker and rank: the time of the latest batch, and its track.
@@ -66,13 +63,13 @@ impl Survey {
         played: Option<Played>,
         decoder: &mut Decoder,
     ) {
-        self.elapsed = moment.elapsed;
+        self.summary.seconds = moment.elapsed.as_secs_f64();
         match (content, played) {
             (Content::Query(query), _) => {
-                self.queries += 1;
-                self.decisions += u64::from(query.routed.is_some());
+                self.summary.queries += 1;
+                self.summary.decisions += u64::from(query.routed.is_some());
             }
-            (Content::Request(_), _) => self.requests += 1,
+            (Content::Request(_), _) => self.summary.requests += 1,
             (Content::Run { .. }, _) => self.blocks.clear_all(),
             (Content::Stream(_, Entry::Closed | Entry::Expired), Some(played)) => {
                 self.blocks.clear(played.track)
@@ -109,15 +106,12 @@ impl Survey {
 
     pub(super) fn conclude(self, playback: &Playback) -> Summary {
         Summary {
-            seconds: self.elapsed.as_secs_f64(),
-            queries: self.queries,
-            decisions: self.decisions,
-            requests: self.requests,
             streams: playback.tracks.iter().map(StreamSummary::of).collect(),
             layouts: self.layouts.into_iter().map(|(layout, stores)| LayoutUse { layout, stores }).collect(),
             lifetimes: self.blocks.lifetimes(),
             hottest_prefixes: self.blocks.hottest(),
             duplication: self.blocks.duplication,
+            ..self.summary
         }
     }
 }
@@ -177,7 +171,7 @@ struct LayoutUse {
     stores: u64,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub(super) struct Summary {
     seconds: f64,
     queries: u64,
