@@ -50,7 +50,7 @@ impl Check {
                 let recorded = recorded.get(&track.stream.id()).copied().unwrap_or(0);
                 if recorded != of(track) {
                     // A tier's or the memory's limit may have applied in one and not in the other.
-                    differences.push((track.label(), recorded, of(track), track.is_exact()));
+                    differences.push((Some(track), recorded, of(track), track.is_exact()));
                 }
             }
         }
@@ -59,23 +59,17 @@ impl Check {
             let predicted = track.map_or(0, of);
             if predicted != delivered {
                 let is_wrong = predicted > delivered || track.is_none_or(Track::is_exact);
-                differences.push((
-                    track.map(Track::label).unwrap_or_default(),
-                    delivered,
-                    predicted,
-                    is_wrong,
-                ));
+                differences.push((track, delivered, predicted, is_wrong));
             }
         }
         self.queries += 1;
-        if let Some(&(ref stream, recorded, replayed, _)) =
-            differences.iter().find(|(.., is_wrong)| *is_wrong)
-        {
+        if let Some(&(track, recorded, replayed, _)) = differences.iter().find(|(.., is_wrong)| *is_wrong) {
             self.wrong += 1;
             if self.examples.len() < MAX_EXAMPLES {
+                let stream = track.map(Track::label).unwrap_or_default();
                 self.examples.push(Difference {
                     place: moment.place.to_string(),
-                    stream: stream.clone(),
+                    stream,
                     recorded,
                     replayed,
                 });
