@@ -42,9 +42,7 @@ impl HashFlags {
         spec.lora_paths = Some(self.lora_path.into_iter().collect());
         spec
     }
-}
 
-impl HashFlags {
     fn before(&self, recorded: HashHints) -> HashHints {
         let paths = (*recorded.adapter_paths).clone().into_iter().chain(self.lora_path.clone());
         HashHints {
