@@ -1,10 +1,9 @@
 //! A prefix cache that behaves like vLLM's for a full-attention model.
 
-use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 
-use hashbrown::HashMap;
 use kvatlas_events::{Attention, BatchWriter, EngineHash, Location};
+use lru::LruCache;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 /// A fixed number of blocks, the least recently used of which is evicted first.
@@ -13,46 +12,32 @@ pub struct BlockPool {
     block_size: NonZeroU32,
     capacity: usize,
     hash_seed: u64,
-    last_use: HashMap<EngineHash, u64>,
-    by_last_use: BTreeMap<u64, EngineHash>,
-    clock: u64,
+    /// Unbounded, since a request evicts only after it has touched all its blocks.
+    blocks: LruCache<EngineHash, ()>,
 }
 
 impl BlockPool {
     pub fn new(block_size: NonZeroU32, capacity: usize, hash_seed: u64) -> Self {
-        Self {
-            block_size,
-            capacity,
-            hash_seed,
-            last_use: HashMap::new(),
-            by_last_use: BTreeMap::new(),
-            clock: 0,
-        }
+        Self { block_size, capacity, hash_seed, blocks: LruCache::unbounded() }
     }
 
     /// What a request with this prompt would report. The last token is always computed.
     pub fn cached_tokens(&self, prompt: &[u32]) -> usize {
         let reusable = &prompt[..prompt.len().saturating_sub(1)];
-        self.hashes(reusable).take_while(|hash| self.last_use.contains_key(hash)).count()
-            * self.block_tokens()
+        self.hashes(reusable).take_while(|hash| self.blocks.contains(hash)).count() * self.block_tokens()
     }
 
     /// Caches a finished request's tokens, and writes what that changes to `events`.
     pub fn admit(&mut self, tokens: &[u32], events: &mut BatchWriter) {
         let hashes: Vec<_> = self.hashes(tokens).take(self.capacity).collect();
-        let held = hashes.iter().take_while(|&hash| self.last_use.contains_key(hash)).count();
+        let held = hashes.iter().take_while(|&hash| self.blocks.contains(hash)).count();
         // Freed from the end, so that a chain loses its tail first.
         for &hash in hashes.iter().rev() {
-            self.clock += 1;
-            self.by_last_use.insert(self.clock, hash);
-            if let Some(before) = self.last_use.insert(hash, self.clock) {
-                self.by_last_use.remove(&before);
-            }
+            self.blocks.put(hash, ());
         }
-        while self.last_use.len() > self.capacity
-            && let Some((_, evicted)) = self.by_last_use.pop_first()
+        while self.blocks.len() > self.capacity
+            && let Some((evicted, ())) = self.blocks.pop_lru()
         {
-            self.last_use.remove(&evicted);
             events.removed(&[evicted], Location::default());
         }
         if held < hashes.len() {
