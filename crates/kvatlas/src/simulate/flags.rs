@@ -34,7 +34,7 @@ pub(crate) struct Flags {
 
     /// The policies to compare, with commas. By default all
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
-    #[arg(value_parser = crate::values::AnyCase(PossibleValuesParser::new(Rule::all().map(Rule::name))).try_map(|name| name.parse::<Rule>()))]
+    #[arg(value_parser = crate::values::AnyCase(PossibleValuesParser::new(Rule::all().map(Rule::name))).try_map(find_rule))]
     pub(super) policy: Vec<Rule>,
 
     /// Let requests arrive this many times as fast
@@ -119,6 +119,10 @@ impl Flags {
             seed: self.seed,
         })
     }
+}
+
+fn find_rule(name: String) -> Result<Rule> {
+    Rule::all().find(|rule| rule.name() == name).context("there is no such policy")
 }
 
 fn parse_tokens(text: &str) -> Result<usize> {

@@ -16,12 +16,14 @@ const AIBRIX_IMBALANCE: f64 = 8.0;
 const SMG_IMBALANCE: f64 = 32.0;
 const SMG_IMBALANCE_RATIO: f64 = 1.1;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Baseline {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr, strum::VariantArray)]
+#[strum(serialize_all = "kebab-case")]
+pub enum Baseline {
     Dynamo,
     LlmD,
     Aibrix,
     Smg,
+    #[strum(serialize = "lmetric")]
     LMetric,
 }
 
@@ -38,18 +40,6 @@ struct View {
 }
 
 impl Baseline {
-    pub(super) const ALL: [Self; 5] = [Self::Dynamo, Self::LlmD, Self::Aibrix, Self::Smg, Self::LMetric];
-
-    pub(super) fn name(self) -> &'static str {
-        match self {
-            Self::Dynamo => "dynamo",
-            Self::LlmD => "llm-d",
-            Self::Aibrix => "aibrix",
-            Self::Smg => "smg",
-            Self::LMetric => "lmetric",
-        }
-    }
-
     /// These two credit a worker with a prompt as soon as they send it there.
     fn hit(self, view: &View) -> f64 {
         if matches!(self, Self::LlmD | Self::Aibrix) { view.cached.max(view.shared) } else { view.cached }

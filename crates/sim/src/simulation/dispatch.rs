@@ -1,11 +1,11 @@
 //! One interface to the real router and to the baselines.
 
-use std::str::FromStr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kvatlas_fleet::{Scores, Stream};
 use kvatlas_route::{Demand, Ending, EngineLoad, LeaseId, Policy, Router, Settings};
+use strum::VariantArray;
 
 use super::Setup;
 use super::baseline::{self, Baseline, Rival};
@@ -14,33 +14,22 @@ use super::baseline::{self, Baseline, Rival};
 const LEASE_TIMEOUT: Duration = Duration::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Rule(Kind);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Kind {
+pub enum Rule {
     Ours(Policy),
     Baseline(Baseline),
 }
 
 impl Rule {
     pub fn all() -> impl Iterator<Item = Self> {
-        Policy::ALL.map(Kind::Ours).into_iter().chain(Baseline::ALL.map(Kind::Baseline)).map(Self)
+        let baselines = Baseline::VARIANTS.iter().copied().map(Self::Baseline);
+        Policy::ALL.map(Self::Ours).into_iter().chain(baselines)
     }
 
     pub fn name(self) -> &'static str {
-        match self.0 {
-            Kind::Ours(policy) => policy.name(),
-            Kind::Baseline(baseline) => baseline.name(),
+        match self {
+            Self::Ours(policy) => policy.name(),
+            Self::Baseline(baseline) => baseline.into(),
         }
-    }
-}
-
-impl FromStr for Rule {
-    type Err = String;
-
-    fn from_str(name: &str) -> Result<Self, String> {
-        let names = || Self::all().map(Self::name).collect::<Vec<_>>().join(", ");
-        Self::all().find(|rule| rule.name() == name).ok_or_else(|| format!("it must be one of {}", names()))
     }
 }
 
@@ -56,9 +45,9 @@ pub(super) enum Booking {
 
 impl Dispatcher {
     pub(super) fn new<'a>(rule: Rule, setup: &Setup, streams: impl Iterator<Item = &'a Arc<Stream>>) -> Self {
-        let policy = match rule.0 {
-            Kind::Ours(policy) => policy,
-            Kind::Baseline(baseline) => return Self::Rival(Rival::new(baseline, setup)),
+        let policy = match rule {
+            Rule::Ours(policy) => policy,
+            Rule::Baseline(baseline) => return Self::Rival(Rival::new(baseline, setup)),
         };
         let mut seeds = fastrand::Rng::with_seed(setup.seed);
         let start = |_| {
