@@ -1,13 +1,15 @@
 //! Other routers' rules, with their default constants. `docs/simulation.md` states each.
 
 use std::num::NonZeroU32;
+use std::time::Instant;
 
 use fastrand::Rng;
 use hashbrown::HashMap;
 use kvatlas_events::EngineHash;
 use kvatlas_fleet::Scores;
+use slab::Slab;
 
-use super::Setup;
+use super::{Dispatcher, Setup};
 use crate::pool::block_hashes;
 
 const LLM_D_AFFINITY: f64 = 0.8;
@@ -88,8 +90,8 @@ struct Books {
     active_blocks: HashMap<EngineHash, u32>,
 }
 
-pub(super) struct Booking {
-    pub(super) worker: usize,
+struct Booking {
+    worker: usize,
     uncached_tokens: usize,
     blocks: Vec<EngineHash>,
 }
@@ -100,6 +102,7 @@ pub(super) struct Rival {
     block_size: NonZeroU32,
     tokens_per_second: f64,
     workers: Vec<Books>,
+    bookings: Slab<Booking>,
     rng: Rng,
 }
 
@@ -110,11 +113,14 @@ impl Rival {
             block_size: setup.block_size,
             tokens_per_second: setup.prefill_tokens_per_second,
             workers: vec![Books::default(); setup.workers.get()],
+            bookings: Slab::new(),
             rng: Rng::with_seed(setup.seed),
         }
     }
+}
 
-    pub(super) fn book(&mut self, scores: &Scores) -> Option<Booking> {
+impl Dispatcher for Rival {
+    fn book(&mut self, scores: &Scores, _now: Instant) -> Option<(usize, usize)> {
         let (length, size) = (scores.prompt.tokens.len(), f64::from(self.block_size.get()));
         let blocks: Vec<_> = block_hashes(scores.prompt.tokens, self.block_size, 0).collect();
         let view = |books: &Books| View {
@@ -137,14 +143,16 @@ impl Rival {
         books.queued_tokens += uncached_tokens;
         books.requests += 1;
         blocks.iter().for_each(|&block| *books.active_blocks.entry(block).or_default() += 1);
-        Some(Booking { worker, uncached_tokens, blocks })
+        Some((worker, self.bookings.insert(Booking { worker, uncached_tokens, blocks })))
     }
 
-    pub(super) fn first_token(&mut self, booking: &Booking) {
+    fn first_token(&mut self, booking: usize, _now: Instant) {
+        let booking = &self.bookings[booking];
         self.workers[booking.worker].queued_tokens -= booking.uncached_tokens;
     }
 
-    pub(super) fn release(&mut self, booking: Booking) {
+    fn release(&mut self, booking: usize, _now: Instant) {
+        let booking = self.bookings.remove(booking);
         let books = &mut self.workers[booking.worker];
         books.requests -= 1;
         for block in booking.blocks {

@@ -5,10 +5,11 @@ use std::time::{Duration, Instant};
 
 use kvatlas_fleet::{Scores, Stream};
 use kvatlas_route::{Demand, Ending, EngineLoad, LeaseId, Policy, Router, Settings};
+use slab::Slab;
 use strum::VariantArray;
 
-use super::Setup;
-use super::baseline::{self, Baseline, Rival};
+use super::baseline::Baseline;
+use super::{Setup, Worker};
 
 /// Every simulated request reports its end, so no lease needs to expire.
 const LEASE_TIMEOUT: Duration = Duration::MAX;
@@ -33,22 +34,26 @@ impl Rule {
     }
 }
 
-pub(super) enum Dispatcher {
-    Ours { replicas: Vec<Router>, turn: usize },
-    Rival(Rival),
+/// A booking is the key under which it keeps a request until that is released.
+pub(super) trait Dispatcher {
+    /// Returns the worker's seat and the booking.
+    fn book(&mut self, scores: &Scores, now: Instant) -> Option<(usize, usize)>;
+    fn first_token(&mut self, booking: usize, now: Instant);
+    fn release(&mut self, booking: usize, now: Instant);
+    fn report_load(&self, _stream: &Stream, _load: EngineLoad, _now: Instant) {}
+    fn upkeep(&self, _now: Instant) {}
 }
 
-pub(super) enum Booking {
-    Lease(usize, LeaseId),
-    Rival(baseline::Booking),
+/// Real routers, which take turns.
+pub(super) struct Replicas {
+    routers: Vec<Router>,
+    turn: usize,
+    /// Each with the number of its router.
+    leases: Slab<(usize, LeaseId)>,
 }
 
-impl Dispatcher {
-    pub(super) fn new<'a>(rule: Rule, setup: &Setup, streams: impl Iterator<Item = &'a Arc<Stream>>) -> Self {
-        let policy = match rule {
-            Rule::Ours(policy) => policy,
-            Rule::Baseline(baseline) => return Self::Rival(Rival::new(baseline, setup)),
-        };
+impl Replicas {
+    pub(super) fn new(policy: Policy, setup: &Setup, workers: &[Worker]) -> Self {
         let mut seeds = fastrand::Rng::with_seed(setup.seed);
         let start = |_| {
             let router = Router::new(Settings {
@@ -59,69 +64,47 @@ impl Dispatcher {
             });
             if setup.shares_leases { router.sharing(setup.seed, || ()) } else { router }
         };
-        let replicas: Vec<_> = (0..setup.replicas.get()).map(start).collect();
-        for stream in streams {
-            replicas.iter().for_each(|router| router.enrol(stream, Arc::default()));
+        let routers: Vec<_> = (0..setup.replicas.get()).map(start).collect();
+        for worker in workers {
+            routers.iter().for_each(|router| router.enrol(&worker.stream, Arc::default()));
         }
-        Self::Ours { replicas, turn: 0 }
-    }
-
-    fn replicas(&self) -> &[Router] {
-        match self {
-            Self::Ours { replicas, .. } => replicas,
-            Self::Rival(_) => &[],
-        }
+        Self { routers, turn: 0, leases: Slab::new() }
     }
 
     /// The store takes no time.
     fn exchange_bulletins(&self, now: Instant) {
-        for bulletin in self.replicas().iter().filter_map(Router::take_bulletin) {
-            self.replicas().iter().for_each(|router| router.hear(&bulletin, now));
+        for bulletin in self.routers.iter().filter_map(Router::take_bulletin) {
+            self.routers.iter().for_each(|router| router.hear(&bulletin, now));
         }
     }
+}
 
-    /// With the worker's seat.
-    pub(super) fn book(&mut self, scores: &Scores, now: Instant) -> Option<(usize, Booking)> {
-        match self {
-            Self::Ours { replicas, turn } => {
-                *turn = (*turn + 1) % replicas.len();
-                let decision = replicas[*turn].submit(scores, Demand::default(), now).ok()?.answers;
-                let booking = Booking::Lease(*turn, decision.lease);
-                self.exchange_bulletins(now);
-                Some((decision.stream.seat(), booking))
-            }
-            Self::Rival(rival) => rival.book(scores).map(|booking| (booking.worker, Booking::Rival(booking))),
-        }
-    }
-
-    pub(super) fn first_token(&mut self, booking: &Booking, now: Instant) {
-        match (self, booking) {
-            (Self::Rival(rival), Booking::Rival(booking)) => rival.first_token(booking),
-            (ours, &Booking::Lease(replica, lease)) => {
-                ours.replicas()[replica].first_token(lease, now);
-                ours.exchange_bulletins(now);
-            }
-            _ => {}
-        }
-    }
-
-    pub(super) fn release(&mut self, booking: Booking, now: Instant) {
-        match (self, booking) {
-            (Self::Rival(rival), Booking::Rival(booking)) => rival.release(booking),
-            (ours, Booking::Lease(replica, lease)) => {
-                ours.replicas()[replica].release(lease, Ending::Served, now);
-                ours.exchange_bulletins(now);
-            }
-            _ => {}
-        }
-    }
-
-    pub(super) fn report_load(&self, stream: &Stream, load: EngineLoad, now: Instant) {
-        self.replicas().iter().for_each(|router| router.report_load(stream, load, now));
-    }
-
-    pub(super) fn upkeep(&self, now: Instant) {
+impl Dispatcher for Replicas {
+    fn book(&mut self, scores: &Scores, now: Instant) -> Option<(usize, usize)> {
+        self.turn = (self.turn + 1) % self.routers.len();
+        let decision = self.routers[self.turn].submit(scores, Demand::default(), now).ok()?.answers;
         self.exchange_bulletins(now);
-        self.replicas().iter().for_each(|router| router.upkeep(now));
+        Some((decision.stream.seat(), self.leases.insert((self.turn, decision.lease))))
+    }
+
+    fn first_token(&mut self, booking: usize, now: Instant) {
+        let (router, lease) = self.leases[booking];
+        self.routers[router].first_token(lease, now);
+        self.exchange_bulletins(now);
+    }
+
+    fn release(&mut self, booking: usize, now: Instant) {
+        let (router, lease) = self.leases.remove(booking);
+        self.routers[router].release(lease, Ending::Served, now);
+        self.exchange_bulletins(now);
+    }
+
+    fn report_load(&self, stream: &Stream, load: EngineLoad, now: Instant) {
+        self.routers.iter().for_each(|router| router.report_load(stream, load, now));
+    }
+
+    fn upkeep(&self, now: Instant) {
+        self.exchange_bulletins(now);
+        self.routers.iter().for_each(|router| router.upkeep(now));
     }
 }

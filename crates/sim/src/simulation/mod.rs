@@ -16,10 +16,10 @@ use std::time::{Duration, Instant};
 use kvatlas_events::{BatchWriter, Signal};
 use kvatlas_fleet::{Fleet, Limits, Prompt, Stream, StreamOptions, UPKEEP_INTERVAL};
 use kvatlas_route::EngineLoad;
-use slab::Slab;
 
+use self::baseline::Rival;
 pub use self::dispatch::Rule;
-use self::dispatch::{Booking, Dispatcher};
+use self::dispatch::{Dispatcher, Replicas};
 pub use self::outcome::Outcome;
 use self::outcome::Tally;
 use crate::{Arrival, BlockPool};
@@ -97,8 +97,7 @@ pub struct Simulation {
     setup: Setup,
     fleet: Fleet,
     workers: Vec<Worker>,
-    dispatcher: Dispatcher,
-    bookings: Slab<Booking>,
+    dispatcher: Box<dyn Dispatcher>,
     events: BinaryHeap<Reverse<(Duration, Event)>>,
     start: Instant,
     now: Duration,
@@ -116,9 +115,12 @@ impl Simulation {
             Worker { stream, pool, queue, decoding: 0, undelivered, next_seq: 0 }
         };
         let workers: Vec<_> = (0..setup.workers.get()).map(start_worker).collect();
-        let dispatcher = Dispatcher::new(rule, &setup, workers.iter().map(|worker| &worker.stream));
-        let (bookings, events, tally) = (Slab::new(), BinaryHeap::new(), Tally::new(workers.len()));
-        Self { setup, fleet, workers, dispatcher, bookings, events, start, now: Duration::ZERO, tally }
+        let dispatcher: Box<dyn Dispatcher> = match rule {
+            Rule::Ours(policy) => Box::new(Replicas::new(policy, &setup, &workers)),
+            Rule::Baseline(baseline) => Box::new(Rival::new(baseline, &setup)),
+        };
+        let (events, tally) = (BinaryHeap::new(), Tally::new(workers.len()));
+        Self { setup, fleet, workers, dispatcher, events, start, now: Duration::ZERO, tally }
     }
 
     /// Arrivals must come in the order of their times.
@@ -128,7 +130,7 @@ impl Simulation {
         let (prompt, now) = (Prompt { tokens: &arrival.tokens, ..Prompt::default() }, self.start + self.now);
         let booked = self.fleet.score(MODEL, prompt, |scores| self.dispatcher.book(&scores, now));
         let (worker, booking) = booked.ok().flatten().expect("the model has healthy workers");
-        self.workers[worker].queue.push_back((self.bookings.insert(booking), arrival));
+        self.workers[worker].queue.push_back((booking, arrival));
         if self.workers[worker].queue.len() == 1 {
             self.begin_prefill(worker);
         }
@@ -150,7 +152,7 @@ impl Simulation {
                 Event::PrefillEnds { worker } => self.end_prefill(worker),
                 Event::RequestEnds { worker, booking, arrived } => {
                     self.workers[worker].decoding -= 1;
-                    self.dispatcher.release(self.bookings.remove(booking), self.start + self.now);
+                    self.dispatcher.release(booking, self.start + self.now);
                     self.tally.count_end(self.now - arrived);
                 }
             }
@@ -200,7 +202,7 @@ impl Simulation {
             undelivered.push_back(batch.finish(self.now.as_secs_f64(), 0));
             self.after(self.setup.event_delay, Event::BatchArrives { worker });
         }
-        self.dispatcher.first_token(&self.bookings[booking], self.start + self.now);
+        self.dispatcher.first_token(booking, self.start + self.now);
         self.tally.count_first_token(self.now.saturating_sub(arrival.time));
         let reply = self.setup.output_token_time.mul_f64(slowdown) * arrival.output_tokens.saturating_sub(1);
         self.after(reply, Event::RequestEnds { worker, booking, arrived: arrival.time });
