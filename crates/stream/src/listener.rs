@@ -48,14 +48,11 @@ impl Listener {
     }
 
     pub async fn accept(&self) -> io::Result<Caller> {
-        self.accept_socket().await.map(Caller)
-    }
-
-    pub(crate) async fn accept_socket(&self) -> io::Result<Socket> {
-        Ok(match &self.bound {
+        let socket: Socket = match &self.bound {
             Bound::Tcp(listener) => socket::tune(listener.accept().await?.0)?,
             Bound::Ipc(listener) => Box::new(listener.accept().await?.0),
-        })
+        };
+        Ok(Caller(socket))
     }
 }
 
@@ -72,8 +69,8 @@ async fn remove_stale_socket(path: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// One publisher that has dialled in.
-pub struct Caller(Socket);
+/// One peer that has dialled in.
+pub struct Caller(pub(crate) Socket);
 
 impl Caller {
     /// Passes on its messages until the connection ends. `None` stands for a malformed one.

@@ -13,7 +13,7 @@ use tokio::time::sleep;
 use crate::message::END_OF_REPLAY;
 use crate::socket::Socket;
 use crate::zmtp::{Role, Served};
-use crate::{Endpoint, LinkError, Listener, Published, Source};
+use crate::{Caller, Endpoint, LinkError, Listener, Published, Source};
 
 /// As many as vLLM keeps by default.
 const REPLAY_BATCHES: usize = 10_000;
@@ -127,10 +127,10 @@ where
 {
     let mut peers = JoinSet::new();
     loop {
-        let accepted = listener.accept_socket().await;
+        let accepted = listener.accept().await;
         while peers.try_join_next().is_some() {}
         match accepted {
-            Ok(socket) if peers.len() < MAX_PEERS => drop(peers.spawn(serve(socket))),
+            Ok(Caller(socket)) if peers.len() < MAX_PEERS => drop(peers.spawn(serve(socket))),
             Ok(_) => {}
             // Descriptors have run out, and may come back.
             Err(_) => sleep(Duration::from_millis(100)).await,
