@@ -27,30 +27,23 @@ pub(crate) enum Role {
 }
 
 impl Role {
-    fn name(self) -> &'static str {
+    /// Its own name, and those of the peers that it takes, the usual one first.
+    fn names(self) -> (&'static str, &'static [&'static str]) {
         match self {
-            Self::Subscriber => "SUB",
-            Self::Dealer => "DEALER",
-            Self::Publisher => "PUB",
-            Self::Router => "ROUTER",
+            Self::Subscriber => ("SUB", &["PUB", "XPUB"]),
+            Self::Dealer => ("DEALER", &["ROUTER"]),
+            Self::Publisher => ("PUB", &["SUB", "XSUB"]),
+            Self::Router => ("ROUTER", &["DEALER", "REQ"]),
         }
     }
 
     fn check_peer(self, found: &[u8]) -> Result<(), LinkError> {
-        let wanted = match (self, found) {
-            (Self::Subscriber, b"PUB" | b"XPUB")
-            | (Self::Dealer, b"ROUTER")
-            | (Self::Publisher, b"SUB" | b"XSUB")
-            | (Self::Router, b"DEALER" | b"REQ") => return Ok(()),
-            (Self::Subscriber, _) => "PUB",
-            (Self::Dealer, _) => "ROUTER",
-            (Self::Publisher, _) => "SUB",
-            (Self::Router, _) => "DEALER",
-        };
-        Err(LinkError::SocketType {
-            found: String::from_utf8_lossy(found).chars().take(16).collect(),
-            wanted,
-        })
+        let (_, peers) = self.names();
+        if peers.iter().any(|peer| peer.as_bytes() == found) {
+            return Ok(());
+        }
+        let found = String::from_utf8_lossy(found).chars().take(16).collect();
+        Err(LinkError::SocketType { found, wanted: peers[0] })
     }
 }
 
@@ -88,7 +81,7 @@ fn greeting() -> [u8; GREETING_BYTES] {
 }
 
 fn ready(role: Role) -> Vec<u8> {
-    let name = role.name().as_bytes();
+    let name = role.names().0.as_bytes();
     let property =
         [&[SOCKET_TYPE.len() as u8], SOCKET_TYPE, &(name.len() as u32).to_be_bytes(), name].concat();
     let mut output = Vec::new();
