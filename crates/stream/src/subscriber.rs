@@ -6,7 +6,7 @@ use std::pin::{Pin, pin};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use kvatlas_events::{Signal, Wants};
+use kvatlas_events::{ReplayRequest, Signal, Wants};
 use tokio::time::{Instant, Sleep, sleep, sleep_until};
 
 use crate::replay::ReplayClient;
@@ -31,7 +31,7 @@ pub async fn subscribe(
     source: &Source,
     consume: impl FnMut(Signal, std::time::Instant) -> Wants,
 ) -> Infallible {
-    let mut consumer = Consumer { consume, wants: Wants::default() };
+    let mut consumer = Consumer { consume, wants: Wants::default(), is_superseded: false };
     let mut backoff = FIRST_BACKOFF;
     loop {
         let error = match Connection::dial(&source.events, Role::Subscriber).await {
@@ -39,8 +39,9 @@ pub async fn subscribe(
                 let began = Instant::now();
                 consumer.tell(Signal::Connected { can_replay: source.replay.is_some() }, began);
                 let replay = source.replay.as_ref().map(ReplayClient::new);
-                let mut session = Session { live, replay, timer: pin!(sleep_until(began)) };
-                let error = poll_fn(|context| session.poll(context, &mut consumer)).await;
+                let mut session =
+                    Session { consumer: &mut consumer, live, replay, timer: pin!(sleep_until(began)) };
+                let error = poll_fn(|context| session.poll(context)).await;
                 // A peer that hangs up right after each handshake is backed off from like any other.
                 if began.elapsed() > MAX_BACKOFF {
                     backoff = FIRST_BACKOFF;
@@ -58,30 +59,31 @@ pub async fn subscribe(
 struct Consumer<F> {
     consume: F,
     wants: Wants,
+    /// Some answer in this step has asked for a new connection.
+    is_superseded: bool,
 }
 
 impl<F: FnMut(Signal, std::time::Instant) -> Wants> Consumer<F> {
     #[inline]
-    fn tell(&mut self, signal: Signal, now: Instant) -> Wants {
+    fn tell(&mut self, signal: Signal, now: Instant) -> Option<ReplayRequest> {
         self.wants = (self.consume)(signal, now.into_std());
-        self.wants
+        self.is_superseded |= self.wants.reconnect;
+        self.wants.replay
     }
 }
 
 /// One connection to the event socket, and the replays made while it lasts.
-struct Session<'a> {
+struct Session<'a, F> {
+    consumer: &'a mut Consumer<F>,
     live: Connection,
     replay: Option<ReplayClient<'a>>,
     timer: Pin<&'a mut Sleep>,
 }
 
-impl Session<'_> {
-    fn poll<F>(&mut self, context: &mut Context, consumer: &mut Consumer<F>) -> Poll<LinkError>
-    where
-        F: FnMut(Signal, std::time::Instant) -> Wants,
-    {
+impl<F: FnMut(Signal, std::time::Instant) -> Wants> Session<'_, F> {
+    fn poll(&mut self, context: &mut Context) -> Poll<LinkError> {
         for _ in 0..READS_PER_TURN {
-            match self.step(context, consumer) {
+            match self.step(context) {
                 Ok(true) => {}
                 Ok(false) => return Poll::Pending,
                 Err(error) => return Poll::Ready(error),
@@ -92,24 +94,17 @@ impl Session<'_> {
     }
 
     /// Returns whether anything happened.
-    fn step<F>(&mut self, context: &mut Context, consumer: &mut Consumer<F>) -> Result<bool, LinkError>
-    where
-        F: FnMut(Signal, std::time::Instant) -> Wants,
-    {
-        let mut superseded = false;
-        let mut tell = |consumer: &mut Consumer<F>, signal: Signal, now| {
-            let wants = consumer.tell(signal, now);
-            superseded |= wants.reconnect;
-            wants.replay
-        };
+    fn step(&mut self, context: &mut Context) -> Result<bool, LinkError> {
+        let consumer = &mut *self.consumer;
+        consumer.is_superseded = false;
         let received = self.live.poll_receive(context, |frames, now| {
             let live = |Published { seq, payload, .. }| Signal::Live { seq, payload };
-            tell(consumer, Published::from_frames(frames).map_or(Signal::Malformed, live), now);
+            consumer.tell(Published::from_frames(frames).map_or(Signal::Malformed, live), now);
         });
         let mut busy = received?.is_ready();
         if let Some(replay) = &mut self.replay {
             busy |= replay
-                .poll(context, consumer.wants.replay, |signal, now| tell(consumer, signal, now))
+                .poll(context, consumer.wants.replay, |signal, now| consumer.tell(signal, now))
                 .is_ready();
         }
         // Moving a timer is costly, and each batch puts the wanted time off. Waking early is free.
@@ -121,10 +116,10 @@ impl Session<'_> {
         if self.timer.as_mut().poll(context).is_ready() {
             let now = Instant::now();
             let next_pulse = self.live.check_pulse(now)?;
-            tell(consumer, Signal::Timer, now);
+            consumer.tell(Signal::Timer, now);
             self.timer.as_mut().reset(wanted(consumer).map_or(next_pulse, |due| due.min(next_pulse)));
             busy = true;
         }
-        if superseded { Err(LinkError::Superseded) } else { Ok(busy) }
+        if consumer.is_superseded { Err(LinkError::Superseded) } else { Ok(busy) }
     }
 }
