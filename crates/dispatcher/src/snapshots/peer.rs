@@ -3,24 +3,16 @@
 use std::io::{self, Read};
 use std::time::Duration;
 
-use bytes::{Buf, Bytes};
+use futures_util::stream::try_unfold;
 use kvatlas_engines::HttpUrl;
 use kvatlas_engines::url::root_cause;
 use reqwest::{Client, Response, StatusCode};
 use tokio::net::lookup_host;
-use tokio::runtime::Handle;
 use tokio::time::{Instant, timeout, timeout_at};
+use tokio_util::io::{StreamReader, SyncIoBridge};
 use tracing::info;
 
 const TOO_SLOW: &str = "it did not come within --peer-timeout";
-
-/// Blocks the thread that reads it.
-pub(super) struct Download {
-    response: Response,
-    chunk: Bytes,
-    deadline: Instant,
-    runtime: Handle,
-}
 
 /// A headless Service's name has an address for each replica. They come in random order, so that
 /// replicas which start together do not all ask one.
@@ -44,31 +36,24 @@ pub(super) async fn download(
     token: Option<&str>,
     patience: Duration,
     deadline: Instant,
-) -> Result<Download, String> {
+) -> Result<Box<dyn Read + Send>, String> {
     let request = client.get(peer.join("/v1/snapshot"));
     let request = token.into_iter().fold(request, |request, token| request.bearer_auth(token));
     let sent = timeout(patience, request.send()).await.map_err(|_| TOO_SLOW)?;
     let response = sent.map_err(|error| root_cause(&error))?;
     match response.status() {
-        StatusCode::OK => {
-            Ok(Download { response, chunk: Bytes::new(), deadline, runtime: Handle::current() })
-        }
+        StatusCode::OK => Ok(body_of(response, deadline)),
         StatusCode::UNAUTHORIZED => Err("it refuses our --token; replicas must share one".to_owned()),
         status => Err(format!("the answer is {status}")),
     }
 }
 
-impl Read for Download {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        while self.chunk.is_empty() {
-            let next =
-                self.runtime.block_on(async { timeout_at(self.deadline, self.response.chunk()).await });
-            match next.map_err(|_| io::Error::other(TOO_SLOW))? {
-                Ok(Some(chunk)) => self.chunk = chunk,
-                Ok(None) => return Ok(0),
-                Err(error) => return Err(io::Error::other(root_cause(&error))),
-            }
-        }
-        (&mut self.chunk).reader().read(buffer)
-    }
+/// Blocks the thread that reads it.
+fn body_of(response: Response, deadline: Instant) -> Box<dyn Read + Send> {
+    let chunks = try_unfold(response, move |mut response: Response| async move {
+        let next = timeout_at(deadline, response.chunk()).await.map_err(|_| io::Error::other(TOO_SLOW))?;
+        let chunk = next.map_err(|error| io::Error::other(root_cause(&error)))?;
+        io::Result::Ok(chunk.map(|chunk| (chunk, response)))
+    });
+    Box::new(SyncIoBridge::new(StreamReader::new(Box::pin(chunks))))
 }
