@@ -2,6 +2,7 @@
 
 use kvatlas_events::SkipReason;
 use serde::{Deserialize, Serialize};
+use strum::{EnumMessage, IntoStaticStr, VariantArray};
 
 use crate::{HashReport, State};
 
@@ -52,121 +53,76 @@ pub struct Counters {
 }
 
 /// A reason why a stream's scores may differ from the engine's even when no batch was lost.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, EnumMessage, IntoStaticStr, VariantArray,
+)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 #[non_exhaustive]
 pub enum Caveat {
+    #[strum(
+        message = "this release's events may omit salts, media, adapters or cache groups; where those are used, scores are lower bounds"
+    )]
     OldLayout,
+    #[strum(
+        message = "the events do not name the adapter or salt of some blocks, so such prompts score zero"
+    )]
     NumberedAdapter,
+    #[strum(message = "some events could not be understood")]
     SkippedEvents,
+    #[strum(message = "some blocks came without a usable position and are not counted")]
     UnplacedBlocks,
+    #[strum(message = "no event gives block positions and the hash algorithm is unknown, so scores are zero")]
     NoFullAttention,
+    #[strum(
+        message = "this mix of cache groups and tiers has no exact rule, or needs a known hash algorithm; scores are lower bounds"
+    )]
     UnknownHitRule,
+    #[strum(
+        message = "one socket carries several ranks; only the latest is indexed, so give each its own endpoint"
+    )]
     MixedRanks,
+    #[strum(
+        message = "repeated stores count once, so a block with two copies is missed after one is evicted"
+    )]
     RepeatsIgnored,
+    #[strum(message = "the replay socket does not answer, so gaps cannot be repaired")]
     ReplayUnanswered,
+    #[strum(message = "blocks were dropped to keep the memory limit")]
     MemoryLimit,
+    #[strum(message = "blocks were dropped from a tier that announces no evictions")]
     TierExpired,
+    #[strum(
+        message = "this model's hits need state that the engine drops with no event, so they are only likely and score zero"
+    )]
     SilentStateLoss,
+    #[strum(
+        message = "the engine has not told whether its model loses state with no event, so hits are only likely and score zero"
+    )]
     UnknownModelKind,
+    #[strum(
+        message = "this release announces blocks with a salt, media or an adapter as plain ones, so hits are only likely and score zero"
+    )]
     HiddenScopes,
+    #[strum(
+        message = "a drafter may cost the last block of a hit, so scores leave it out and are lower bounds"
+    )]
     PossibleDrafter,
+    #[strum(
+        message = "some blocks may still be cached, since a repeated store may have been a second copy; they are not counted"
+    )]
     UnconfirmedBlocks,
+    #[strum(message = "the engine chooses the rank itself, so a score is what all of its ranks hold")]
     RankNotChosen,
 }
 
 impl Caveat {
-    /// Every caveat, in the order of their discriminants.
-    pub const ALL: [Self; 17] = [
-        Self::OldLayout,
-        Self::NumberedAdapter,
-        Self::SkippedEvents,
-        Self::UnplacedBlocks,
-        Self::NoFullAttention,
-        Self::UnknownHitRule,
-        Self::MixedRanks,
-        Self::RepeatsIgnored,
-        Self::ReplayUnanswered,
-        Self::MemoryLimit,
-        Self::TierExpired,
-        Self::SilentStateLoss,
-        Self::UnknownModelKind,
-        Self::HiddenScopes,
-        Self::PossibleDrafter,
-        Self::UnconfirmedBlocks,
-        Self::RankNotChosen,
-    ];
-
     pub fn name(self) -> &'static str {
-        self.text().0
+        self.into()
     }
 
     pub fn explanation(self) -> &'static str {
-        self.text().1
-    }
-
-    fn text(self) -> (&'static str, &'static str) {
-        match self {
-            Self::OldLayout => (
-                "old_layout",
-                "this release's events may omit salts, media, adapters or cache groups; where those are used, scores are lower bounds",
-            ),
-            Self::NumberedAdapter => (
-                "numbered_adapter",
-                "the events do not name the adapter or salt of some blocks, so such prompts score zero",
-            ),
-            Self::SkippedEvents => ("skipped_events", "some events could not be understood"),
-            Self::UnplacedBlocks => {
-                ("unplaced_blocks", "some blocks came without a usable position and are not counted")
-            }
-            Self::NoFullAttention => (
-                "no_full_attention",
-                "no event gives block positions and the hash algorithm is unknown, so scores are zero",
-            ),
-            Self::UnknownHitRule => (
-                "unknown_hit_rule",
-                "this mix of cache groups and tiers has no exact rule, or needs a known hash algorithm; scores are lower bounds",
-            ),
-            Self::MixedRanks => (
-                "mixed_ranks",
-                "one socket carries several ranks; only the latest is indexed, so give each its own endpoint",
-            ),
-            Self::RepeatsIgnored => (
-                "repeats_ignored",
-                "repeated stores count once, so a block with two copies is missed after one is evicted",
-            ),
-            Self::ReplayUnanswered => {
-                ("replay_unanswered", "the replay socket does not answer, so gaps cannot be repaired")
-            }
-            Self::MemoryLimit => ("memory_limit", "blocks were dropped to keep the memory limit"),
-            Self::TierExpired => {
-                ("tier_expired", "blocks were dropped from a tier that announces no evictions")
-            }
-            Self::SilentStateLoss => (
-                "silent_state_loss",
-                "this model's hits need state that the engine drops with no event, so they are only likely and score zero",
-            ),
-            Self::UnknownModelKind => (
-                "unknown_model_kind",
-                "the engine has not told whether its model loses state with no event, so hits are only likely and score zero",
-            ),
-            Self::HiddenScopes => (
-                "hidden_scopes",
-                "this release announces blocks with a salt, media or an adapter as plain ones, so hits are only likely and score zero",
-            ),
-            Self::PossibleDrafter => (
-                "possible_drafter",
-                "a drafter may cost the last block of a hit, so scores leave it out and are lower bounds",
-            ),
-            Self::UnconfirmedBlocks => (
-                "unconfirmed_blocks",
-                "some blocks may still be cached, since a repeated store may have been a second copy; they are not counted",
-            ),
-            Self::RankNotChosen => (
-                "rank_not_chosen",
-                "the engine chooses the rank itself, so a score is what all of its ranks hold",
-            ),
-        }
+        self.get_message().unwrap_or_default()
     }
 }
 
@@ -195,6 +151,6 @@ impl Caveats {
     }
 
     pub(crate) fn list(self) -> Vec<Caveat> {
-        Caveat::ALL.into_iter().filter(|&caveat| self.0 >> caveat as u32 & 1 == 1).collect()
+        Caveat::VARIANTS.iter().copied().filter(|&caveat| self.0 >> caveat as u32 & 1 == 1).collect()
     }
 }
