@@ -33,7 +33,7 @@ pub struct Skip {
 }
 
 /// Why an event was passed over.
-#[derive(Clone, Copy, Debug, Error, PartialEq, Eq, strum::IntoStaticStr)]
+#[derive(Clone, Copy, Debug, Error, PartialEq, Eq, strum::IntoStaticStr, strum::VariantArray)]
 #[strum(serialize_all = "snake_case")]
 #[non_exhaustive]
 pub enum SkipReason {
@@ -52,16 +52,6 @@ pub enum SkipReason {
 }
 
 impl SkipReason {
-    /// Every reason, in the order of their discriminants.
-    pub const ALL: [Self; 6] = [
-        Self::Untyped,
-        Self::UnknownType,
-        Self::MissingField,
-        Self::InvalidField,
-        Self::BlockSize,
-        Self::Ragged,
-    ];
-
     /// The name in metrics and logs.
     pub fn name(self) -> &'static str {
         self.into()

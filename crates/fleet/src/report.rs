@@ -37,8 +37,8 @@ pub struct Counters {
     pub replayed_batches: u64,
     pub duplicate_batches: u64,
     pub unreadable_batches: u64,
-    /// In the order of [`SkipReason::ALL`].
-    pub skipped_events: [u64; SkipReason::ALL.len()],
+    /// In the order of [`SkipReason::VARIANTS`].
+    pub skipped_events: [u64; SkipReason::VARIANTS.len()],
     /// Times that the blocks were forgotten because a removal may have been missed.
     pub gaps: u64,
     pub restarts: u64,

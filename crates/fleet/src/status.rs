@@ -3,9 +3,10 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde::{Deserialize, Serialize};
+use strum::{FromRepr, IntoStaticStr};
 
 /// How far a stream can be trusted.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, FromRepr, IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -25,10 +26,6 @@ pub enum State {
 }
 
 impl State {
-    /// Every state, in the order of their discriminants.
-    pub const ALL: [Self; 6] =
-        [Self::Connecting, Self::Idle, Self::Exact, Self::Partial, Self::Recovering, Self::Down];
-
     pub fn name(self) -> &'static str {
         self.into()
     }
@@ -72,7 +69,7 @@ impl SharedStatus {
     #[inline]
     pub(crate) fn get(&self) -> Status {
         let bits = self.0.load(Ordering::Acquire);
-        let state = State::ALL.get(usize::from(bits as u8)).copied().unwrap_or(State::Down);
+        let state = State::from_repr(usize::from(bits as u8)).unwrap_or(State::Down);
         let flag = |at: u32| bits >> (8 + at) & 1 == 1;
         Status {
             state,

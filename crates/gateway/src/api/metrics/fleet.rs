@@ -14,6 +14,7 @@ use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, MetricEncoder
 use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
+use strum::VariantArray;
 
 /// A value, and the label that sets it apart from the stream's others of that name.
 type Sample = (Option<(&'static str, &'static str)>, u64);
@@ -48,7 +49,7 @@ const COUNTERS: &[StreamMetric] = &[
     }),
     ("stream_skipped_events", "Events not understood", |report| {
         let counts =
-            SkipReason::ALL.iter().zip(report.counters.skipped_events).filter(|&(_, count)| count > 0);
+            SkipReason::VARIANTS.iter().zip(report.counters.skipped_events).filter(|&(_, count)| count > 0);
         counts.map(|(reason, count)| (Some(("reason", reason.name())), count)).collect()
     }),
     ("stream_gaps", "Losses that made the stream forget its blocks", |report| only(report.counters.gaps)),
