@@ -1,19 +1,31 @@
 //! The algorithms, and where their chains start.
 
-use std::fmt;
-use std::str::FromStr;
-
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
+use strum::{Display, EnumString, IntoStaticStr, VariantArray};
 use thiserror::Error;
 use xxhash_rust::xxh3::xxh3_128;
 
 use crate::{cbor, pickle};
 
 /// The kernel knows these by their numbers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    Display,
+    EnumString,
+    IntoStaticStr,
+    VariantArray,
+)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case", ascii_case_insensitive)]
+#[strum(parse_err_ty = UnknownAlgorithm, parse_err_fn = unknown)]
 #[non_exhaustive]
 pub enum Algorithm {
     Sha256 = 0,
@@ -21,16 +33,26 @@ pub enum Algorithm {
     Xxhash = 2,
     XxhashCbor = 3,
     #[serde(rename = "sha256_cbor_64bit")]
+    #[strum(serialize = "sha256_cbor_64bit")]
     Sha256Cbor64 = 4,
     /// What `sha256` meant before vLLM 0.10.2, when digests were integers.
     Sha256Integer = 5,
     #[serde(rename = "sglang_sha256")]
+    #[strum(serialize = "sglang_sha256")]
     Sglang = 6,
 }
 
 #[derive(Clone, Debug, Error)]
-#[error("{0:?} is not a hash algorithm; they are {names}", names = Algorithm::ALL.map(Algorithm::name).join(", "))]
+#[error("{0:?} is not a hash algorithm; they are {names}", names = known_names())]
 pub struct UnknownAlgorithm(String);
+
+fn known_names() -> String {
+    Algorithm::VARIANTS.iter().map(|it| it.name()).collect::<Vec<_>>().join(", ")
+}
+
+fn unknown(name: &str) -> UnknownAlgorithm {
+    UnknownAlgorithm(name.to_owned())
+}
 
 /// A block's whole hash, of which events mostly give only 64 bits. Unused bytes at the end are zero.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
@@ -43,27 +65,8 @@ impl Digest {
 }
 
 impl Algorithm {
-    /// In the order of their numbers.
-    pub const ALL: [Self; 7] = [
-        Self::Sha256,
-        Self::Sha256Cbor,
-        Self::Xxhash,
-        Self::XxhashCbor,
-        Self::Sha256Cbor64,
-        Self::Sha256Integer,
-        Self::Sglang,
-    ];
-
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Sha256 => "sha256",
-            Self::Sha256Cbor => "sha256_cbor",
-            Self::Xxhash => "xxhash",
-            Self::XxhashCbor => "xxhash_cbor",
-            Self::Sha256Cbor64 => "sha256_cbor_64bit",
-            Self::Sha256Integer => "sha256_integer",
-            Self::Sglang => "sglang_sha256",
-        }
+        self.into()
     }
 
     pub fn digest_bytes(self) -> usize {
@@ -133,21 +136,4 @@ impl Algorithm {
 pub(crate) fn sglang_namespace(salt: &str) -> Digest {
     let length = (salt.len() as u64).to_le_bytes();
     Algorithm::Sglang.digest(&[&b"sglang-kv-event-namespace-v1\0\x01"[..], &length, salt.as_bytes()].concat())
-}
-
-impl FromStr for Algorithm {
-    type Err = UnknownAlgorithm;
-
-    fn from_str(name: &str) -> Result<Self, UnknownAlgorithm> {
-        Self::ALL
-            .into_iter()
-            .find(|known| known.name().eq_ignore_ascii_case(name))
-            .ok_or_else(|| UnknownAlgorithm(name.to_owned()))
-    }
-}
-
-impl fmt::Display for Algorithm {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(self.name())
-    }
 }

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
+use strum::VariantArray;
 
 use crate::algorithm::sglang_namespace;
 use crate::{Algorithm, Digest, Extras, KeyStyle};
@@ -50,7 +51,7 @@ pub(crate) struct Hashed {
 
 impl Chain {
     pub(crate) fn algorithm(&self) -> Algorithm {
-        Algorithm::ALL[self.algorithm as usize]
+        Algorithm::VARIANTS[self.algorithm as usize]
     }
 
     pub(crate) fn blocks(&self) -> Range<usize> {

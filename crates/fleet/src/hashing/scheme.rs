@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use kvatlas_hash::{Algorithm, Chains, Extra, KeyStyle};
 use serde::{Deserialize, Serialize};
+use strum::VariantArray;
 
 use super::sample::Sample;
 
@@ -64,7 +65,7 @@ impl HashHints {
         // Integer digests do not fit in an event.
         let is_possible =
             |algorithm| self.algorithm.map_or(algorithm != Algorithm::Sha256Integer, |it| it == algorithm);
-        let algorithms = Algorithm::ALL.into_iter().filter(|&algorithm| is_possible(algorithm));
+        let algorithms = Algorithm::VARIANTS.iter().copied().filter(|&algorithm| is_possible(algorithm));
         let mut all: Vec<_> =
             algorithms.flat_map(|it| seeds().map(move |seed| self.scheme(it, seed))).collect();
         all.dedup();

@@ -4,12 +4,13 @@ mod gpu;
 mod vectors;
 
 use kvatlas_hash::{Algorithm, Chains, Digest, Extra, Extras, KeyStyle};
+use strum::VariantArray;
 
 /// Chains of every algorithm, with ids of every width, and expectations that nothing meets.
 fn random_batch(seed: u64, chains: usize, most_blocks: usize) -> Chains {
     let (mut rng, mut batch) = (fastrand::Rng::with_seed(seed), Chains::default());
     for _ in 0..chains {
-        let algorithm = rng.choice(Algorithm::ALL).unwrap();
+        let algorithm = *rng.choice(Algorithm::VARIANTS).unwrap();
         let (style, salt) =
             (rng.choice([KeyStyle::Bare, KeyStyle::Tagged]).unwrap(), rng.bool().then_some("salt"));
         let mut parent = Digest::default();
@@ -39,7 +40,7 @@ fn a_batch_that_is_reused_does_not_allocate() {
     let (mut batch, tokens) = (Chains::default(), [70_000; 16]);
     let mut fill_and_hash = || {
         batch.clear();
-        for algorithm in Algorithm::ALL {
+        for &algorithm in Algorithm::VARIANTS {
             batch.begin(algorithm, KeyStyle::Bare, Digest([1; 32]), None);
             assert!((0..100).all(|_| batch.push(
                 &tokens,
