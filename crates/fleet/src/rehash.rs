@@ -54,7 +54,7 @@ impl Stream {
         };
         let (geometry, style) = (index.geometry(), inner.ledger.key_forms());
         drop(inner);
-        let units = geometry.block_tokens() / *scheme.saved.unit.get_or_insert(geometry.block_tokens());
+        let units = geometry.block_tokens() / *scheme.unit.get_or_insert(geometry.block_tokens());
         let links = hashes.get((scheme.clone(), style, geometry.lookahead as usize));
         let blocks = || links.chunks_exact(units.max(1)).filter_map(<[_]>::last).copied();
         let awaited =
@@ -66,7 +66,7 @@ impl Stream {
             // The engine may have restarted meanwhile.
             if let Some(holding) = holding.filter(|holding| holding.last_awaited(blocks()) == Some(last)) {
                 holding.adopt(&ancestry);
-                inner.ledger.sampler.restore(scheme.saved);
+                inner.ledger.sampler.restore(scheme);
             }
         });
         self.shared.guesses.store(0, Ordering::Relaxed);
@@ -82,7 +82,7 @@ impl Stream {
         let inner =
             Some(self.status.get()).filter(|status| status.goes_by_hash).map(|_| self.inner.read())?;
         let (cache, style) = (&inner.ledger.cache, inner.ledger.key_forms());
-        let unit = *scheme.saved.unit.get_or_insert(cache.smallest_block_tokens()?);
+        let unit = *scheme.unit.get_or_insert(cache.smallest_block_tokens()?);
         let lookahead =
             cache.holding.as_ref().map_or(0, |holding| holding.index().geometry().lookahead as usize);
         drop(inner);

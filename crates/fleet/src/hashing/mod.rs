@@ -14,5 +14,5 @@ pub(crate) use self::prompt::PromptHashes;
 pub(crate) use self::sampler::{Queue, Sampler};
 pub use self::sampler::{Verification, VerifyMode};
 pub use self::scheme::HashHints;
-pub(crate) use self::scheme::{SavedScheme, Scheme};
+pub(crate) use self::scheme::Scheme;
 pub use self::verifier::Verifier;

@@ -32,11 +32,11 @@ impl<'a> PromptHashes<'a> {
     }
 
     fn compute(&mut self, &(ref scheme, (style, form), lookahead): &Recipe) -> Vec<EngineHash> {
-        let (Prompt { tokens, adapter, salt, media }, saved) = (self.prompt, &scheme.saved);
-        let Some(unit) = saved.unit else { return Vec::new() };
+        let Prompt { tokens, adapter, salt, media } = self.prompt;
+        let Some(unit) = scheme.unit else { return Vec::new() };
         let adapter = adapter.map(|name| scheme.adapter_key(name));
         self.chains.clear();
-        self.chains.begin(saved.algorithm, style, saved.algorithm.root(&saved.seed, salt), salt);
+        self.chains.begin(scheme.algorithm, style, scheme.algorithm.root(&scheme.seed, salt), salt);
         let (mut later_media, mut current_media, mut keys) =
             (media.iter().peekable(), Vec::new(), Vec::new());
         for start in (0..tokens.len().saturating_sub(lookahead) / unit).map(|link| link * unit) {
@@ -51,7 +51,7 @@ impl<'a> PromptHashes<'a> {
             }));
             keys.extend(salt.filter(|_| start == 0).map(|salt| Extra::Salt(salt.as_bytes())));
             // SGLang mixes adapters and media in by rules that events do not reveal.
-            if saved.algorithm == Algorithm::Sglang && (adapter.is_some() || !current_media.is_empty()) {
+            if scheme.algorithm == Algorithm::Sglang && (adapter.is_some() || !current_media.is_empty()) {
                 break;
             }
             let (block, after) = tokens[start..].split_at(unit);

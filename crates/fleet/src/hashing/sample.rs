@@ -74,12 +74,12 @@ impl Sample {
 
     /// How many links of the chain make one block, if they fit.
     pub(super) fn units_per_block(&self, scheme: &Scheme) -> Option<usize> {
-        let unit = scheme.saved.unit.unwrap_or(self.block_size);
+        let unit = scheme.unit.unwrap_or(self.block_size);
         self.block_size.is_multiple_of(unit).then(|| self.block_size / unit)
     }
 
     pub(super) fn links(&self, scheme: &Scheme) -> usize {
-        self.tokens.len() / scheme.saved.unit.unwrap_or(self.block_size)
+        self.tokens.len() / scheme.unit.unwrap_or(self.block_size)
     }
 
     /// Whether the keys that the event gives can be hashed as the engine did.
@@ -88,8 +88,7 @@ impl Sample {
             None => true,
             Some(Ok(name)) => {
                 let is_bare = style == KeyStyle::Bare;
-                scheme.saved.algorithm != Algorithm::Sglang
-                    && (is_bare || scheme.adapter_path(name).is_some())
+                scheme.algorithm != Algorithm::Sglang && (is_bare || scheme.adapter_path(name).is_some())
             }
             // Some releases announce a number and hash a name.
             Some(Err(_)) => false,
@@ -107,13 +106,8 @@ impl Sample {
         style: KeyStyle,
         parent: Option<Digest>,
     ) {
-        let (algorithm, salt) = (scheme.saved.algorithm, self.salt.as_deref());
-        chains.begin(
-            algorithm,
-            style,
-            parent.unwrap_or_else(|| algorithm.root(&scheme.saved.seed, salt)),
-            salt,
-        );
+        let (algorithm, salt) = (scheme.algorithm, self.salt.as_deref());
+        chains.begin(algorithm, style, parent.unwrap_or_else(|| algorithm.root(&scheme.seed, salt)), salt);
     }
 
     /// Adds its links to the last chain, and returns whether all could be.

@@ -10,7 +10,7 @@ use super::findings::Findings;
 use super::recent::Recent;
 use super::sample::Sample;
 use super::scheme::detect;
-use super::{HashHints, HashReport, SavedScheme, Scheme};
+use super::{HashHints, HashReport, Scheme};
 
 /// One block in this many is sampled, after a first burst.
 const SAMPLING: usize = 32;
@@ -148,16 +148,16 @@ impl Sampler {
         self.hints.candidates(&self.queue.verification.seeds)
     }
 
-    pub(crate) fn save(&self) -> Option<SavedScheme> {
-        self.scheme.as_ref().map(|scheme| scheme.saved.clone()).filter(|saved| saved.unit.is_some())
+    pub(crate) fn save(&self) -> Option<Scheme> {
+        self.scheme.as_deref().filter(|scheme| scheme.unit.is_some()).cloned()
     }
 
     /// Takes a scheme that was borne out, unless the hints contradict it.
-    pub(crate) fn restore(&mut self, saved: SavedScheme) {
+    pub(crate) fn restore(&mut self, saved: Scheme) {
         let mut scheme = self.hints.scheme(saved.algorithm, &saved.seed);
         let is_allowed = self.hints.algorithm.is_none_or(|given| given == saved.algorithm);
         if is_allowed && self.hints.given().is_none_or(|given| given == scheme) {
-            scheme.saved.unit = saved.unit.filter(|&unit| unit > 0);
+            scheme.unit = saved.unit.filter(|&unit| unit > 0);
             self.scheme = Some(Arc::new(scheme));
         }
     }
@@ -169,10 +169,7 @@ impl Sampler {
 
     #[inline]
     pub(crate) fn observe(&mut self, stored: &Stored, is_on_gpu: bool, batch: BatchId) {
-        if stored.parent.is_none()
-            && is_on_gpu
-            && self.scheme.as_ref().is_none_or(|it| it.saved.unit.is_none())
-        {
+        if stored.parent.is_none() && is_on_gpu && self.scheme.as_ref().is_none_or(|it| it.unit.is_none()) {
             self.detect(stored);
         }
         if self.scheme.is_some()
@@ -195,7 +192,7 @@ impl Sampler {
 
     /// Whether a scheme that has been borne out gives a prompt's first block another hash.
     pub(crate) fn contradicts(&self, root: &Stored) -> bool {
-        let scheme = self.scheme.as_deref().filter(|scheme| scheme.saved.unit.is_some());
+        let scheme = self.scheme.as_deref().filter(|scheme| scheme.unit.is_some());
         let misfits = |(scheme, first): (&Scheme, Sample)| detect(vec![scheme.clone()], &first).is_none();
         scheme.and_then(|scheme| Some((scheme, Sample::of(root, 1)?))).is_some_and(misfits)
     }

@@ -26,20 +26,16 @@ pub struct HashHints {
     pub adapter_paths: Arc<BTreeMap<String, String>>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Scheme {
-    pub(crate) saved: SavedScheme,
-    pub(super) adapter_paths: Arc<BTreeMap<String, String>>,
-}
-
 /// The field names are part of the snapshot format.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct SavedScheme {
-    pub(super) algorithm: Algorithm,
+pub(crate) struct Scheme {
+    pub(crate) algorithm: Algorithm,
     pub(super) seed: String,
     /// Tokens in one link of the chain; a larger block has the hash of its last. `None` until a
     /// block has borne the scheme out.
     pub(crate) unit: Option<usize>,
+    #[serde(skip)]
+    adapter_paths: Arc<BTreeMap<String, String>>,
 }
 
 impl HashHints {
@@ -51,10 +47,7 @@ impl HashHints {
 
     pub(super) fn scheme(&self, algorithm: Algorithm, seed: &str) -> Scheme {
         let seed = if algorithm == Algorithm::Sglang { String::new() } else { seed.to_owned() };
-        Scheme {
-            saved: SavedScheme { algorithm, seed, unit: None },
-            adapter_paths: self.adapter_paths.clone(),
-        }
+        Scheme { algorithm, seed, unit: None, adapter_paths: self.adapter_paths.clone() }
     }
 
     pub(super) fn candidates(&self, more_seeds: &[String]) -> Vec<Scheme> {
@@ -84,7 +77,7 @@ pub(super) fn detect(candidates: Vec<Scheme>, root: &Sample) -> Option<(Scheme, 
         for (mut scheme, &style) in
             candidates.iter().flat_map(|it| styles.iter().map(|style| (it.clone(), style)))
         {
-            scheme.saved.unit = Some(unit);
+            scheme.unit = Some(unit);
             chains.clear();
             root.begin(&mut chains, &scheme, style, None);
             root.push(&mut chains, &scheme);
@@ -98,12 +91,8 @@ pub(super) fn detect(candidates: Vec<Scheme>, root: &Sample) -> Option<(Scheme, 
 }
 
 impl Scheme {
-    pub(crate) fn algorithm(&self) -> Algorithm {
-        self.saved.algorithm
-    }
-
     pub(crate) fn name(&self) -> (Algorithm, String) {
-        (self.saved.algorithm, self.saved.seed.clone())
+        (self.algorithm, self.seed.clone())
     }
 
     pub(super) fn adapter_key<'a>(&'a self, name: &'a str) -> Extra<'a> {

@@ -79,7 +79,7 @@ impl Ledger {
 
     fn continue_in_tiers(&self, path: Path, gpu: usize, (prompt_tokens, reusable): (usize, usize)) -> Hit {
         let (mut hit, group) = (Hit { gpu, ..Hit::default() }, self.cache.facts.primary_group.unwrap_or(0));
-        let is_sglang = self.sampler.scheme().is_some_and(|scheme| scheme.algorithm() == Algorithm::Sglang);
+        let is_sglang = self.sampler.scheme().is_some_and(|scheme| scheme.algorithm == Algorithm::Sglang);
         let tiers = || self.cache.tiers.iter().filter(|tier| tier.layout.group == group);
         for tier in
             tiers().filter(|tier| tier.layout.is_cpu()).chain(tiers().filter(|tier| !tier.layout.is_cpu()))

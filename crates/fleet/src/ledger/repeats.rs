@@ -86,7 +86,7 @@ impl Ledger {
         if cache.partials.is_empty() || !cache.groups.iter().any(|group| group.has_partial_hits(size)) {
             return false;
         }
-        let Some((scheme, unit)) = self.sampler.scheme().and_then(|it| Some((it, it.saved.unit?))) else {
+        let Some((scheme, unit)) = self.sampler.scheme().and_then(|it| Some((it, it.unit?))) else {
             return true;
         };
         let mut hashes = PromptHashes::new(Prompt { tokens: stored.tokens, ..Prompt::default() });

@@ -10,7 +10,7 @@ use super::tiers::{TierBlocks, TierLayout};
 use super::unconfirmed::{SavedUnconfirmed, Unconfirmed};
 use super::{Facts, Ledger};
 use crate::Caveat;
-use crate::hashing::SavedScheme;
+use crate::hashing::Scheme;
 
 pub(super) type Counts = Vec<(EngineHash, u32)>;
 
@@ -29,7 +29,7 @@ pub(crate) struct SavedLedger {
     #[serde(default)]
     partials: Counts,
     #[serde(default)]
-    scheme: Option<SavedScheme>,
+    scheme: Option<Scheme>,
     #[serde(default)]
     unconfirmed: SavedUnconfirmed,
     #[serde(default)]

@@ -79,7 +79,7 @@ impl Ledger {
 
     fn is_sglang(&self) -> bool {
         self.traits.is_sglang
-            || self.sampler.scheme().is_some_and(|scheme| scheme.algorithm() == Algorithm::Sglang)
+            || self.sampler.scheme().is_some_and(|scheme| scheme.algorithm == Algorithm::Sglang)
     }
 
     /// How the engine hashes a prompt's extra keys.
