@@ -3,12 +3,14 @@
 use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
 use kvatlas_events::EngineHash;
+use serde::{Deserialize, Serialize, Serializer};
 
 /// Counts the copies of each block.
 ///
 /// An engine gives a prefix the same hash in every group and tier, so these need no place of
 /// their own in the tree, and it does not matter which of them announces a block first.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(from = "Vec<(EngineHash, u32)>")]
 pub struct Copies {
     blocks: HashMap<EngineHash, Count>,
     generation: u32,
@@ -86,11 +88,22 @@ impl Copies {
         self.blocks.shrink_to_fit();
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (EngineHash, u32)> {
-        self.blocks.iter().map(|(&hash, count)| (hash, count.copies))
-    }
-
     pub fn heap_bytes(&self) -> usize {
         self.blocks.allocation_size()
+    }
+}
+
+/// Snapshots have a list of hashes with their counts.
+impl Serialize for Copies {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.blocks.iter().map(|(hash, count)| (hash, count.copies)))
+    }
+}
+
+impl From<Vec<(EngineHash, u32)>> for Copies {
+    fn from(counts: Vec<(EngineHash, u32)>) -> Self {
+        let mut copies = Self::default();
+        counts.into_iter().filter(|&(_, count)| count > 0).for_each(|(hash, count)| copies.add(hash, count));
+        copies
     }
 }

@@ -1,18 +1,15 @@
 //! A ledger as it is written to a snapshot. The field names are part of that format.
 
-use kvatlas_events::EngineHash;
 use kvatlas_index::{Copies, Geometry, Holding};
 use serde::{Deserialize, Serialize};
 
 use super::adapters::{AdapterRoots, SavedRoots};
 use super::groups::{GroupBlocks, GroupLayout};
 use super::tiers::{TierBlocks, TierLayout};
-use super::unconfirmed::{SavedUnconfirmed, Unconfirmed};
+use super::unconfirmed::Unconfirmed;
 use super::{Facts, Ledger};
 use crate::Caveat;
 use crate::hashing::Scheme;
-
-pub(super) type Counts = Vec<(EngineHash, u32)>;
 
 /// Everything but the holding's branches, which are written one by one after it.
 #[derive(Debug, Serialize, Deserialize)]
@@ -24,14 +21,14 @@ pub(crate) struct SavedLedger {
     facts: Facts,
     caveats: Vec<Caveat>,
     adapters: Vec<String>,
-    groups: Vec<(GroupLayout, Counts)>,
-    tiers: Vec<(TierLayout, Counts)>,
+    groups: Vec<(GroupLayout, Copies)>,
+    tiers: Vec<(TierLayout, Copies)>,
     #[serde(default)]
-    partials: Counts,
+    partials: Copies,
     #[serde(default)]
     scheme: Option<Scheme>,
     #[serde(default)]
-    unconfirmed: SavedUnconfirmed,
+    unconfirmed: Unconfirmed,
     #[serde(default)]
     adapter_roots: Option<SavedRoots>,
 }
@@ -50,19 +47,15 @@ impl Ledger {
             ignore_repeated_stores: self.options.ignore_repeated_stores,
             geometry: cache.holding.as_ref().map(|holding| holding.index().geometry()),
             mixed_hashes: cache.holding.as_ref().is_some_and(Holding::has_mixed_hashes),
-            partials: cache.partials.iter().collect(),
+            partials: cache.partials.clone(),
             scheme: self.sampler.save(),
-            unconfirmed: cache.unconfirmed.save(),
+            unconfirmed: cache.unconfirmed.clone(),
             adapter_roots: cache.adapters.save(),
             facts: cache.facts,
             caveats: cache.caveats.list(),
             adapters: self.shared.adapters.list(),
-            groups: cache.groups.iter().map(|group| (group.layout, group.blocks.iter().collect())).collect(),
-            tiers: cache
-                .tiers
-                .iter()
-                .map(|tier| (tier.layout.clone(), tier.blocks.iter().collect()))
-                .collect(),
+            groups: cache.groups.iter().map(|group| (group.layout, group.blocks.clone())).collect(),
+            tiers: cache.tiers.iter().map(|tier| (tier.layout.clone(), tier.blocks.clone())).collect(),
         }
     }
 
@@ -80,18 +73,18 @@ impl Ledger {
         self.sampler.forget_process();
         saved.scheme.into_iter().for_each(|scheme| self.sampler.restore(scheme));
         let cache = &mut self.cache;
-        cache.partials = copies(saved.partials);
+        cache.partials = saved.partials;
         cache.facts = saved.facts;
         cache.facts.shows_salts |= saved.geometry.is_some() && !saved.caveats.contains(&Caveat::OldLayout);
-        cache.unconfirmed = Unconfirmed::restore(saved.unconfirmed);
+        cache.unconfirmed = saved.unconfirmed;
         match saved.adapter_roots {
             Some(roots) => cache.adapters = AdapterRoots::restore(roots),
             None => cache.adapters.lacks_some = !saved.adapters.is_empty(),
         }
         saved.caveats.into_iter().for_each(|caveat| cache.caveats.add(caveat));
-        let group = |(layout, counts)| GroupBlocks { layout, blocks: copies(counts) };
+        let group = |(layout, blocks)| GroupBlocks { layout, blocks };
         cache.groups = saved.groups.into_iter().map(group).collect();
-        let tier = |(layout, counts)| TierBlocks { layout, blocks: copies(counts), generation: None };
+        let tier = |(layout, blocks)| TierBlocks { layout, blocks, generation: None };
         cache.tiers = saved.tiers.into_iter().map(tier).collect();
         // A snapshot has no clock, so these may be past their age.
         for tier in cache.tiers.iter_mut().filter(|tier| tier.layout.ages() && !tier.blocks.is_empty()) {
@@ -100,10 +93,4 @@ impl Ledger {
             cache.facts.tiers_whole = false;
         }
     }
-}
-
-pub(super) fn copies(counts: Counts) -> Copies {
-    let mut copies = Copies::default();
-    counts.into_iter().filter(|&(_, count)| count > 0).for_each(|(hash, count)| copies.add(hash, count));
-    copies
 }

@@ -8,23 +8,16 @@ use kvatlas_events::EngineHash;
 use kvatlas_index::Copies;
 use serde::{Deserialize, Serialize};
 
-use super::saved::{Counts, copies};
-
-#[derive(Debug, Default)]
+/// The field names are part of the snapshot format.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Unconfirmed {
     /// Possible further copies of blocks that are held.
     spares: Copies,
     /// Possible copies of blocks that are not.
     blocks: Copies,
     /// The stream's count of removed blocks at which the older half of `blocks` is taken to be gone.
+    #[serde(skip)]
     next_expiry: Option<u64>,
-}
-
-/// The field names are part of the snapshot format.
-#[derive(Debug, Default, Serialize, Deserialize)]
-pub(super) struct SavedUnconfirmed {
-    spares: Counts,
-    blocks: Counts,
 }
 
 /// A block in one cache group. Groups give a prefix the same hash.
@@ -102,13 +95,5 @@ impl Unconfirmed {
     #[inline]
     pub(super) fn heap_bytes(&self) -> usize {
         self.spares.heap_bytes() + self.blocks.heap_bytes()
-    }
-
-    pub(super) fn save(&self) -> SavedUnconfirmed {
-        SavedUnconfirmed { spares: self.spares.iter().collect(), blocks: self.blocks.iter().collect() }
-    }
-
-    pub(super) fn restore(SavedUnconfirmed { spares, blocks }: SavedUnconfirmed) -> Self {
-        Self { spares: copies(spares), blocks: copies(blocks), next_expiry: None }
     }
 }
