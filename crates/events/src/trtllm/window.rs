@@ -42,6 +42,7 @@ impl Block {
     }
 }
 
+#[derive(Default)]
 pub(super) struct Window {
     pub(super) size: i64,
     pub(super) layer_group: Option<u64>,
@@ -57,15 +58,7 @@ pub(super) struct Window {
 
 impl Window {
     pub(super) fn new(size: i64, layer_group: Option<u64>) -> Self {
-        Self {
-            size,
-            layer_group,
-            group: (0, Attention::Full),
-            blocks: HashMap::new(),
-            leaves: HashMap::new(),
-            withdrawn: VecDeque::new(),
-            old_links: HashMap::new(),
-        }
+        Self { size, layer_group, group: (0, Attention::Full), ..Self::default() }
     }
 
     /// Makes it a further group, beside a window of `largest` tokens.

@@ -29,7 +29,7 @@ pub struct Mismatch {
 }
 
 /// Shared by a stream and the verifier.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Findings {
     /// The one that last fitted a block with extra keys.
     pub(super) style: KeyStyle,

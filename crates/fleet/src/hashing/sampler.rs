@@ -97,22 +97,15 @@ pub(crate) struct Sampler {
 
 impl Sampler {
     pub(crate) fn new(queue: Arc<Queue>) -> Self {
-        let findings = Arc::new(Mutex::new(Findings {
-            style: KeyStyle::Tagged,
-            has_shown_keys: false,
-            has_full_attention: false,
-            report: HashReport::default(),
-        }));
-        let (credit, sampled) = (BURST_BLOCKS * SAMPLING, Recent::new(REMEMBERED_BLOCKS));
         Self {
             queue,
-            findings,
+            findings: Arc::default(),
             hints: HashHints::default(),
             scheme: None,
             unexplained_roots: 0,
             has_full_attention: false,
-            credit,
-            sampled,
+            credit: BURST_BLOCKS * SAMPLING,
+            sampled: Recent::new(REMEMBERED_BLOCKS),
         }
     }
 

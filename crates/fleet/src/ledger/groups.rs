@@ -18,7 +18,7 @@ pub(super) struct GroupBlocks {
     pub(super) blocks: Copies,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(super) struct GroupLayout {
     pub(super) group: u32,
     pub(super) attention: Attention,
@@ -82,12 +82,7 @@ impl Ledger {
         }
         if at == cache.groups.len() {
             self.status.become_layered();
-            let layout = GroupLayout {
-                group: number,
-                attention: stored.attention,
-                block_size: 0,
-                smallest_block_size: None,
-            };
+            let layout = GroupLayout { group: number, attention: stored.attention, ..GroupLayout::default() };
             cache.groups.push(GroupBlocks { layout, blocks: Copies::default() });
         }
         let layout = &mut cache.groups[at].layout;

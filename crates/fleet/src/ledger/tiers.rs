@@ -24,7 +24,7 @@ pub(super) struct TierBlocks {
     pub(super) generation: Option<(Instant, usize)>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct TierLayout {
     /// As it was first spelled.
     medium: String,
@@ -204,10 +204,7 @@ impl Ledger {
                 medium: medium.to_owned(),
                 owner: location.owner.map(str::to_owned),
                 group: location.group,
-                announces_removals: false,
-                chunk: 0,
-                chunk_is_certain: false,
-                placeholders_seen: 0,
+                ..TierLayout::default()
             };
             tiers.push(TierBlocks { layout, blocks: Copies::default(), generation: None });
         }
