@@ -1,6 +1,6 @@
 //! Writing batches in the map layout of current vLLM.
 
-use rmp::encode::{self, ByteBuf};
+use rmp::encode::{self, ByteBuf, ValueWriteError};
 
 use crate::{Attention, EngineHash, Location};
 
@@ -87,7 +87,7 @@ impl BatchWriter {
     pub fn finish(self, timestamp: f64, rank: u32) -> Vec<u8> {
         let mut out = Output::default();
         out.array(3);
-        let Ok(()) = encode::write_f64(&mut out.0, timestamp).map_err(never);
+        let Ok(()) = encode::write_f64(&mut out.0, timestamp);
         out.array(self.count).0.as_mut_vec().extend(self.events.0.as_slice());
         out.optional(Some(rank.into()));
         out.0.into_vec()
@@ -108,29 +108,30 @@ impl BatchWriter {
     }
 }
 
+/// Writing to memory cannot fail.
 #[derive(Debug, Default)]
 struct Output(ByteBuf);
 
 impl Output {
     fn map(&mut self, entries: u32) -> &mut Self {
-        let Ok(_) = encode::write_map_len(&mut self.0, entries).map_err(never);
+        let Ok(_) = encode::write_map_len(&mut self.0, entries);
         self
     }
 
     fn array(&mut self, items: u32) -> &mut Self {
-        let Ok(_) = encode::write_array_len(&mut self.0, items).map_err(never);
+        let Ok(_) = encode::write_array_len(&mut self.0, items);
         self
     }
 
     fn text(&mut self, text: &str) -> &mut Self {
-        let Ok(()) = encode::write_str(&mut self.0, text).map_err(never);
+        let Ok(()) = encode::write_str(&mut self.0, text);
         self
     }
 
     fn optional(&mut self, number: Option<u64>) -> &mut Self {
         let Ok(()) = match number {
-            Some(number) => encode::write_uint(&mut self.0, number).map(drop).map_err(never),
-            None => encode::write_nil(&mut self.0),
+            Some(number) => encode::write_uint(&mut self.0, number).map(drop),
+            None => encode::write_nil(&mut self.0).map_err(ValueWriteError::InvalidMarkerWrite),
         };
         self
     }
@@ -139,9 +140,4 @@ impl Output {
         self.array(numbers.len() as u32);
         numbers.fold(self, |out, number| out.optional(Some(number)))
     }
-}
-
-/// Writing to memory cannot fail.
-fn never(error: encode::ValueWriteError<std::convert::Infallible>) -> std::convert::Infallible {
-    match error {}
 }
