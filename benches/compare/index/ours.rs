@@ -20,7 +20,7 @@ pub struct Kvatlas {
 impl Contender for Kvatlas {
     fn new(workers: usize) -> Self {
         let block_size = NonZeroU32::new(BLOCK_TOKENS as u32).expect("not zero");
-        let index = Arc::new(Index::new(Geometry::plain(block_size)));
+        let index = Arc::new(Index::new(Geometry { block_size, lookahead: 0, paired: false }));
         let holdings = (0..workers as u32).map(|id| Holding::new(index.clone(), HolderId(id))).collect();
         Self { index, holdings, scratch: Scratch::default() }
     }

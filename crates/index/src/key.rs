@@ -22,11 +22,6 @@ pub struct Geometry {
 }
 
 impl Geometry {
-    /// Blocks of this size, identified by their own tokens alone.
-    pub fn plain(block_size: NonZeroU32) -> Self {
-        Self { block_size, lookahead: 0, paired: false }
-    }
-
     pub fn block_tokens(self) -> usize {
         self.block_size.get() as usize
     }

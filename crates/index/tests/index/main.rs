@@ -14,7 +14,7 @@ use kvatlas_events::EngineHash;
 use kvatlas_index::{BlockKey, Claim, Geometry, Holding, Index, Placement, Scratch};
 
 fn new_index() -> Arc<Index> {
-    Arc::new(Index::new(Geometry::plain(NonZeroU32::MIN)))
+    Arc::new(Index::new(Geometry { block_size: NonZeroU32::MIN, lookahead: 0, paired: false }))
 }
 
 /// Blocks from a prompt's start, with hashes that chain as an engine's do.
