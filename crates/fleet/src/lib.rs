@@ -15,7 +15,6 @@ mod journal;
 mod ledger;
 mod model_state;
 mod names;
-mod ranks;
 mod rehash;
 mod report;
 mod score;

@@ -178,11 +178,11 @@ fn resolve<'a>(
 }
 
 #[derive(Default)]
-pub(crate) struct Found<'a> {
-    pub(crate) rows: Vec<Score<'a>>,
-    pub(crate) likely: Vec<Score<'a>>,
+struct Found<'a> {
+    rows: Vec<Score<'a>>,
+    likely: Vec<Score<'a>>,
     /// The streams that have all of the prompt's blocks, and no hit.
-    pub(crate) recomputing: Vec<&'a Stream>,
+    recomputing: Vec<&'a Stream>,
 }
 
 impl<'a> Found<'a> {
@@ -292,6 +292,28 @@ impl Model {
             if scratch.keys().len() > KEPT_BUFFER_BLOCKS {
                 *buffers = Default::default();
             }
+        });
+    }
+
+    /// Where a worker chooses the rank itself, what only some of its ranks hold is merely likely.
+    #[inline]
+    fn keep_what_all_ranks_hold<'a>(&'a self, Found { rows, likely, .. }: &mut Found<'a>) {
+        if !self.shared.has_unchosen_ranks.load(Ordering::Relaxed) {
+            return;
+        }
+        let hits: HashMap<_, _> = rows.iter().map(|row| (row.stream.id(), row.hit)).collect();
+        let mut least = HashMap::<&str, Hit>::new();
+        for (_, stream) in self.streams.iter().filter(|(_, stream)| stream.status.get().shares_requests) {
+            let hit = hits.get(&stream.id()).copied().unwrap_or_default();
+            let least = least.entry(stream.worker()).or_insert(hit);
+            *least = std::cmp::min_by_key(*least, hit, |hit| hit.total());
+        }
+        rows.retain_mut(|row| {
+            if let Some(&least) = least.get(row.stream.worker()).filter(|it| it.total() < row.hit.total()) {
+                likely.push(*row);
+                row.hit = least;
+            }
+            row.hit.total() > 0
         });
     }
 }
