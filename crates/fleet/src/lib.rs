@@ -18,7 +18,6 @@ mod names;
 mod rehash;
 mod report;
 mod score;
-mod siblings;
 mod snapshot;
 mod status;
 mod stream;
