@@ -1,7 +1,6 @@
 //! The engines' own hashes: learning how a stream makes them, checking them, and computing them
 //! for a prompt where events alone cannot place a block.
 
-mod findings;
 mod prompt;
 mod recent;
 mod sample;
@@ -9,10 +8,9 @@ mod sampler;
 mod scheme;
 mod verifier;
 
-pub use self::findings::{HashReport, Mismatch};
 pub(crate) use self::prompt::PromptHashes;
 pub(crate) use self::sampler::{Queue, Sampler};
 pub use self::sampler::{Verification, VerifyMode};
 pub use self::scheme::HashHints;
 pub(crate) use self::scheme::Scheme;
-pub use self::verifier::Verifier;
+pub use self::verifier::{HashReport, Mismatch, Verifier};

@@ -6,10 +6,10 @@ use kvatlas_events::{Adapter, Attention, Stored};
 use kvatlas_hash::KeyStyle;
 use parking_lot::Mutex;
 
-use super::findings::Findings;
 use super::recent::Recent;
 use super::sample::Sample;
 use super::scheme::detect;
+use super::verifier::Findings;
 use super::{HashHints, HashReport, Scheme};
 
 /// One block in this many is sampled, after a first burst.

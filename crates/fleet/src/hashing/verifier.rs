@@ -1,15 +1,53 @@
-//! Hashing the queued stores, and comparing.
+//! Hashing the queued stores, comparing, and what that finds out about a stream.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use hashbrown::{HashMap, HashSet};
-use kvatlas_hash::{Backend, Chains, Digest, KeyStyle};
+use kvatlas_hash::{Algorithm, Backend, Chains, Digest, KeyStyle};
 
 use super::recent::Recent;
 use super::sampler::Job;
-use super::{Mismatch, Queue, VerifyMode};
+use super::{Queue, VerifyMode};
 use crate::Fleet;
+
+/// A stream's hashes at one moment. The counts are in blocks, since the stream was opened.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct HashReport {
+    /// `None` until it is detected or given.
+    pub scheme: Option<(Algorithm, String)>,
+    pub verified: u64,
+    pub mismatched: u64,
+    pub unverifiable: u64,
+    pub first_mismatch: Option<Mismatch>,
+}
+
+/// A block whose hash does not follow from its parent and content.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Mismatch {
+    pub seq: u64,
+    /// How many batches the stream had had with this one. Unlike `seq`, it survives restarts.
+    pub ordinal: u64,
+    /// Its place in its event, from 0.
+    pub block: usize,
+    pub announced: u64,
+    /// `None` in an event that does not say which of its blocks the hashes belong to.
+    pub computed: Option<u64>,
+}
+
+/// Shared by a stream and the verifier.
+#[derive(Debug, Default)]
+pub(super) struct Findings {
+    /// The one that last fitted a block with extra keys.
+    pub(super) style: KeyStyle,
+    /// Sparse and offload events leave extra keys out, which matters only on a stream that has any.
+    pub(super) has_shown_keys: bool,
+    /// Without one, no event need show the keys of a skipped block.
+    pub(super) has_full_attention: bool,
+    pub(super) report: HashReport,
+}
 
 /// Checks a fleet's samples, on whichever thread calls it.
 pub struct Verifier {
