@@ -11,10 +11,10 @@ use parking_lot::RwLock;
 use slab::Slab;
 
 use crate::hashing::Queue;
-use crate::journal::{Notes, Tap};
+use crate::journal::Tap;
 use crate::model_state::ModelState;
 use crate::names::Names;
-use crate::{Entry, Stream, StreamId, StreamOptions, Verification};
+use crate::{Entry, Stream, StreamOptions, Verification};
 
 /// The bounds on what a fleet keeps.
 #[derive(Clone, Copy, Debug)]
@@ -87,17 +87,8 @@ impl Fleet {
         let mut models = self.models.write();
         let Model { shared, streams } = models.entry_ref(model).or_default();
         let entry = streams.vacant_entry();
-        let place = (shared.clone(), HolderId(entry.key() as u32));
-        let stream = Stream::new(
-            (worker, rank, model),
-            options,
-            place,
-            (self.memory_bytes.clone(), self.queue.clone()),
-            Notes {
-                id: StreamId(self.opened.fetch_add(1, Ordering::Relaxed)),
-                journal: self.tap.as_ref().map(|tap| tap.journal.clone()),
-            },
-        );
+        let holder = HolderId(entry.key() as u32);
+        let stream = Stream::new(self, worker, rank, model, options, shared.clone(), holder);
         stream.update(|_| ());
         entry.insert(Arc::new(stream)).clone()
     }

@@ -12,13 +12,13 @@ use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 
 use crate::cursor::{Break, Cursor, Link, Sink};
-use crate::hashing::{Queue, Sampler};
+use crate::hashing::Sampler;
 use crate::journal::Notes;
 use crate::ledger::Ledger;
 use crate::model_state::ModelState;
 use crate::status::{SharedStatus, Status};
 use crate::turnover::Turnover;
-use crate::{Caveat, Counters, Entry, HashHints, Limits, Report, State, StreamId, Traits};
+use crate::{Caveat, Counters, Entry, Fleet, HashHints, Limits, Report, State, StreamId, Traits};
 
 /// What cannot be learned from a worker's events.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -128,16 +128,20 @@ impl Inner {
 
 impl Stream {
     pub(crate) fn new(
-        (worker, rank, model): (&str, u32, &str),
+        fleet: &Fleet,
+        worker: &str,
+        rank: u32,
+        model: &str,
         options: StreamOptions,
-        (shared, holder): (Arc<ModelState>, HolderId),
-        (fleet_memory_bytes, queue): (Arc<AtomicUsize>, Arc<Queue>),
-        notes: Notes,
+        shared: Arc<ModelState>,
+        holder: HolderId,
     ) -> Self {
+        let id = StreamId(fleet.opened.fetch_add(1, Ordering::Relaxed));
+        let notes = Notes { id, journal: fleet.tap.as_ref().map(|tap| tap.journal.clone()) };
         notes.note(Entry::Opened { worker, rank, model, options });
-        let (id, status) = (notes.id, Arc::new(SharedStatus::default()));
-        let ledger =
-            Ledger::new(shared.clone(), status.clone(), holder, rank, options, Sampler::new(queue), notes);
+        let status = Arc::new(SharedStatus::default());
+        let sampler = Sampler::new(fleet.queue.clone());
+        let ledger = Ledger::new(shared.clone(), status.clone(), holder, rank, options, sampler, notes);
         let inner = Inner {
             cursor: Cursor::default(),
             ledger,
@@ -158,7 +162,7 @@ impl Stream {
             shared,
             status,
             memory_bytes: AtomicUsize::new(0),
-            fleet_memory_bytes,
+            fleet_memory_bytes: fleet.memory_bytes.clone(),
             inner: RwLock::new(inner),
         }
     }
