@@ -11,6 +11,8 @@ use kvatlas_events::{ReplayRequest, Signal, Wants, peek_timestamp};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
+use crate::ledger::Ledger;
+
 /// How long a replay may go without progress.
 const REPLAY_PATIENCE: Duration = Duration::from_millis(1500);
 /// How long a stream may be quiet before replay is asked whether its last batch was lost.
@@ -24,12 +26,6 @@ const PROOF_RETRIES: u8 = 5;
 /// Batches held while an earlier one is missing. Past it the oldest go; replay can bring them back.
 const MAX_PENDING_BYTES: usize = 16 << 20;
 const PENDING_OVERHEAD_BYTES: usize = 64;
-
-/// Receives the batches in order, and hears of every break in that order.
-pub(crate) trait Sink {
-    fn apply(&mut self, seq: u64, payload: &[u8], replayed: bool);
-    fn interrupt(&mut self, cause: Break);
-}
 
 /// An interruption in the order of a stream's batches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -107,20 +103,22 @@ impl Cursor {
     }
 
     #[inline]
-    pub(crate) fn handle(&mut self, signal: Signal, now: Instant, sink: &mut impl Sink) -> Wants {
+    pub(crate) fn handle(&mut self, signal: Signal, now: Instant, ledger: &mut Ledger) -> Wants {
         match signal {
-            Signal::Connected { can_replay } => self.handle_connected(can_replay, now, sink),
+            Signal::Connected { can_replay } => self.handle_connected(can_replay, now, ledger),
             Signal::Disconnected { .. } => self.disconnect(),
             _ if self.link != Link::Up => {}
-            Signal::Live { seq: u64::MAX, .. } | Signal::Malformed => self.handle_malformed(now, sink),
-            Signal::Live { seq, payload } => self.handle_live(seq, payload, now, sink),
-            Signal::ReplayEnded | Signal::Replayed { seq: u64::MAX, .. } => self.end_attempt(true, now, sink),
-            Signal::Replayed { seq, payload } => self.handle_replayed(seq, payload, now, sink),
+            Signal::Live { seq: u64::MAX, .. } | Signal::Malformed => self.handle_malformed(now, ledger),
+            Signal::Live { seq, payload } => self.handle_live(seq, payload, now, ledger),
+            Signal::ReplayEnded | Signal::Replayed { seq: u64::MAX, .. } => {
+                self.end_attempt(true, now, ledger)
+            }
+            Signal::Replayed { seq, payload } => self.handle_replayed(seq, payload, now, ledger),
             // Waiting out the deadline spaces the tries for a proof.
             Signal::ReplayFailed { .. } if self.unproven => {}
-            Signal::ReplayFailed { .. } => self.end_attempt(false, now, sink),
+            Signal::ReplayFailed { .. } => self.end_attempt(false, now, ledger),
             Signal::Timer => match &self.attempt {
-                Some(attempt) if attempt.deadline <= now => self.end_attempt(false, now, sink),
+                Some(attempt) if attempt.deadline <= now => self.end_attempt(false, now, ledger),
                 None if self.probe_at.is_some_and(|due| due <= now) => self.ask(now),
                 _ => {}
             },
@@ -132,13 +130,13 @@ impl Cursor {
         }
     }
 
-    fn handle_connected(&mut self, can_replay: bool, now: Instant, sink: &mut impl Sink) {
+    fn handle_connected(&mut self, can_replay: bool, now: Instant, ledger: &mut Ledger) {
         self.disconnect();
         (self.link, self.can_replay, self.unproven) = (Link::Up, can_replay, self.last.is_some());
         if can_replay {
             self.recover(now);
         } else if self.unproven {
-            self.start_over(Break::Unproven, sink);
+            self.start_over(Break::Unproven, ledger);
         }
     }
 
@@ -154,18 +152,18 @@ impl Cursor {
     }
 
     #[inline]
-    fn handle_live(&mut self, seq: u64, payload: &[u8], now: Instant, sink: &mut impl Sink) {
+    fn handle_live(&mut self, seq: u64, payload: &[u8], now: Instant, ledger: &mut Ledger) {
         if let Some(last) = self.last.filter(|last| seq <= last.seq && !self.unproven) {
             if !peek_timestamp(payload).is_ok_and(|timestamp| timestamp > last.timestamp) {
                 self.duplicates += 1;
                 return;
             }
-            self.start_over(Break::Restart, sink);
+            self.start_over(Break::Restart, ledger);
             self.finish(now);
         }
         if seq == self.next() && !self.unproven {
-            self.apply(seq, payload, false, sink);
-            self.drain(sink);
+            self.apply(seq, payload, false, ledger);
+            self.drain(ledger);
             if self.pending.is_empty() {
                 self.finish(now);
             }
@@ -174,36 +172,36 @@ impl Cursor {
         self.hold(seq, payload, false);
         self.awaited = self.awaited.max(Some(seq));
         if !self.may_ask(now) {
-            self.give_up(now, sink);
+            self.give_up(now, ledger);
         } else if !self.recovering {
             self.recover(now);
         }
     }
 
     /// The message may have been a batch, and the last one for a while.
-    fn handle_malformed(&mut self, now: Instant, sink: &mut impl Sink) {
+    fn handle_malformed(&mut self, now: Instant, ledger: &mut Ledger) {
         if self.recovering || self.last.is_none() {
             return;
         }
-        if self.may_ask(now) { self.recover(now) } else { sink.interrupt(Break::Gap) }
+        if self.may_ask(now) { self.recover(now) } else { ledger.interrupt(Break::Gap) }
     }
 
-    fn handle_replayed(&mut self, seq: u64, payload: &[u8], now: Instant, sink: &mut impl Sink) {
+    fn handle_replayed(&mut self, seq: u64, payload: &[u8], now: Instant, ledger: &mut Ledger) {
         let Some(attempt) = &mut self.attempt else { return };
         let is_first = !std::mem::replace(&mut attempt.answered, true);
         let may_retry = attempt.progressed || self.retries < MAX_RETRIES;
         self.mute_until = None;
         match self.last {
             Some(last) if seq == last.seq && xxh3_64(payload) == last.digest => self.unproven = false,
-            Some(last) if seq == last.seq => return self.handle_other_process(now, sink),
+            Some(last) if seq == last.seq => return self.handle_other_process(now, ledger),
             Some(_) if self.unproven => {
-                self.start_over(Break::Unproven, sink);
+                self.start_over(Break::Unproven, ledger);
                 return self.recover(now);
             }
             Some(last) if seq < last.seq => return,
             // Without the proof, only a live batch shows that the link leads to the process that answers.
             last if seq == self.next() && (!is_first || last.is_none() || self.awaited.is_some()) => {
-                self.apply(seq, payload, true, sink);
+                self.apply(seq, payload, true, ledger);
                 self.note_progress(now);
             }
             _ => {
@@ -214,19 +212,19 @@ impl Cursor {
                     return self.ask_again(now);
                 }
                 let cause = if is_first && self.awaited.is_none() { Break::Unproven } else { Break::Gap };
-                while self.next() <= seq && self.skip_gap(cause, sink) {}
+                while self.next() <= seq && self.skip_gap(cause, ledger) {}
                 self.note_progress(now);
             }
         }
-        self.drain(sink);
+        self.drain(ledger);
         if self.awaited.is_some_and(|awaited| awaited < self.next()) && self.pending.is_empty() {
             self.finish(now);
         }
     }
 
-    fn handle_other_process(&mut self, now: Instant, sink: &mut impl Sink) {
+    fn handle_other_process(&mut self, now: Instant, ledger: &mut Ledger) {
         let link_is_stale = !self.unproven;
-        self.start_over(Break::Restart, sink);
+        self.start_over(Break::Restart, ledger);
         if link_is_stale {
             self.disconnect();
             self.reconnect = true;
@@ -235,7 +233,7 @@ impl Cursor {
         }
     }
 
-    fn end_attempt(&mut self, complete: bool, now: Instant, sink: &mut impl Sink) {
+    fn end_attempt(&mut self, complete: bool, now: Instant, ledger: &mut Ledger) {
         let Some(Attempt { answered, progressed, .. }) = self.attempt else { return };
         let proof_retries = if self.pending.is_empty() { PROOF_RETRIES } else { 1 };
         if self.unproven && !complete && self.retries < proof_retries {
@@ -244,16 +242,16 @@ impl Cursor {
         self.mute_until = (!answered && !complete).then(|| now + MUTE_BACKOFF);
         let in_doubt = !self.pending.is_empty() || (self.recovering && !complete);
         if self.unproven {
-            self.start_over(Break::Unproven, sink);
-            if complete { self.recover(now) } else { self.give_up(now, sink) }
+            self.start_over(Break::Unproven, ledger);
+            if complete { self.recover(now) } else { self.give_up(now, ledger) }
         } else if progressed || (in_doubt && (answered || complete) && self.retries < MAX_RETRIES) {
             // Even an answer with its end marker may have lost its last batches.
             self.ask_again(now);
         } else {
             if in_doubt && self.pending.is_empty() && self.last.is_some() {
-                sink.interrupt(Break::Gap);
+                ledger.interrupt(Break::Gap);
             }
-            self.give_up(now, sink);
+            self.give_up(now, ledger);
         }
     }
 
@@ -262,22 +260,22 @@ impl Cursor {
     }
 
     #[inline]
-    fn apply(&mut self, seq: u64, payload: &[u8], replayed: bool, sink: &mut impl Sink) {
+    fn apply(&mut self, seq: u64, payload: &[u8], replayed: bool, ledger: &mut Ledger) {
         if self.last.is_none() {
-            sink.interrupt(if seq == 0 { Break::Origin } else { Break::LateJoin });
+            ledger.interrupt(if seq == 0 { Break::Origin } else { Break::LateJoin });
         }
-        self.apply_in_order(seq, payload, replayed, sink);
+        self.apply_in_order(seq, payload, replayed, ledger);
     }
 
     /// Passes on a break that another cursor has found.
-    pub(crate) fn repeat(&mut self, cause: Break, sink: &mut impl Sink) {
+    pub(crate) fn repeat(&mut self, cause: Break, ledger: &mut Ledger) {
         self.last = self.last.filter(|_| !matches!(cause, Break::Restart | Break::Unproven));
-        sink.interrupt(cause);
+        ledger.interrupt(cause);
     }
 
     #[inline]
-    pub(crate) fn apply_in_order(&mut self, seq: u64, payload: &[u8], replayed: bool, sink: &mut impl Sink) {
-        sink.apply(seq, payload, replayed);
+    pub(crate) fn apply_in_order(&mut self, seq: u64, payload: &[u8], replayed: bool, ledger: &mut Ledger) {
+        ledger.apply(seq, payload, replayed);
         let before = self.last.map_or(f64::MIN, |last| last.timestamp);
         let timestamp = peek_timestamp(payload).map_or(before, |timestamp| timestamp.max(before));
         self.last = Some(Mark { seq, digest: if self.can_replay { xxh3_64(payload) } else { 0 }, timestamp });
@@ -300,39 +298,39 @@ impl Cursor {
 
     /// Applies the held batches that are now in order.
     #[inline]
-    fn drain(&mut self, sink: &mut impl Sink) {
+    fn drain(&mut self, ledger: &mut Ledger) {
         while self.pending.first_key_value().is_some_and(|(&seq, _)| seq <= self.next())
             && let Some((seq, (payload, replayed))) = self.pop_pending()
         {
             if seq == self.next() {
-                self.apply(seq, &payload, replayed, sink);
+                self.apply(seq, &payload, replayed, ledger);
             }
         }
     }
 
     /// Goes on from the first held batch, if there is one.
-    fn skip_gap(&mut self, cause: Break, sink: &mut impl Sink) -> bool {
+    fn skip_gap(&mut self, cause: Break, ledger: &mut Ledger) -> bool {
         let Some((seq, (payload, replayed))) = self.pop_pending() else { return false };
         if self.last.is_some() {
-            sink.interrupt(cause);
+            ledger.interrupt(cause);
         }
-        self.apply(seq, &payload, replayed, sink);
-        self.drain(sink);
+        self.apply(seq, &payload, replayed, ledger);
+        self.drain(ledger);
         true
     }
 
-    fn give_up(&mut self, now: Instant, sink: &mut impl Sink) {
-        while self.skip_gap(Break::Gap, sink) {}
+    fn give_up(&mut self, now: Instant, ledger: &mut Ledger) {
+        while self.skip_gap(Break::Gap, ledger) {}
         self.finish(now);
     }
 
-    fn start_over(&mut self, cause: Break, sink: &mut impl Sink) {
+    fn start_over(&mut self, cause: Break, ledger: &mut Ledger) {
         // Batches held while the link was trusted are from the old process.
         if !self.unproven {
             (self.pending, self.pending_bytes) = (BTreeMap::new(), 0);
         }
         (self.last, self.unproven) = (None, false);
-        sink.interrupt(cause);
+        ledger.interrupt(cause);
     }
 
     fn may_ask(&self, now: Instant) -> bool {

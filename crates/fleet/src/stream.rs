@@ -11,7 +11,7 @@ use kvatlas_index::{Copies, HolderId, Holding};
 use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 
-use crate::cursor::{Break, Cursor, Link, Sink};
+use crate::cursor::{Break, Cursor, Link};
 use crate::hashing::Sampler;
 use crate::journal::Notes;
 use crate::ledger::Ledger;

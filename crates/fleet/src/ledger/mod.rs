@@ -27,7 +27,7 @@ use self::repeats::RootStore;
 pub(crate) use self::saved::SavedLedger;
 use self::tiers::TierBlocks;
 use self::unconfirmed::{GroupBlock, Unconfirmed};
-use crate::cursor::{Break, Sink};
+use crate::cursor::Break;
 use crate::hashing::Sampler;
 use crate::journal::Notes;
 use crate::model_state::ModelState;
@@ -387,11 +387,10 @@ impl Ledger {
         }
         (self.rank, self.cache.facts.rank_seen) = (rank, true);
     }
-}
 
-impl Sink for Ledger {
+    /// The cursor gives it the batches in order, and tells it of every break in that order.
     #[inline]
-    fn apply(&mut self, seq: u64, payload: &[u8], replayed: bool) {
+    pub(crate) fn apply(&mut self, seq: u64, payload: &[u8], replayed: bool) {
         self.notes.note(Entry::Batch { seq, payload, replayed });
         self.counters.batches += 1;
         self.counters.replayed_batches += u64::from(replayed);
@@ -426,7 +425,7 @@ impl Sink for Ledger {
         }
     }
 
-    fn interrupt(&mut self, cause: Break) {
+    pub(crate) fn interrupt(&mut self, cause: Break) {
         self.notes.note(Entry::Break(cause));
         let loss = match cause {
             Break::Origin | Break::Restart => None,
