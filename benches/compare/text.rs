@@ -5,7 +5,8 @@ use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use kvatlas_prompt::{Dialect, Form, Model};
+use kvatlas_prompt::{Dialect, Model, Request};
+use kvatlas_wire::{Members, Route};
 use serde_json::json;
 
 use crate::results::{Results, print_head, print_row, quantile};
@@ -45,10 +46,14 @@ fn measure(folder: &Path, message_words: usize) -> Result<[f64; 2]> {
             }
             let (body, began) = (json!({"messages": messages}).to_string(), Instant::now());
             ids = Vec::new();
-            let tokenized = model.tokenize(body.as_bytes(), (Form::Chat, Dialect::Vllm), |piece, _| {
-                ids.extend_from_slice(piece);
-                ControlFlow::Continue(())
-            });
+            let members = Members::parse(body.clone()).expect("it is JSON");
+            let tokenized = model.tokenize(
+                &Request { route: Route::Chat, members, dialect: Dialect::Vllm },
+                |piece, _| {
+                    ids.extend_from_slice(piece);
+                    ControlFlow::Continue(())
+                },
+            );
             ours = began.elapsed().as_secs_f64();
             tokenized.map_err(|shortfall| anyhow!(shortfall.message))?;
         }

@@ -6,8 +6,8 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::Once;
 
-use kvatlas_openai::{Continuation, Operation};
-use kvatlas_prompt::{Dialect, Form, Model, Shortfall};
+use kvatlas_prompt::{Dialect, Model, Request, Shortfall};
+use kvatlas_wire::{Continuation, Members, Route};
 use serde_json::{Value, json};
 
 use crate::FIXTURES;
@@ -34,11 +34,15 @@ fn python(script: &str, arguments: &[&str]) -> Vec<Value> {
 }
 
 fn ids(model: &Model, request: &Value, dialect: Dialect) -> Result<Vec<u32>, Shortfall> {
-    let (form, mut all) = (if request["messages"].is_null() { Form::Text } else { Form::Chat }, Vec::new());
-    model.tokenize(request.to_string().as_bytes(), (form, dialect), |ids, _| {
-        all.extend(ids);
-        ControlFlow::Continue(())
-    })?;
+    let route = if request["messages"].is_null() { Route::Completions } else { Route::Chat };
+    let mut all = Vec::new();
+    model.tokenize(
+        &Request { route, members: Members::parse(request.to_string()).unwrap(), dialect },
+        |ids, _| {
+            all.extend(ids);
+            ControlFlow::Continue(())
+        },
+    )?;
     Ok(all)
 }
 
@@ -169,15 +173,14 @@ fn the_openai_client_gets_whole_answers_or_an_error() {
 
 #[test]
 fn a_real_vllms_streams_pass_whole_and_can_be_continued_from_their_ids() {
-    for (name, endpoint, prompt_tokens) in
-        [("chat", Operation::Chat, 39), ("completion", Operation::Completions, 4)]
+    for (name, endpoint, prompt_tokens) in [("chat", Route::Chat, 39), ("completion", Route::Completions, 4)]
     {
         let stream =
             std::fs::read_to_string(format!("{FIXTURES}/samples/vllm-0.32.0-server/stream-{name}.sse"))
                 .unwrap();
         let request = r#"{"messages":[],"prompt":"","stream":true,"return_token_ids":true,"stream_options":{"include_usage":true}}"#;
         let (mut continuation, mut out) =
-            (Continuation::new(endpoint, &serde_json::from_str(request).unwrap(), true).unwrap(), Vec::new());
+            (Continuation::new(endpoint, &Members::parse(request).unwrap(), true).unwrap(), Vec::new());
         for event in stream.split_inclusive("\n\n") {
             continuation.take(event.as_bytes(), &mut out).unwrap();
         }

@@ -36,7 +36,6 @@ pub enum Content<'a> {
 
 /// What a trace's recorder knew of the engine.
 #[derive(Clone, Debug, Default, Deserialize)]
-#[non_exhaustive]
 pub struct Meta {
     pub model: Option<String>,
     pub hash_algo: Option<String>,

@@ -34,7 +34,6 @@ pub struct Recorder {
 
 /// What has become of a recorder's records.
 #[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
 pub struct Tally {
     pub batches: u64,
     pub queries: u64,

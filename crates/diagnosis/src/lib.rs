@@ -1,46 +1,71 @@
-//! From what `GET /v1/workers` shows to causes and their fixes, for `doctor` and the status page. No I/O.
+//! What is known of the workers, and the causes and fixes that follow from it, for `doctor` and the status page. No I/O.
 
 // A part of the binary, and no interface for other programs.
 #![doc(hidden)]
 
 mod groups;
 mod reuse;
+mod row;
 mod symptoms;
 
 use std::collections::BTreeMap;
 
+use kvatlas_dispatcher::registry::Registry;
+use kvatlas_dispatcher::worker::Worker;
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 pub use self::groups::Group;
-pub use self::symptoms::{Hashes, Row, SAME_TOKENS};
+pub use self::row::WorkerRow;
+pub use self::symptoms::SAME_TOKENS;
 
-#[derive(Serialize)]
+#[derive(Deserialize, Serialize)]
 pub struct Finding {
     pub code: String,
     pub worker: Option<String>,
     pub cause: String,
-    pub fix: &'static str,
+    pub fix: String,
 }
 
 impl Finding {
-    pub fn new(code: &str, cause: impl Into<String>, fix: &'static str) -> Self {
-        Self { code: code.to_owned(), worker: None, cause: cause.into(), fix }
+    pub fn new(code: &str, cause: impl Into<String>, fix: &str) -> Self {
+        Self { code: code.into(), worker: None, cause: cause.into(), fix: fix.into() }
+    }
+
+    pub fn on(self, worker: &str) -> Self {
+        Self { worker: Some(worker.into()), ..self }
     }
 }
 
-/// The answer of `GET /v1/workers`.
-#[derive(Deserialize)]
-pub struct Listing {
-    pub workers: Vec<Row>,
-    #[serde(default)]
-    pub groups: Vec<Group>,
-    #[serde(default)]
-    dependencies: BTreeMap<String, Option<String>>,
+#[derive(Serialize, ToSchema)]
+pub struct WorkerList {
+    /// A row for each stream, and one for a worker whose ranks are not known yet.
+    workers: Vec<WorkerRow>,
+    /// Only in the list of all workers.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    groups: Option<Vec<Group>>,
+    /// Also only there: each of `kubernetes`, `store`, `config`, `certificate` and `tokenizer` that is in use, with its fault or null.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    dependencies: Option<BTreeMap<&'static str, Option<String>>>,
 }
 
-impl Listing {
+impl WorkerList {
+    pub fn of(registry: &Registry) -> Self {
+        let all = registry.workers();
+        Self {
+            workers: all.iter().flat_map(|worker| WorkerRow::all_of(worker, &registry.fleet)).collect(),
+            groups: Some(groups::of(&all)),
+            dependencies: Some(registry.dependencies.all()),
+        }
+    }
+
+    pub fn of_one(worker: &Worker, registry: &Registry) -> Self {
+        Self { workers: WorkerRow::all_of(worker, &registry.fleet), groups: None, dependencies: None }
+    }
+
     pub fn findings(&self) -> Vec<Finding> {
-        let faults = self.dependencies.iter().filter_map(|(name, fault)| Some((name, fault.as_ref()?)));
+        let faults =
+            self.dependencies.iter().flatten().filter_map(|(name, fault)| Some((name, fault.as_ref()?)));
         let mut findings: Vec<_> = faults
             .map(|(name, cause)| Finding::new(&format!("{name}_fault"), cause, fix_for(name)))
             .collect();
@@ -48,8 +73,9 @@ impl Listing {
             let fix = "give --worker, --events-listen or a --kube-selector that matches pods, or PUT /v1/workers/NAME";
             findings.push(Finding::new("no_workers", "no worker is registered", fix));
         }
-        findings.extend(self.groups.iter().filter_map(|group| group.finding(&self.groups)));
-        findings.extend(self.workers.iter().flat_map(Row::findings));
+        let groups = self.groups.as_deref().unwrap_or_default();
+        findings.extend(groups.iter().filter_map(|group| group.finding(groups)));
+        findings.extend(self.workers.iter().flat_map(WorkerRow::findings));
         findings
     }
 }

@@ -1,8 +1,7 @@
 //! What a dispatcher is told.
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU16, NonZeroUsize};
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
@@ -15,86 +14,115 @@ use kvatlas_route::Policy;
 use kvatlas_stream::Endpoint;
 use serde::{Deserialize, Deserializer, de};
 
-use crate::pods::PodSettings;
+#[cfg(feature = "flags")]
+use crate::flags::{choice, duration, size, time};
+
+pub(crate) const MAX_TIME: Duration = Duration::from_hours(365 * 24);
+const MAX_THREADS: usize = 256;
 
 /// A dispatcher's settings. Start from [`Config::default`], or deserialize one in which every key is optional.
 /// A time is written like `30s`, and an unknown key is an error.
 #[derive(Deserialize)]
+#[cfg_attr(feature = "flags", derive(clap::Args))]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Config {
-    /// The workers, by their names.
+    /// The workers, by their names
+    #[cfg_attr(feature = "flags", arg(skip))]
     pub workers: BTreeMap<String, WorkerSpec>,
-    /// Where engines may dial in.
-    #[serde(deserialize_with = "each_parsed")]
+    /// Where engines may dial in
+    #[cfg_attr(feature = "flags", arg(skip))]
     pub events_listen: Vec<Endpoint>,
-    /// How a worker is chosen.
+    /// How a worker is chosen
     #[serde(deserialize_with = "by_name")]
+    #[cfg_attr(feature = "flags", arg(long, value_name = "NAME", default_value = "default", value_parser = choice::<Policy>()))]
     pub policy: Policy,
-    /// Pair only prefill and decode workers whose known factors agree.
+    /// Pair only prefill and decode workers whose known factors agree
+    #[cfg_attr(feature = "flags", arg(long, value_name = "BOOL", default_value = "true"))]
     pub enforce_handshake_compat: bool,
-    /// How long a lease that is never released counts as load.
-    #[serde(deserialize_with = "time")]
+    /// How long a lease that is never released counts as load
+    #[serde(with = "humantime_serde")]
+    #[cfg_attr(feature = "flags", arg(long, value_name = "TIME", default_value = time(Config::default().lease_timeout), value_parser = duration))]
     pub lease_timeout: Duration,
-    /// How often engines are asked for their load while requests are routed.
-    #[serde(deserialize_with = "time")]
+    /// How often engines are asked for their load while requests are routed
+    #[serde(with = "humantime_serde")]
+    #[cfg_attr(feature = "flags", arg(long, value_name = "TIME", default_value = time(Config::default().load_interval), value_parser = duration))]
     pub load_interval: Duration,
-    /// A folder or a Hugging Face name for each model that does not use its own tokenizer.
+    /// A folder or a Hugging Face name for each model that does not use its own tokenizer
+    #[cfg_attr(feature = "flags", arg(skip))]
     pub tokenizers: BTreeMap<String, String>,
-    /// How long a request waits for its tokens.
-    #[serde(deserialize_with = "time")]
+    /// How long a request waits for its tokens before it is routed without them
+    #[serde(with = "humantime_serde")]
+    #[cfg_attr(feature = "flags", arg(long, value_name = "TIME", default_value = time(Config::default().tokenize_timeout), value_parser = duration))]
     pub tokenize_timeout: Duration,
-    /// Threads for tokenizing.
-    pub threads: NonZeroUsize,
-    /// A Valkey or Redis, through which replicas share their leases.
+    /// Threads for each of the API, the proxy, the picker and tokenizing. By default half of the cores, from 1 to 4
+    #[cfg_attr(feature = "flags", arg(long, value_name = "COUNT"))]
+    pub threads: Option<NonZeroU16>,
+    /// Share leases and predictions with other replicas through this Valkey or Redis
+    #[cfg_attr(feature = "flags", arg(long, value_name = "URL", hide_env_values = true))]
     pub store: Option<String>,
-    /// The channel that those replicas use.
+    /// The channel of the store that the replicas use
+    #[cfg_attr(feature = "flags", arg(long, value_name = "NAME", default_value = Config::default().store_channel))]
     pub store_channel: String,
-    /// A capture to write. It holds prompts.
+    /// Write events, queries and decisions to this capture, which then holds prompts
+    #[cfg_attr(feature = "flags", arg(long, value_name = "FILE"))]
     pub record: Option<PathBuf>,
-    /// A folder in which to keep a snapshot, and to start from.
+    /// Keep a snapshot here, and start from it
+    #[cfg_attr(feature = "flags", arg(long, value_name = "DIR"))]
     pub state_dir: Option<PathBuf>,
-    /// The time between two snapshots.
-    #[serde(deserialize_with = "time")]
+    /// The time between two snapshots
+    #[serde(with = "humantime_serde")]
+    #[cfg_attr(feature = "flags", arg(long, value_name = "TIME", default_value = time(Config::default().snapshot_interval), value_parser = duration))]
     pub snapshot_interval: Duration,
-    /// Other replicas to start from.
-    #[serde(deserialize_with = "each_parsed")]
+    /// Other replicas to start from
+    #[cfg_attr(feature = "flags", arg(skip))]
     pub peers: Vec<HttpUrl>,
-    /// How long all peers together may take.
-    #[serde(deserialize_with = "time")]
+    /// How long a warm start may wait for all peers together
+    #[serde(with = "humantime_serde")]
+    #[cfg_attr(feature = "flags", arg(long, value_name = "TIME", default_value = time(Config::default().peer_timeout), value_parser = duration))]
     pub peer_timeout: Duration,
-    /// The secret that the replicas share.
+    /// The bearer token that callers must send, and that is sent to peers
+    #[cfg_attr(feature = "flags", arg(long, hide_env_values = true))]
     pub token: Option<String>,
-    /// The most bytes that all blocks may take.
+    /// The most that all blocks may take. Past it the coldest are dropped
+    #[cfg_attr(feature = "flags", arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = size))]
     pub memory_limit: usize,
-    /// The most blocks that one stream's tier may have if it announces no evictions.
-    pub silent_tier_blocks: usize,
-    /// The longest that a block counts in such a tier.
-    #[serde(deserialize_with = "time")]
+    /// The most blocks that one stream's tier may have if it announces no evictions
+    #[cfg_attr(feature = "flags", arg(long, value_name = "COUNT", default_value_t = Config::default().silent_tier_blocks))]
+    pub silent_tier_blocks: NonZeroUsize,
+    /// The longest that a block counts in a tier that announces no evictions
+    #[serde(with = "humantime_serde")]
+    #[cfg_attr(feature = "flags", arg(long, value_name = "TIME", default_value = time(Config::default().silent_tier_age), value_parser = duration))]
     pub silent_tier_age: Duration,
-    /// How long an unreachable stream keeps its blocks.
-    #[serde(deserialize_with = "time")]
+    /// How long an unreachable stream keeps its blocks
+    #[serde(with = "humantime_serde")]
+    #[cfg_attr(feature = "flags", arg(long, value_name = "TIME", default_value = time(Config::default().forget_after), value_parser = duration))]
     pub forget_after: Duration,
-    /// Which of the engines' block hashes are checked.
+    /// Check the engines' block hashes
     #[serde(deserialize_with = "by_name")]
+    #[cfg_attr(feature = "flags", arg(long, value_name = "MODE", default_value = "sampled", value_parser = choice::<VerifyMode>()))]
     pub verify: VerifyMode,
-    /// Where they are checked.
+    /// Where the engines' block hashes are checked
     #[serde(deserialize_with = "by_name")]
+    #[cfg_attr(feature = "flags", arg(long, value_name = "BACKEND", default_value = "auto", value_parser = choice::<BackendChoice>()))]
     pub hash_backend: BackendChoice,
-    /// Values of `PYTHONHASHSEED` to try for every worker.
-    pub hash_seeds: Vec<String>,
+    /// A PYTHONHASHSEED to try for every worker. Repeatable
+    #[cfg_attr(feature = "flags", arg(long, value_name = "SEED", value_delimiter = ','))]
+    pub hash_seed: Vec<String>,
     #[doc(hidden)]
     #[serde(skip)]
+    #[cfg_attr(feature = "flags", arg(skip = Config::default().rotation))]
     pub rotation: Rotation,
     #[doc(hidden)]
     #[serde(skip)]
-    pub pods: Option<PodSettings>,
+    #[cfg(feature = "kubernetes")]
+    #[cfg_attr(feature = "flags", arg(skip))]
+    pub pods: Option<crate::pods::PodSettings>,
 }
 
 impl Default for Config {
     fn default() -> Self {
-        let (limits, cores) =
-            (Limits::default(), std::thread::available_parallelism().map_or(1, NonZeroUsize::get));
+        let limits = Limits::default();
         Self {
             workers: BTreeMap::new(),
             events_listen: Vec::new(),
@@ -104,7 +132,7 @@ impl Default for Config {
             load_interval: Duration::from_millis(500),
             tokenizers: BTreeMap::new(),
             tokenize_timeout: Duration::from_secs(1),
-            threads: NonZeroUsize::new((cores / 2).min(4)).unwrap_or(NonZeroUsize::MIN),
+            threads: None,
             store: None,
             store_channel: "kvatlas".into(),
             record: None,
@@ -114,27 +142,48 @@ impl Default for Config {
             peer_timeout: Duration::from_secs(30),
             token: None,
             memory_limit: limits.memory_bytes,
-            silent_tier_blocks: limits.silent_tier_blocks,
+            silent_tier_blocks: NonZeroUsize::new(limits.silent_tier_blocks).unwrap_or(NonZeroUsize::MIN),
             silent_tier_age: limits.silent_tier_age,
             forget_after: limits.forget_after,
             verify: VerifyMode::Sampled,
             hash_backend: BackendChoice::Auto,
-            hash_seeds: Vec::new(),
+            hash_seed: Vec::new(),
             rotation: Rotation { bytes: 1 << 30, keep: None },
+            #[cfg(feature = "kubernetes")]
             pods: None,
         }
     }
 }
 
-fn each_parsed<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(from: D) -> Result<Vec<T>, D::Error> {
-    Vec::<String>::deserialize(from)?.iter().map(|text| text.parse().map_err(de::Error::custom)).collect()
+impl Config {
+    #[doc(hidden)]
+    pub fn thread_count(&self) -> usize {
+        let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
+        self.threads.map_or((cores / 2).clamp(1, 4), |given| given.get().into())
+    }
+
+    /// The error has the setting, and what is wrong with it.
+    pub(crate) fn check(&self) -> Result<(), (&'static str, String)> {
+        let times = [
+            ("lease_timeout", self.lease_timeout),
+            ("load_interval", self.load_interval),
+            ("tokenize_timeout", self.tokenize_timeout),
+            ("snapshot_interval", self.snapshot_interval),
+            ("peer_timeout", self.peer_timeout),
+            ("silent_tier_age", self.silent_tier_age),
+            ("forget_after", self.forget_after),
+        ];
+        match times.into_iter().find(|&(_, time)| time.is_zero() || time > MAX_TIME) {
+            Some((setting, _)) => Err((setting, "it must be above zero, and at most 365 days".into())),
+            None if self.thread_count() > MAX_THREADS => {
+                Err(("threads", format!("it must be at most {MAX_THREADS}")))
+            }
+            None => Ok(()),
+        }
+    }
 }
 
 fn by_name<'de, D: Deserializer<'de>, T: FromStr + strum::VariantNames>(from: D) -> Result<T, D::Error> {
     let name = String::deserialize(from)?.to_ascii_lowercase();
     name.parse().map_err(|_| de::Error::unknown_variant(&name, T::VARIANTS))
-}
-
-fn time<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
-    humantime::parse_duration(&String::deserialize(from)?).map_err(de::Error::custom)
 }

@@ -71,7 +71,7 @@ impl DialIn {
 
     /// `connections` outlive a failure of this task, since nothing would end their streams.
     pub(crate) async fn listen(self: &Arc<Self>, listener: &Listener, connections: &AsyncMutex<JoinSet<()>>) {
-        self.registry.restored().await;
+        self.registry.readiness.restored().await;
         let mut connections = connections.lock().await;
         loop {
             tokio::select! {
@@ -92,7 +92,8 @@ impl DialIn {
         let mut absent_since = HashMap::new();
         loop {
             sleep(SWEEP_INTERVAL).await;
-            let (now, known) = (Instant::now(), std::mem::take(&mut absent_since));
+            let now = Instant::now();
+            let known = std::mem::take(&mut absent_since);
             for worker in self.registry.workers().iter().filter(|worker| worker.origin() == Origin::DialIn) {
                 let left = worker.retain(|slot, stream| {
                     if !matches!(stream.state(), State::Down | State::Connecting) {
@@ -113,7 +114,8 @@ impl DialIn {
     }
 
     async fn receive(self: Arc<Self>, caller: Caller) {
-        let (mut topics, mut has_complained) = (HashMap::<Vec<u8>, Topic>::new(), false);
+        let mut topics = HashMap::<Vec<u8>, Topic>::new();
+        let mut has_complained = false;
         let mut next_sweep = Instant::now();
         let consume = |message: Option<Published>, now| {
             let Some(message @ Published { topic, seq, payload }) = message else {

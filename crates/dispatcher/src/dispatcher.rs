@@ -4,22 +4,17 @@ use std::io;
 
 use kvatlas_engines::WorkerSpec;
 use kvatlas_fleet::{ModelError, Prompt, Scores, State, Stream};
-use kvatlas_prompt::Form;
-use kvatlas_route::{Demand, Profile, RouteError};
+use kvatlas_route::{Demand, Profile};
+use kvatlas_wire::{Members, Route};
 
-use crate::dispatch::DispatchError;
 use crate::lifecycle::Running;
+use crate::registry::DispatchError;
 use crate::worker::Origin;
 use crate::{Config, StartError, Ticket};
 
 /// Follows workers' caches, and scores and routes prompts by them. Share it by reference or in an `Arc`.
-pub struct Dispatcher(Running);
-
-impl std::fmt::Debug for Dispatcher {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.debug_struct("Dispatcher").finish_non_exhaustive()
-    }
-}
+#[derive(derive_more::Debug)]
+pub struct Dispatcher(#[debug(skip)] Running);
 
 /// A prompt, and all else that decides its hit.
 #[derive(Clone, Copy)]
@@ -92,17 +87,11 @@ impl From<ModelError> for Error {
     }
 }
 
-impl From<RouteError> for Error {
-    fn from(error: RouteError) -> Self {
-        Self::Unavailable(error.to_string())
-    }
-}
-
 impl Dispatcher {
     /// Returns once any snapshot has been restored. Workers are reached in the background, and need not be up yet.
     pub async fn start(config: Config) -> Result<Self, StartError> {
         let running = Running::start(config).await?;
-        running.registry.restored().await;
+        running.registry.readiness.restored().await;
         Ok(Self(running))
     }
 
@@ -120,8 +109,9 @@ impl Dispatcher {
     /// The ids of a chat completion request, which is given as its JSON, as far as they can be known.
     /// That is none if the tokenizer is not ready in time, and then routing goes by load.
     pub async fn tokenize_chat(&self, model: &str, json: Vec<u8>) -> Result<Vec<u32>, Error> {
-        let (base, text) = (self.0.registry.fleet.base_model(model)?, &self.0.text);
-        Ok(text.tokenize(&base, Form::Chat, json.into(), text.settings.timeout).await.ids)
+        let base = self.0.registry.fleet.base_model(model)?;
+        let members = Members::parse(json).map_err(|error| Error::Invalid(error.to_string()))?;
+        Ok(self.0.registry.tokenize(&base, Route::Chat, members, None).await.ids)
     }
 
     /// The workers that have some of the prompt, the best first.
@@ -131,7 +121,8 @@ impl Dispatcher {
             let rows =
                 scores.rows.iter().map(|row| (row, true)).chain(scores.likely.iter().map(|row| (row, false)));
             for (row, is_sure) in rows.filter(|(row, _)| request.admits(row.stream)) {
-                let (worker, likely_tokens) = (row.stream.worker(), row.hit.total());
+                let worker = row.stream.worker();
+                let likely_tokens = row.hit.total();
                 let is_same = |it: &&mut Score| (&*it.worker, it.rank) == (worker, row.rank);
                 match (!is_sure).then(|| all.iter_mut().find(is_same)).flatten() {
                     Some(sure) => sure.likely_tokens = likely_tokens,
@@ -156,7 +147,7 @@ impl Dispatcher {
         let demand = Demand { admits: Some(&admits), ..Demand::default() };
         self.0.registry.dispatch(request.model, request.prompt(), demand).map_err(|error| match error {
             DispatchError::Model(error) => error.into(),
-            DispatchError::Route(error) => error.into(),
+            DispatchError::Route(error) => Error::Unavailable(error.to_string()),
         })
     }
 

@@ -11,26 +11,21 @@ use kvatlas_engines::{HttpUrl, Quirks};
 use kvatlas_events::Signal;
 use kvatlas_fleet::{Fleet, State, Stream};
 use kvatlas_stream::{Source, subscribe};
-use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
 use crate::registry::Registry;
-use crate::supervisor::Supervisor;
 use crate::worker::{Worker, deliver};
 
 /// The least and the most time between two looks at an engine's HTTP routes.
 const DISCOVERY_PAUSE: Duration = Duration::from_secs(1);
 const DISCOVERY_REFRESH: Duration = Duration::from_secs(60);
 
-struct Follower {
-    worker: Arc<Worker>,
-    fleet: Arc<Fleet>,
-    client: reqwest::Client,
-    supervisor: Supervisor,
-    ingest: Handle,
+struct Follower<'a> {
+    worker: &'a Arc<Worker>,
+    registry: &'a Arc<Registry>,
     subscriptions: BTreeMap<u32, Subscription>,
     /// With its model, for an engine whose events are read over HTTP.
     polling: Option<(String, JoinSet<Infallible>)>,
@@ -44,39 +39,33 @@ struct Subscription {
 }
 
 /// Runs until it is dropped.
-pub(crate) fn follow(worker: Arc<Worker>, registry: &Registry) -> impl Future<Output = Infallible> + use<> {
-    let (fleet, client, supervisor) =
-        (registry.fleet.clone(), registry.client.clone(), registry.supervisor.clone());
-    let ingest = registry.runtimes.ingest.clone();
-    // Its subscriptions end with it.
-    let distrust = abandon_all(worker.clone(), fleet.clone());
-    let run = move || {
-        let follower = Follower {
-            worker: worker.clone(),
-            fleet: fleet.clone(),
-            client: client.clone(),
-            supervisor: supervisor.clone(),
-            ingest: ingest.clone(),
+pub(crate) async fn follow(worker: &Arc<Worker>, registry: &Arc<Registry>) -> Infallible {
+    let run = || {
+        Follower {
+            worker,
+            registry,
             subscriptions: BTreeMap::new(),
             polling: None,
             link_changed: Arc::default(),
-        };
-        follower.run()
+        }
+        .run()
     };
-    registry.supervisor.clone().keep_or("discovery", run, distrust)
+    // Its subscriptions end with it.
+    registry.supervisor.keep_or("discovery", run, || abandon_all(worker, &registry.fleet)).await
 }
 
-fn abandon_all(worker: Arc<Worker>, fleet: Arc<Fleet>) -> impl FnMut() {
-    move || worker.streams().iter().for_each(|stream| fleet.abandon(stream, Instant::now()))
+fn abandon_all(worker: &Worker, fleet: &Fleet) {
+    worker.streams().iter().for_each(|stream| fleet.abandon(stream, Instant::now()))
 }
 
-impl Follower {
+impl Follower<'_> {
     async fn run(mut self) {
         let mut pause = DISCOVERY_PAUSE;
         loop {
             let spec = self.worker.view().spec;
-            let outcome =
-                Box::pin(discovery::plan(&spec, &self.client)).await.and_then(|plan| self.adopt(plan));
+            let outcome = Box::pin(discovery::plan(&spec, &self.registry.client))
+                .await
+                .and_then(|plan| self.adopt(plan));
             self.worker.note_discovery(outcome.as_ref().err().map(|error| (error.kind(), error.to_string())));
             if spec.events.is_some() && spec.model.is_some() {
                 return std::future::pending().await;
@@ -120,7 +109,8 @@ impl Follower {
             let is_current = |old: &Subscription| old.source == source && Arc::ptr_eq(&old.stream, &stream);
             if !self.subscriptions.get(&slot).is_some_and(is_current) {
                 self.subscriptions.remove(&slot);
-                self.subscriptions.insert(slot, self.subscribe(source, stream));
+                let _task = self.subscribe(source.clone(), stream.clone());
+                self.subscriptions.insert(slot, Subscription { source, stream, _task });
             }
         }
         Ok(())
@@ -136,44 +126,43 @@ impl Follower {
     }
 
     fn poll(&self, url: HttpUrl, model: String) -> JoinSet<Infallible> {
-        let (worker, fleet, link_changed) =
-            (self.worker.clone(), self.fleet.clone(), self.link_changed.clone());
-        let (supervisor, mut task) = (self.supervisor.clone(), JoinSet::new());
-        let _ingest = self.ingest.enter();
-        task.spawn(async move {
-            let run = || read_polled(&worker, (&url, &model), &fleet, &link_changed);
-            supervisor.keep_or("subscription", run, abandon_all(worker.clone(), fleet.clone())).await
-        });
-        task
+        let worker = self.worker.clone();
+        let registry = self.registry.clone();
+        let link_changed = self.link_changed.clone();
+        let _ingest = self.registry.runtimes.ingest.enter();
+        JoinSet::from_iter([async move {
+            let run = || read_polled(&worker, &url, &model, &registry, &link_changed);
+            registry.supervisor.keep_or("subscription", run, || abandon_all(&worker, &registry.fleet)).await
+        }])
     }
 
-    fn subscribe(&self, source: Source, stream: Arc<Stream>) -> Subscription {
-        let (fleet, link_changed) = (self.fleet.clone(), self.link_changed.clone());
-        let (supervisor, is_discovered) = (self.supervisor.clone(), self.worker.view().spec.events.is_none());
-        let (own_source, own_stream, mut task) = (source.clone(), stream.clone(), JoinSet::new());
-        let _ingest = self.ingest.enter();
-        task.spawn(async move {
-            let (source, stream) = (own_source, own_stream);
+    fn subscribe(&self, source: Source, stream: Arc<Stream>) -> JoinSet<Infallible> {
+        let (registry, link_changed) = (self.registry.clone(), self.link_changed.clone());
+        let is_discovered = self.worker.view().spec.events.is_none();
+        let _ingest = self.registry.runtimes.ingest.enter();
+        JoinSet::from_iter([async move {
+            let fleet = &registry.fleet;
             if stream.state() != State::Connecting {
                 let moved = Signal::Disconnected { cause: "the engine has moved its event socket" };
-                deliver(&fleet, &stream, moved, Instant::now());
+                deliver(fleet, &stream, moved, Instant::now());
             }
-            let run = || read_subscribed(&stream, (&source, is_discovered), &fleet, &link_changed);
-            supervisor.keep_or("subscription", run, || fleet.abandon(&stream, Instant::now())).await
-        });
-        Subscription { source, stream, _task: task }
+            let run = || read_subscribed(&stream, &source, is_discovered, fleet, &link_changed);
+            registry.supervisor.keep_or("subscription", run, || fleet.abandon(&stream, Instant::now())).await
+        }])
     }
 }
 
 async fn read_polled(
     worker: &Worker,
-    (url, model): (&HttpUrl, &str),
-    fleet: &Fleet,
+    url: &HttpUrl,
+    model: &str,
+    Registry { fleet, client, .. }: &Registry,
     link_changed: &Notify,
 ) -> Infallible {
     let mut connected = BTreeMap::<u32, Arc<Stream>>::new();
     let consume = |polled: Polled| {
-        let (rank, now) = (if let Polled::Batch(batch) = &polled { batch.rank } else { 0 }, Instant::now());
+        let rank = if let Polled::Batch(batch) = &polled { batch.rank } else { 0 };
+        let now = Instant::now();
         if let Polled::Failed { cause } = polled {
             connected.clear();
             link_changed.notify_one();
@@ -192,12 +181,13 @@ async fn read_polled(
             deliver(fleet, stream, Signal::Live { seq: batch.seq, payload: &batch.payload }, now);
         }
     };
-    poll_events(url, consume).await
+    poll_events(url, client, consume).await
 }
 
 async fn read_subscribed(
     stream: &Stream,
-    (source, is_discovered): (&Source, bool),
+    source: &Source,
+    is_discovered: bool,
     fleet: &Fleet,
     link_changed: &Notify,
 ) -> Infallible {
@@ -205,7 +195,7 @@ async fn read_subscribed(
     let consume = |signal: Signal, now| {
         match signal {
             Signal::Connected { .. } => link_changed.notify_one(),
-            Signal::Disconnected { cause } => {
+            Signal::Disconnected { cause } | Signal::Refused { cause } => {
                 // Another engine may take over a port that was chosen at random.
                 stream.doubt_address(is_discovered);
                 link_changed.notify_one();
@@ -226,15 +216,13 @@ mod tests {
 
     use kvatlas_events::BatchWriter;
     use kvatlas_fleet::{Entry, Journal, StreamId};
-    use kvatlas_route::{Policy, Router, Settings};
     use kvatlas_stream::{Published, Publisher};
 
     use super::*;
     use crate::counters::Page;
-    use crate::probe::Pace;
     use crate::runtime::Runtimes;
     use crate::worker::Origin;
-    use kvatlas_engines::WorkerSpec;
+    use crate::{Config, WorkerSpec};
 
     /// Stands for a fault in applying a batch.
     #[derive(Debug, Default)]
@@ -251,26 +239,16 @@ mod tests {
         let any_port = || "tcp://127.0.0.1:0".parse().unwrap();
         let mut engine =
             Publisher::bind(&Source { events: any_port(), replay: Some(any_port()) }).await.unwrap();
-        let (mut page, fleet) =
-            (Page::default(), Fleet::default().with_journal(Arc::new(PanicsOnce::default())));
-        let router = Router::new(Settings {
-            policy: Policy::Default,
-            lease_timeout: Duration::MAX,
-            enforces_compat: true,
-            seed: 1,
-        });
-        let pace = Pace { load_interval: Duration::MAX, is_routing: tokio::sync::watch::channel(false).1 };
-        let runtimes = Runtimes { ingest: Handle::current(), control: Handle::current() };
-        let registry = Registry::new(
-            fleet,
-            router,
-            pace,
-            None,
-            reqwest::Client::new(),
-            Supervisor::new(&mut page),
-            runtimes,
-        );
-        registry.end_warm_start();
+        let mut page = Page::default();
+        let runtimes = Runtimes {
+            ingest: tokio::runtime::Handle::current(),
+            control: tokio::runtime::Handle::current(),
+        };
+        let mut registry =
+            crate::lifecycle::new_registry(&Config::default(), None, None, runtimes, &mut page).unwrap();
+        registry.fleet = Fleet::default().with_journal(Arc::new(PanicsOnce::default())).into();
+        registry.readiness.end_warm_start();
+        let registry = Arc::new(registry);
         let Source { events, replay } = engine.source().clone();
         let mut spec = WorkerSpec::default();
         (spec.model, spec.events, spec.replay) = (Some("m".into()), Some(events), replay);

@@ -23,7 +23,11 @@ mod dispatcher;
 mod follow;
 mod heap;
 mod probe;
+mod readiness;
 mod store;
+mod text;
+mod ticket;
+mod verify;
 mod worker_set;
 
 // The gateway is built on these. They are no interface for other programs.
@@ -31,18 +35,16 @@ mod worker_set;
 pub mod counters;
 #[doc(hidden)]
 pub mod dependencies;
+#[cfg(feature = "flags")]
 #[doc(hidden)]
-pub mod dispatch;
+pub mod flags;
 #[doc(hidden)]
 pub mod history;
 #[doc(hidden)]
-pub mod leg;
-#[doc(hidden)]
 pub mod lifecycle;
+#[cfg(feature = "kubernetes")]
 #[doc(hidden)]
 pub mod pods;
-#[doc(hidden)]
-pub mod readiness;
 #[doc(hidden)]
 pub mod registry;
 #[doc(hidden)]
@@ -54,25 +56,16 @@ pub mod snapshots;
 #[doc(hidden)]
 pub mod supervisor;
 #[doc(hidden)]
-pub mod text;
-#[doc(hidden)]
-pub mod verify;
-#[doc(hidden)]
 pub mod worker;
 
 pub use config::Config;
-#[doc(inline)]
-pub use dispatch::Ticket;
 pub use dispatcher::{Dispatcher, Error, Request, Score};
+pub use ticket::{Leg, Ticket};
 #[doc(inline)]
-pub use kvatlas_engines::{Engine, WorkerSpec};
-#[doc(inline)]
-pub use kvatlas_fleet::{State, VerifyMode};
-#[doc(inline)]
-pub use kvatlas_hash::BackendChoice;
-#[doc(inline)]
-pub use kvatlas_route::{Policy, Role};
-#[doc(inline)]
-pub use leg::Leg;
-#[doc(inline)]
-pub use lifecycle::StartError;
+pub use {
+    kvatlas_engines::{Engine, WorkerSpec},
+    kvatlas_fleet::{State, VerifyMode},
+    kvatlas_hash::BackendChoice,
+    kvatlas_route::{Policy, Role},
+    lifecycle::StartError,
+};

@@ -11,11 +11,9 @@ use kvatlas_capture::{Recording, Tally};
 use kvatlas_engines::WorkerSpec;
 use kvatlas_fleet::{Fleet, Limits, UPKEEP_INTERVAL, Verification, VerifyMode};
 use kvatlas_hash::Backend;
-use kvatlas_kubernetes::Cluster;
 use kvatlas_route::Router;
 use kvatlas_stream::{Endpoint, Listener};
 use thiserror::Error;
-use tokio::sync::watch;
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::sleep;
 use tracing::{info, warn};
@@ -24,19 +22,17 @@ use crate::Config;
 use crate::counters::Page;
 use crate::dial_in::DialIn;
 use crate::heap::HeapTrimmer;
-use crate::probe::Pace;
 use crate::registry::Registry;
 use crate::runtime::{RuntimeThread, Runtimes};
 use crate::snapshots::{StateDir, WarmStart};
 use crate::store::Store;
 use crate::supervisor::Supervisor;
-use crate::text::{Text, TextSettings};
+use crate::text::Text;
 use crate::worker::Origin;
 use crate::worker_set::WorkerSet;
 
 /// Engines are asked for their load at full pace until so long after the last decision.
 const FULL_PACE_AFTER_ROUTING: Duration = Duration::from_secs(300);
-const MAX_TIME: Duration = Duration::from_hours(365 * 24);
 
 /// Why a dispatcher cannot start.
 #[derive(Debug, Error)]
@@ -56,7 +52,6 @@ fn unusable<E: ToString>(setting: &'static str) -> impl FnOnce(E) -> StartError 
 /// All that runs behind a [`Dispatcher`](crate::Dispatcher).
 pub struct Running {
     pub registry: Arc<Registry>,
-    pub text: Arc<Text>,
     pub page: Page,
     state_dir: Option<Arc<StateDir>>,
     configured: WorkerSet,
@@ -70,7 +65,8 @@ impl Running {
     /// Returns once every port is open. The warm start goes on behind it.
     pub async fn start(config: Config) -> Result<Self, StartError> {
         let thread = |name: &str| RuntimeThread::start(name.into()).map_err(unusable("threads"));
-        let (ingest, control) = (thread("ingest")?, thread("control")?);
+        let ingest = thread("ingest")?;
+        let control = thread("control")?;
         let runtimes = Runtimes { ingest: ingest.handle.clone(), control: control.handle.clone() };
         let starting = runtimes.control.clone().spawn(Self::assemble(config, runtimes, [ingest, control]));
         starting.await.map_err(unusable("threads"))?
@@ -82,49 +78,24 @@ impl Running {
         runtimes: Runtimes,
         _threads: [RuntimeThread; 2],
     ) -> Result<Self, StartError> {
-        check_times(&config)?;
-        let in_file = |path: &PathBuf, error: io::Error| format!("{path:?}: {error}");
-        let open = |path| StateDir::open(&PathBuf::clone(path)).map_err(|error| in_file(path, error));
-        let state_dir =
-            config.state_dir.as_ref().map(open).transpose().map_err(unusable("state_dir"))?.map(Arc::new);
-        let client = kvatlas_engines::url::client().map_err(unusable("workers"))?;
+        config.check().map_err(|(setting, cause)| StartError { setting, cause })?;
+        let open =
+            |path: &PathBuf| StateDir::open(path).map(Arc::new).map_err(|error| format!("{path:?}: {error}"));
+        let state_dir = config.state_dir.as_ref().map(open).transpose().map_err(unusable("state_dir"))?;
         let backend = Backend::new(config.hash_backend).map_err(unusable("hash_backend"))?;
         let record = |path: &PathBuf| {
-            Recording::start(path, config.rotation, config.hash_seeds.clone())
+            Recording::start(path, config.rotation, config.hash_seed.clone())
                 .inspect(|_| {
                     info!(?path, "recording; the file holds prompts, and only its owner can read it")
                 })
                 .map_err(|error| format!("{path:?}: {error}"))
         };
         let recording = config.record.as_ref().map(record).transpose().map_err(unusable("record"))?;
-        let router = Router::new(kvatlas_route::Settings {
-            policy: config.policy,
-            enforces_compat: config.enforce_handshake_compat,
-            lease_timeout: config.lease_timeout,
-            seed: fastrand::u64(..),
-        });
-        let store = config
-            .store
-            .map(|url| Store::new(url, config.store_channel))
-            .transpose()
-            .map_err(unusable("store"))?;
-        let limits = Limits {
-            memory_bytes: config.memory_limit,
-            silent_tier_blocks: config.silent_tier_blocks,
-            silent_tier_age: config.silent_tier_age,
-            forget_after: config.forget_after,
-        };
-        let (is_routing, mut page) = (watch::Sender::new(false), Page::with_prefix("kvatlas"));
-        let supervisor = Supervisor::new(&mut page);
-        let registry = Arc::new(Registry::new(
-            Fleet::verifying(limits, Verification { mode: config.verify, seeds: config.hash_seeds }),
-            store.iter().fold(router, |router, store| store.attach(router, config.token.as_deref())),
-            Pace { load_interval: config.load_interval, is_routing: is_routing.subscribe() },
-            recording.as_ref().map(|recording| recording.recorder.clone()),
-            client,
-            supervisor.clone(),
-            runtimes,
-        ));
+        let store = config.store.clone().map(|url| Store::new(url, config.store_channel.clone()));
+        let store = store.transpose().map_err(unusable("store"))?;
+        let mut page = Page::with_prefix("kvatlas");
+        let registry =
+            Arc::new(new_registry(&config, recording.as_ref(), store.as_ref(), runtimes, &mut page)?);
         let verifier =
             (config.verify != VerifyMode::Off).then(|| crate::verify::start(registry.clone(), backend));
         let _verifier = verifier.transpose().map_err(unusable("verify"))?;
@@ -132,22 +103,24 @@ impl Running {
         configured.replace(config.workers).map_err(unusable("workers"))?;
 
         let mut tasks = JoinSet::new();
-        let takes_strangers = config.pods.as_ref().is_none_or(|pods| !pods.dial_in);
+        #[cfg_attr(not(feature = "kubernetes"), expect(unused_mut))]
+        let mut takes_strangers = true;
+        #[cfg(feature = "kubernetes")]
         if let Some(pods) = config.pods {
-            let cluster = Cluster::new(pods.selection.clone()).await.map_err(unusable("pods"))?;
-            registry.readiness.send_modify(|it| it.awaits_pods = true);
+            takes_strangers = !pods.dial_in;
+            let cluster =
+                kvatlas_kubernetes::Cluster::new(pods.selection.clone()).await.map_err(unusable("pods"))?;
+            registry.readiness.0.send_modify(|it| it.awaits_pods = true);
             tasks.spawn(crate::pods::follow(cluster, pods, registry.clone()));
         }
         if let Some(store) = store {
             let registry = registry.clone();
-            tasks.spawn(
-                async move { registry.supervisor.clone().keep("store", || store.run(&registry)).await },
-            );
+            tasks.spawn(async move { registry.supervisor.keep("store", || store.run(&registry)).await });
         }
         let takes_dial_in = takes_strangers && !config.events_listen.is_empty();
         listen_for_engines(config.events_listen, takes_strangers, &registry, &mut tasks).await?;
         if state_dir.is_none() && config.peers.is_empty() {
-            registry.end_warm_start();
+            registry.readiness.end_warm_start();
         } else {
             let warm_start = WarmStart {
                 registry: registry.clone(),
@@ -159,19 +132,13 @@ impl Running {
             };
             tasks.spawn(warm_start.run().then(|()| std::future::pending()));
         }
-        let settings = TextSettings { tokenizers: config.tokenizers, timeout: config.tokenize_timeout };
-        let text = Arc::new(Text::new(settings, config.threads.get(), registry.clone(), &mut page));
-        let (own_registry, own_text) = (registry.clone(), text.clone());
-        let upkeep = move || keep_up(own_registry.clone(), own_text.clone(), is_routing.clone());
-        tasks.spawn(supervisor.clone().keep("upkeep", upkeep));
-        if let Some(folder) = state_dir.clone() {
-            let (registry, interval) = (registry.clone(), config.snapshot_interval);
-            tasks.spawn(
-                supervisor
-                    .keep("snapshots", move || save_regularly(folder.clone(), registry.clone(), interval)),
-            );
-        }
-        Ok(Self { registry, text, page, state_dir, configured, recording, tasks, _verifier, _threads })
+        let (own, folder) = (registry.clone(), state_dir.clone());
+        tasks.spawn(async move {
+            let saving =
+                own.supervisor.keep("snapshots", || save_regularly(&folder, &own, config.snapshot_interval));
+            tokio::join!(own.supervisor.keep("upkeep", || keep_up(&own)), saving).0
+        });
+        Ok(Self { registry, page, state_dir, configured, recording, tasks, _verifier, _threads })
     }
 
     /// Takes the workers of a configuration that was read again, or why it could not be.
@@ -191,25 +158,57 @@ impl Running {
         let recorded =
             recorded.map_err(|error| io::Error::other(format!("the capture is not whole: {error}")));
         // A snapshot taken during the warm start would replace a whole one with a part of it.
-        match self.state_dir.filter(|_| self.registry.is_restored()) {
+        match self.state_dir.filter(|_| self.registry.readiness.is_restored()) {
             Some(folder) => save(folder, self.registry).await.and(recorded),
             None => recorded,
         }
     }
 }
 
-fn check_times(config: &Config) -> Result<(), StartError> {
-    let times = [
-        ("lease_timeout", config.lease_timeout),
-        ("load_interval", config.load_interval),
-        ("tokenize_timeout", config.tokenize_timeout),
-        ("snapshot_interval", config.snapshot_interval),
-        ("peer_timeout", config.peer_timeout),
-        ("silent_tier_age", config.silent_tier_age),
-        ("forget_after", config.forget_after),
-    ];
-    let wrong = times.into_iter().find(|&(_, time)| time.is_zero() || time > MAX_TIME);
-    wrong.map_or(Ok(()), |(setting, _)| Err(unusable(setting)("it must be above zero, and at most 365 days")))
+pub(crate) fn new_registry(
+    config: &Config,
+    recording: Option<&Recording>,
+    store: Option<&Store>,
+    runtimes: Runtimes,
+    page: &mut Page,
+) -> Result<Registry, StartError> {
+    let limits = Limits {
+        memory_bytes: config.memory_limit,
+        silent_tier_blocks: config.silent_tier_blocks.get(),
+        silent_tier_age: config.silent_tier_age,
+        forget_after: config.forget_after,
+    };
+    let fleet =
+        Fleet::verifying(limits, Verification { mode: config.verify, seeds: config.hash_seed.clone() });
+    let router = Router::new(kvatlas_route::Settings {
+        policy: config.policy,
+        enforces_compat: config.enforce_handshake_compat,
+        lease_timeout: config.lease_timeout,
+        seed: fastrand::u64(..),
+    });
+    let recorder = recording.map(|recording| recording.recorder.clone());
+    Ok(Registry {
+        fleet: recorder.iter().fold(fleet, |fleet, recorder| fleet.with_journal(recorder.clone())).into(),
+        router: store
+            .iter()
+            .fold(router, |router, store| store.attach(router, config.token.as_deref()))
+            .into(),
+        supervisor: Supervisor::new(page),
+        text: Text::new(config, page),
+        recorder,
+        load_interval: config.load_interval,
+        client: kvatlas_engines::url::client().map_err(unusable("workers"))?,
+        runtimes,
+        is_routing: Default::default(),
+        hashing: Default::default(),
+        workers: Default::default(),
+        changing: Default::default(),
+        generation: Default::default(),
+        server_runtimes: Default::default(),
+        readiness: Default::default(),
+        dependencies: Default::default(),
+        history: Default::default(),
+    })
 }
 
 async fn listen_for_engines(
@@ -218,7 +217,8 @@ async fn listen_for_engines(
     registry: &Arc<Registry>,
     tasks: &mut JoinSet<Infallible>,
 ) -> Result<(), StartError> {
-    let (dial_in, ingest) = (DialIn::new(registry.clone(), takes_strangers), &registry.runtimes.ingest);
+    let dial_in = DialIn::new(registry.clone(), takes_strangers);
+    let ingest = &registry.runtimes.ingest;
     let has_listeners = !endpoints.is_empty();
     for endpoint in endpoints {
         // A socket belongs to the runtime that made it.
@@ -227,8 +227,9 @@ async fn listen_for_engines(
         let listener =
             ingest.spawn(bind).await.map_err(unusable("threads"))?.map_err(unusable("events_listen"))?;
         info!(endpoint = %listener.endpoint(), "listening for engines");
-        let (dial_in, supervisor, connections) =
-            (dial_in.clone(), registry.supervisor.clone(), Default::default());
+        let dial_in = dial_in.clone();
+        let supervisor = registry.supervisor.clone();
+        let connections = Default::default();
         tasks.spawn_on(
             async move { supervisor.keep("listener", || dial_in.listen(&listener, &connections)).await },
             ingest,
@@ -242,17 +243,19 @@ async fn listen_for_engines(
     Ok(())
 }
 
-async fn keep_up(registry: Arc<Registry>, text: Arc<Text>, is_routing: watch::Sender<bool>) {
-    registry.restored().await;
-    let (mut trimmer, mut decisions, mut last_routed) = (HeapTrimmer::default(), 0, None);
+async fn keep_up(registry: &Registry) {
+    registry.readiness.restored().await;
+    let mut trimmer = HeapTrimmer::default();
+    let mut decisions = 0;
+    let mut last_routed = None;
     loop {
         sleep(UPKEEP_INTERVAL).await;
         let now = Instant::now();
         registry.fleet.upkeep(now);
         registry.router.upkeep(now);
-        text.upkeep();
-        if registry.readiness.borrow().awaits_model && !registry.fleet.models().is_empty() {
-            registry.readiness.send_modify(|it| it.awaits_model = false);
+        registry.text.review(&registry.fleet, &registry.dependencies);
+        if registry.readiness.0.borrow().awaits_model && !registry.fleet.models().is_empty() {
+            registry.readiness.0.send_modify(|it| it.awaits_model = false);
         }
         let totals = registry.router.totals();
         registry.history.lock().upkeep(totals, now);
@@ -260,13 +263,14 @@ async fn keep_up(registry: Arc<Registry>, text: Arc<Text>, is_routing: watch::Se
             last_routed = Some(now);
         }
         let routes = last_routed.is_some_and(|then| now - then < FULL_PACE_AFTER_ROUTING);
-        is_routing.send_if_modified(|before| std::mem::replace(before, routes) != routes);
+        registry.is_routing.send_if_modified(|before| std::mem::replace(before, routes) != routes);
         trimmer.observe(registry.fleet.memory_bytes());
     }
 }
 
-async fn save_regularly(folder: Arc<StateDir>, registry: Arc<Registry>, interval: Duration) {
-    registry.restored().await;
+async fn save_regularly(folder: &Option<Arc<StateDir>>, registry: &Arc<Registry>, interval: Duration) {
+    let Some(folder) = folder else { return std::future::pending().await };
+    registry.readiness.restored().await;
     loop {
         sleep(interval).await;
         if let Err(error) = save(folder.clone(), registry.clone()).await {

@@ -26,11 +26,11 @@ pub async fn follow(cluster: Cluster, settings: PodSettings, registry: Arc<Regis
     let workers = Mutex::new(WorkerSet::new(registry.clone(), Origin::Kubernetes));
     let tell = |members: Option<Vec<Member>>, fault: Option<String>| {
         let refusal = members.and_then(|members| {
-            let (is_any_ready, overlap) =
-                (members.iter().any(|it| it.takes_requests), settings.overlap(&members));
+            let is_any_ready = members.iter().any(|it| it.takes_requests);
+            let overlap = settings.overlap(&members);
             let outcome =
                 workers.lock().replace(members.into_iter().map(|it| (it.name.clone(), settings.spec_of(it))));
-            registry.readiness.send_modify(|it| {
+            registry.readiness.0.send_modify(|it| {
                 it.awaits_model = is_any_ready && (it.awaits_model || it.awaits_pods);
                 it.awaits_pods &= fault.is_some();
             });
@@ -38,7 +38,7 @@ pub async fn follow(cluster: Cluster, settings: PodSettings, registry: Arc<Regis
         });
         registry.dependencies.note("kubernetes", fault.or(refusal));
     };
-    registry.supervisor.clone().keep("kubernetes", || cluster.follow(tell)).await
+    registry.supervisor.keep("kubernetes", || cluster.follow(tell)).await
 }
 
 impl PodSettings {
@@ -69,10 +69,7 @@ impl PodSettings {
         spec.usual_source = member.usual_ports.and_then(source);
         spec.dials_in = self.dial_in;
         spec.cordoned = !member.takes_requests;
-        spec.role = member.role.map(|role| match role {
-            kvatlas_kubernetes::Role::Prefill => Role::Prefill,
-            kvatlas_kubernetes::Role::Decode => Role::Decode,
-        });
+        spec.role = member.role;
         spec.serves_alone = spec.role == Some(Role::Decode);
         spec
     }

@@ -1,14 +1,18 @@
-//! The workers by name, with the state that all parts of the service share.
+//! The workers by name, and the one way from a prompt to them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
-use kvatlas_capture::Recorder;
+use dashmap::DashMap;
+use kvatlas_capture::{Query, Recorder, Routed};
 use kvatlas_engines::{Engine, Identity, SpecError, WorkerSpec};
-use kvatlas_fleet::Fleet;
-use kvatlas_route::Router;
-use parking_lot::{Mutex, RwLock};
+use kvatlas_fleet::{Fleet, ModelError, Prompt, Scores};
+use kvatlas_prompt::{Model, Tokenized};
+use kvatlas_route::{Demand, Forecast, Plan, Purpose, RouteError, Router};
+use kvatlas_wire::{Members, Route};
+use parking_lot::Mutex;
 use thiserror::Error;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
@@ -17,31 +21,47 @@ use tracing::info;
 use crate::dependencies::Dependencies;
 use crate::follow::follow;
 use crate::history::History;
-use crate::probe::{Pace, probe};
+use crate::probe::probe;
 use crate::readiness::Readiness;
 use crate::runtime::Runtimes;
 use crate::supervisor::Supervisor;
+use crate::text::Text;
 use crate::verify::HashingTotals;
 use crate::worker::{Origin, Worker};
+use crate::{Leg, Ticket};
 
 const MAX_WORKERS: usize = 16_384;
 
-#[derive(Debug)]
+#[derive(derive_more::Debug)]
+#[debug("Registry")]
 pub struct Registry {
     pub fleet: Arc<Fleet>,
     pub router: Arc<Router>,
+    pub text: Text,
     pub recorder: Option<Arc<Recorder>>,
-    pub(crate) pace: Pace,
+    pub(crate) load_interval: Duration,
+    /// Whether anything was routed of late.
+    pub(crate) is_routing: watch::Sender<bool>,
     pub supervisor: Supervisor,
-    pub client: reqwest::Client,
+    pub(crate) client: reqwest::Client,
     pub hashing: Mutex<HashingTotals>,
-    workers: RwLock<BTreeMap<String, Arc<Worker>>>,
+    pub(crate) workers: DashMap<String, Arc<Worker>>,
+    /// Held from the checks of a change to the workers until it is made. No request takes it.
+    pub(crate) changing: Mutex<()>,
+    pub(crate) generation: AtomicU64,
     pub(crate) runtimes: Runtimes,
     pub server_runtimes: Mutex<Vec<Handle>>,
-    pub readiness: watch::Sender<Readiness>,
+    pub readiness: Readiness,
     pub dependencies: Dependencies,
     pub history: Mutex<History>,
-    generation: AtomicU64,
+}
+
+#[derive(Debug, Error)]
+pub enum DispatchError {
+    #[error(transparent)]
+    Model(#[from] ModelError),
+    #[error(transparent)]
+    Route(#[from] RouteError),
 }
 
 #[derive(Debug, Error)]
@@ -57,66 +77,119 @@ pub enum Refusal {
 }
 
 impl Registry {
-    pub(crate) fn new(
-        fleet: Fleet,
-        router: Router,
-        pace: Pace,
-        recorder: Option<Arc<Recorder>>,
-        client: reqwest::Client,
-        supervisor: Supervisor,
-        runtimes: Runtimes,
-    ) -> Self {
-        Self {
-            fleet: Arc::new(match recorder.clone() {
-                Some(recorder) => fleet.with_journal(recorder),
-                None => fleet,
-            }),
-            router: Arc::new(router),
-            recorder,
-            pace,
-            supervisor,
-            client,
-            hashing: Mutex::default(),
-            workers: RwLock::default(),
-            runtimes,
-            server_runtimes: Mutex::default(),
-            readiness: watch::Sender::default(),
-            dependencies: Dependencies::default(),
-            history: Mutex::default(),
-            generation: AtomicU64::new(0),
+    /// `read` holds up changes to the workers, so it should be brief.
+    #[inline]
+    pub fn score<T>(
+        &self,
+        model: &str,
+        prompt: Prompt,
+        read: impl FnOnce(Scores) -> T,
+    ) -> Result<T, ModelError> {
+        self.fleet.score(model, prompt, |scores| {
+            self.record(&scores, None);
+            read(scores)
+        })
+    }
+
+    /// Scores a prompt, and checks, pairs and books its workers.
+    pub fn dispatch(
+        self: &Arc<Self>,
+        model: &str,
+        prompt: Prompt,
+        demand: Demand,
+    ) -> Result<Ticket, DispatchError> {
+        let Plan { answers, prefill } = self.fleet.score(model, prompt, |scores| {
+            let plan = self.router.submit(&scores, demand, Instant::now());
+            if matches!(demand.purpose, Purpose::Serve | Purpose::ServeBatch) {
+                let computes = plan.as_ref().ok().map(|plan| plan.prefill.as_ref().unwrap_or(&plan.answers));
+                self.record(
+                    &scores,
+                    computes.map(|it| Routed { stream: it.stream.id(), lease: it.lease.number() }),
+                );
+            }
+            plan
+        })??;
+        let mut answers = Leg::new(self, answers);
+        let prefill = prefill.map(|it| Leg::new(self, it));
+        answers.prefilled_by = prefill.as_ref().map(|it| (it.worker().into(), it.cached_tokens()));
+        Ok(Ticket { answers, prefill })
+    }
+
+    /// Call it while the scores are held, so that no batch comes between them and their record.
+    #[inline]
+    fn record(&self, scores: &Scores, routed: Option<Routed>) {
+        if let Some(recorder) = &self.recorder {
+            recorder.query(Query::answered(scores, routed));
         }
     }
 
+    /// Counts what an engine says of a request against what was predicted.
+    pub fn compare(
+        &self,
+        worker: &str,
+        forecast: Forecast,
+        prompt_tokens: Option<usize>,
+        delivered: Option<usize>,
+    ) {
+        self.get(worker).inspect(|worker| worker.reuse.lock().count(forecast, prompt_tokens, delivered));
+        self.history.lock().reuse.count(forecast, prompt_tokens, delivered);
+    }
+
+    /// `model` is a base model. By default it waits for as long as a request may.
+    pub async fn tokenize(
+        &self,
+        model: &str,
+        route: Route,
+        members: Members,
+        patience: Option<Duration>,
+    ) -> Tokenized {
+        let tokenized = self.text.tokenize(model, self.identity_of(model), route, members, patience).await;
+        self.text.review(&self.fleet, &self.dependencies);
+        tokenized
+    }
+
+    pub async fn tokenizer(&self, model: &str, patience: Duration) -> Option<Arc<Model>> {
+        self.text.model(model, self.identity_of(model), patience).await
+    }
+
     /// Adds or replaces a worker. It keeps its blocks if its streams stay the same.
-    pub fn register(&self, name: &str, origin: Origin, spec: WorkerSpec) -> Result<Arc<Worker>, Refusal> {
-        let mut workers = self.workers.write();
-        self.register_in(&mut workers, name, origin, spec)
+    pub fn register(
+        self: &Arc<Self>,
+        name: &str,
+        origin: Origin,
+        spec: WorkerSpec,
+    ) -> Result<Arc<Worker>, Refusal> {
+        let _turn = self.changing.lock();
+        self.register_in_turn(name, origin, spec)
     }
 
     /// The worker that a saved one's streams belong to. What was registered since has precedence,
     /// and a worker that has left the configuration stays gone.
-    pub(crate) fn revive(&self, name: &str, origin: Origin, spec: WorkerSpec) -> Option<Arc<Worker>> {
-        let mut workers = self.workers.write();
-        match workers.get(name) {
-            Some(worker) => Some(worker.clone()).filter(|worker| worker.view().spec.follows_like(&spec)),
-            None if origin == Origin::Api => self.register_in(&mut workers, name, origin, spec).ok(),
+    pub(crate) fn revive(
+        self: &Arc<Self>,
+        name: &str,
+        origin: Origin,
+        spec: WorkerSpec,
+    ) -> Option<Arc<Worker>> {
+        let _turn = self.changing.lock();
+        match self.get(name) {
+            Some(worker) => Some(worker).filter(|worker| worker.view().spec.follows_like(&spec)),
+            None if origin == Origin::Api => self.register_in_turn(name, origin, spec).ok(),
             None => None,
         }
     }
 
-    fn register_in(
-        &self,
-        workers: &mut BTreeMap<String, Arc<Worker>>,
+    fn register_in_turn(
+        self: &Arc<Self>,
         name: &str,
         origin: Origin,
         spec: WorkerSpec,
     ) -> Result<Arc<Worker>, Refusal> {
         spec.check(name)?;
-        self.generation.fetch_add(1, Ordering::Relaxed);
-        match workers.get(name) {
-            Some(worker) if worker.amend(origin, &spec) => return Ok(worker.clone()),
+        match self.get(name) {
+            Some(worker) if worker.amend(origin, &spec) => return Ok(self.insert(worker)),
             Some(replaced) => replaced.close(),
-            None if workers.len() >= MAX_WORKERS => return Err(Refusal::Full),
+            None if self.workers.len() >= MAX_WORKERS => return Err(Refusal::Full),
             None => {}
         }
         let worker = Arc::new(Worker::new(name, origin, spec.clone(), self));
@@ -127,79 +200,80 @@ impl Registry {
                 worker.stream(slot, model, sources.get(&slot));
             }
         }
-        let (restored, following) = (self.restored(), follow(worker.clone(), self));
-        let probing = probe(worker.clone(), self);
-        let task = self.runtimes.control.spawn(async {
-            restored.await;
-            tokio::join!(following, probing)
+        let (registry, followed) = (self.clone(), worker.clone());
+        let task = self.runtimes.control.spawn(async move {
+            registry.readiness.restored().await;
+            tokio::join!(follow(&followed, &registry), probe(&followed, &registry))
         });
         worker.own_task(task.abort_handle());
-        workers.insert(name.to_owned(), worker.clone());
         info!(worker = name, model = spec.model, "registered");
-        Ok(worker)
+        Ok(self.insert(worker))
+    }
+
+    fn insert(&self, worker: Arc<Worker>) -> Arc<Worker> {
+        self.workers.insert(worker.name.clone(), worker.clone());
+        self.generation.fetch_add(1, Ordering::Release);
+        worker
     }
 
     /// The worker that an engine which dials in belongs to.
     pub(crate) fn admit(&self, name: &str, takes_strangers: bool) -> Result<Arc<Worker>, Refusal> {
-        let mut workers = self.workers.write();
+        let _turn = self.changing.lock();
         // Older releases of llm-d leave the port out of the topic.
-        let with_port = workers.range(format!("{name}:")..format!("{name};")).map(|(_, worker)| worker);
-        match workers.get(name).or(with_port.take(1).find(|worker| worker.view().spec.dials_in)) {
-            Some(worker) if worker.origin() == Origin::DialIn || worker.view().spec.dials_in => {
-                Ok(worker.clone())
-            }
+        let with_port = || {
+            let all = self
+                .workers
+                .iter()
+                .filter(|it| it.key().strip_prefix(name).is_some_and(|it| it.starts_with(':')));
+            all.map(|it| it.clone()).min_by_key(|it| it.name.clone()).filter(|it| it.view().spec.dials_in)
+        };
+        match self.get(name).or_else(with_port) {
+            Some(worker) if worker.origin() == Origin::DialIn || worker.view().spec.dials_in => Ok(worker),
             Some(_) => Err(Refusal::NameTaken),
             None if !takes_strangers => Err(Refusal::NoPod),
-            None if workers.len() >= MAX_WORKERS => Err(Refusal::Full),
-            None => {
-                let worker = Worker::new(name, Origin::DialIn, WorkerSpec::default(), self);
-                Ok(workers.entry(name.to_owned()).or_insert(Arc::new(worker)).clone())
-            }
+            None if self.workers.len() >= MAX_WORKERS => Err(Refusal::Full),
+            None => Ok(self.insert(Worker::new(name, Origin::DialIn, WorkerSpec::default(), self).into())),
         }
     }
 
     /// Returns whether there was such a worker, and it met the condition.
     pub fn remove_if(&self, name: &str, condition: impl FnOnce(&Worker) -> bool) -> bool {
-        let mut workers = self.workers.write();
-        let removed = workers.get(name).is_some_and(|worker| condition(worker)).then(|| workers.remove(name));
-        self.generation.fetch_add(1, Ordering::Relaxed);
-        drop(workers);
-        let Some(worker) = removed.flatten() else { return false };
+        let _turn = self.changing.lock();
+        let Some((_, worker)) = self.workers.remove_if(name, |_, worker| condition(worker)) else {
+            return false;
+        };
+        self.generation.fetch_add(1, Ordering::Release);
         worker.close();
         info!(worker = name, "removed");
         true
     }
 
-    /// It changes, under the workers' lock, whenever a registration does.
+    /// It changes after each change to a registration.
     pub fn generation(&self) -> u64 {
-        self.generation.load(Ordering::Relaxed)
+        self.generation.load(Ordering::Acquire)
     }
 
     pub fn get(&self, name: &str) -> Option<Arc<Worker>> {
-        self.workers.read().get(name).cloned()
+        self.workers.get(name).map(|it| it.clone())
     }
 
     /// In the order of their names.
     pub fn workers(&self) -> Vec<Arc<Worker>> {
-        self.workers.read().values().cloned().collect()
+        let mut all: Vec<_> = self.workers.iter().map(|it| it.clone()).collect();
+        all.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+        all
     }
 
     /// That of a registered worker of the model, and of one that has told it if there is any.
-    pub(crate) fn identity_of(&self, model: &str) -> Option<Arc<Identity>> {
-        let workers = self.workers.read();
-        let mut identities = workers.values().filter_map(|worker| worker.identity_for(model)).peekable();
+    fn identity_of(&self, model: &str) -> Option<Arc<Identity>> {
+        let mut identities = self.workers.iter().filter_map(|worker| worker.identity_for(model)).peekable();
         let first = identities.peek().cloned();
         identities.find(|identity| identity.root.is_some()).or(first)
     }
 
     /// Each engine that serves the model, and `None` if some worker's is unknown.
     pub fn engines_of(&self, model: &str) -> BTreeSet<Option<Engine>> {
-        self.workers
-            .read()
-            .values()
-            .filter_map(|worker| worker.identity_for(model))
-            .map(|it| it.engine)
-            .collect()
+        self.workers.iter().filter_map(|worker| worker.identity_for(model)).map(|it| it.engine).collect()
     }
 
     pub fn only_model(&self) -> Option<String> {
@@ -210,7 +284,7 @@ impl Registry {
     /// It must not be another model's, since some engines answer under any name.
     pub fn presumed_base_of(&self, name: &str) -> Option<String> {
         let is_undiscovered = |worker: &Arc<Worker>| worker.identity_and_ranks().1 == 0;
-        let may_be_other = self.obstacle().is_some()
+        let may_be_other = self.readiness.obstacle().is_some()
             || self.fleet.has_lost(name)
             || self.workers().iter().any(is_undiscovered);
         self.only_model().filter(|_| !may_be_other)

@@ -84,7 +84,8 @@ impl Store {
 }
 
 async fn receive(subscription: PubSub, registry: &Registry) -> Result<Infallible, Failure> {
-    let (mut messages, mut last_unreadable) = (subscription.into_on_message(), None::<Instant>);
+    let mut messages = subscription.into_on_message();
+    let mut last_unreadable = None::<Instant>;
     loop {
         let message = timeout(PATIENCE, messages.next()).await.map_err(|_| silent())?;
         let message = message.ok_or("it has closed the connection")?;

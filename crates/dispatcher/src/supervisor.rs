@@ -14,31 +14,23 @@ use crate::counters::{Counters, Page};
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
+/// Counts failures by their task.
 #[derive(Clone, Debug)]
-pub struct Supervisor {
-    failures: Counters,
-}
+pub struct Supervisor(Counters);
 
 impl Supervisor {
     pub fn new(page: &mut Page) -> Self {
-        Self {
-            failures: Counters::register(
-                page,
-                "task_failures",
-                "Tasks that ended when they should not",
-                "task",
-            ),
-        }
+        Self(Counters::register(page, "task_failures", "Tasks that ended when they should not", "task"))
     }
 
     /// Runs a task that should never end, and again whenever it does.
-    pub async fn keep<F: Future>(self, task: &'static str, run: impl FnMut() -> F) -> Infallible {
+    pub async fn keep<F: Future>(&self, task: &'static str, run: impl FnMut() -> F) -> Infallible {
         self.keep_or(task, run, || ()).await
     }
 
     /// The same, for a task whose work `distrust` must withdraw in between.
     pub(crate) async fn keep_or<F: Future>(
-        self,
+        &self,
         task: &'static str,
         mut run: impl FnMut() -> F,
         mut distrust: impl FnMut(),
@@ -63,6 +55,6 @@ impl Supervisor {
 
     pub(crate) fn note_failure(&self, task: &'static str) {
         error!(task, "a task has failed, which is a fault in kvatlas; please report it");
-        self.failures.count(task);
+        self.0.count(task);
     }
 }

@@ -23,8 +23,9 @@ pub struct HashingTotals {
 }
 
 /// The thread ends when the result is dropped.
-pub fn start(registry: Arc<Registry>, backend: Backend) -> io::Result<Sender<()>> {
-    let ((keep_alive, released), mut verifier) = (channel(), registry.fleet.verifier(backend));
+pub(crate) fn start(registry: Arc<Registry>, backend: Backend) -> io::Result<Sender<()>> {
+    let (keep_alive, released) = channel();
+    let mut verifier = registry.fleet.verifier(backend);
     std::thread::Builder::new().name("verify".into()).spawn(move || {
         while released.recv_timeout(BATCH_DEADLINE) == Err(RecvTimeoutError::Timeout) {
             match catch_unwind(AssertUnwindSafe(|| verifier.drain())) {

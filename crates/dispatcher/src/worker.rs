@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
+use kvatlas_engines::discovery::DiscoveryFault;
 use kvatlas_engines::spec::DynamoRank;
 use kvatlas_engines::{HttpUrl, Identity, WorkerSpec};
 use kvatlas_events::{Signal, Wants};
@@ -23,9 +24,10 @@ use crate::registry::Registry;
 use crate::reuse::Reuse;
 
 /// How a worker came to be known.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Origin {
+    #[default]
     Api,
     Config,
     DialIn,
@@ -60,7 +62,7 @@ pub struct WorkerView {
     /// By the rank that their sockets were expected to carry.
     pub slots: BTreeMap<u32, Slot>,
     /// Its kind, and its message.
-    pub discovery_error: Option<(&'static str, String)>,
+    pub discovery_error: Option<(DiscoveryFault, String)>,
     pub identity: Arc<Identity>,
     contact: Contact,
     /// Where its URL leads.
@@ -76,6 +78,10 @@ pub struct Slot {
 }
 
 impl WorkerView {
+    pub fn streams(&self) -> impl Iterator<Item = &Arc<Stream>> {
+        self.slots.values().map(|slot| &slot.stream)
+    }
+
     fn contact_for_routing(&self) -> Contact {
         if self.spec.cordoned { Contact::Failing } else { self.contact }
     }
@@ -143,8 +149,7 @@ impl Worker {
     /// `None` unless it was registered, and serves this model.
     pub(crate) fn identity_for(&self, model: &str) -> Option<Arc<Identity>> {
         let view = &self.inner.lock().view;
-        let serves =
-            view.origin != Origin::DialIn && view.slots.values().any(|slot| slot.stream.model() == model);
+        let serves = view.origin != Origin::DialIn && view.streams().any(|stream| stream.model() == model);
         serves.then(|| view.identity.clone())
     }
 
@@ -152,14 +157,14 @@ impl Worker {
         let view = &mut self.inner.lock().view;
         if *view.identity != identity {
             view.identity = Arc::new(identity);
-            self.enrol(view, view.slots.values().map(|slot| &slot.stream));
+            self.enrol(view, view.streams());
         }
     }
 
     pub(crate) fn note_address(&self, address: SocketAddr) {
         let view = &mut self.inner.lock().view;
         if view.address.replace(address) != Some(address) {
-            self.enrol(view, view.slots.values().map(|slot| &slot.stream));
+            self.enrol(view, view.streams());
         }
     }
 
@@ -185,9 +190,7 @@ impl Worker {
             _ => {}
         }
         view.health_error = cause;
-        view.slots
-            .values()
-            .for_each(|slot| self.router.report_contact(&slot.stream, view.contact_for_routing()));
+        view.streams().for_each(|stream| self.router.report_contact(stream, view.contact_for_routing()));
     }
 
     fn enrol<'a>(&self, view: &WorkerView, streams: impl IntoIterator<Item = &'a Arc<Stream>>) {
@@ -221,7 +224,7 @@ impl Worker {
                 self.amended.notify_waiters();
             }
             (view.origin, view.spec) = (origin, spec.clone());
-            self.enrol(view, view.slots.values().map(|slot| &slot.stream));
+            self.enrol(view, view.streams());
             inner.pass_on_hints();
         }
         is_same
@@ -266,7 +269,7 @@ impl Worker {
         slots.len()
     }
 
-    pub(crate) fn note_discovery(&self, error: Option<(&'static str, String)>) {
+    pub(crate) fn note_discovery(&self, error: Option<(DiscoveryFault, String)>) {
         let before = std::mem::replace(&mut self.inner.lock().view.discovery_error, error.clone());
         if let Some((_, cause)) = error.filter(|(kind, _)| before.is_none_or(|(before, _)| before != *kind)) {
             warn!(worker = self.name, cause, "discovery failed; trying again");
@@ -298,7 +301,10 @@ pub(crate) fn deliver(fleet: &Fleet, stream: &Stream, signal: Signal, now: Insta
 #[cold]
 fn log_state(stream: &Stream, before: State) {
     let report = stream.report();
-    let (worker, rank, state, cause) = (stream.worker(), report.rank, report.state.name(), report.error);
+    let worker = stream.worker();
+    let rank = report.rank;
+    let state = report.state.name();
+    let cause = report.error;
     match (before, report.state) {
         (_, State::Down) => warn!(worker, rank, state, cause, "the stream is not scored"),
         (_, State::Partial) => warn!(worker, rank, state, cause, "the stream's scores are lower bounds"),

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use reqwest::{Client, RequestBuilder, StatusCode};
+use reqwest::{Client, RequestBuilder, Response, StatusCode};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use thiserror::Error;
@@ -11,7 +11,6 @@ use thiserror::Error;
 use crate::HttpUrl;
 use crate::url::root_cause;
 
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_ANSWER_BYTES: usize = 16 << 20;
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_DRAINED_BYTES: usize = 256 << 20;
@@ -35,14 +34,13 @@ pub struct EngineApi<'a> {
 impl EngineApi<'_> {
     /// `None` if there is no such route.
     pub async fn get(&self, route: &str) -> Result<Option<Vec<u8>>, RequestError> {
-        self.read(route, self.client.get(self.url.join(route)).timeout(ANSWER_TIMEOUT), MAX_ANSWER_BYTES)
-            .await
+        self.read(route, self.client.get(self.url.join(route)), MAX_ANSWER_BYTES).await
     }
 
     /// `reached` is told where the URL led, whatever the answer.
     pub async fn check_health(&self, reached: impl FnOnce(SocketAddr)) -> Result<(), RequestError> {
         let route = "/health";
-        let sent = self.client.get(self.url.join(route)).timeout(ANSWER_TIMEOUT).send().await;
+        let sent = self.client.get(self.url.join(route)).send().await;
         let response = sent.map_err(|error| RequestError {
             has_connected: !error.is_connect(),
             ..self.failure(route, None, root_cause(&error))
@@ -58,11 +56,9 @@ impl EngineApi<'_> {
 
     /// For a route whose answer is lost if it is not read.
     pub async fn drain(&self, route: &str) -> Result<Vec<u8>, RequestError> {
-        let answer = self
-            .read(route, self.client.post(self.url.join(route)).timeout(DRAIN_TIMEOUT), MAX_DRAINED_BYTES)
-            .await?;
-        answer
-            .ok_or_else(|| self.failure(route, Some(StatusCode::NOT_FOUND), "there is no such route".into()))
+        let request = self.client.post(self.url.join(route)).timeout(DRAIN_TIMEOUT);
+        let absent = || self.failure(route, Some(StatusCode::NOT_FOUND), "there is no such route".into());
+        self.read(route, request, MAX_DRAINED_BYTES).await?.ok_or_else(absent)
     }
 
     async fn read(
@@ -72,21 +68,16 @@ impl EngineApi<'_> {
         limit: usize,
     ) -> Result<Option<Vec<u8>>, RequestError> {
         let broken = |error: reqwest::Error| self.failure(route, None, root_cause(&error));
-        let mut response = request.send().await.map_err(broken)?;
+        let response = request.send().await.map_err(broken)?;
         match response.status() {
             StatusCode::OK => {}
             StatusCode::NOT_FOUND => return Ok(None),
             status => return Err(self.failure(route, Some(status), format!("the answer is {status}"))),
         }
-        let mut body = Vec::new();
-        while let Some(chunk) = response.chunk().await.map_err(broken)? {
-            body.extend_from_slice(&chunk);
-            if body.len() > limit {
-                let cause = format!("the answer is longer than {limit} bytes");
-                return Err(self.failure(route, Some(StatusCode::OK), cause));
-            }
-        }
-        Ok(Some(body))
+        let body = read_body(response, limit).await.map_err(broken)?;
+        let too_long =
+            || self.failure(route, Some(StatusCode::OK), format!("the answer is longer than {limit} bytes"));
+        body.map(Some).ok_or_else(too_long)
     }
 
     pub(crate) async fn get_json<T: DeserializeOwned>(&self, route: &str) -> Result<Option<T>, RequestError> {
@@ -113,4 +104,15 @@ impl EngineApi<'_> {
     fn failure(&self, route: &str, status: Option<StatusCode>, cause: String) -> RequestError {
         RequestError { address: self.url.join(route), cause, status, has_connected: true }
     }
+}
+
+/// `None` if it is longer than `limit`.
+pub async fn read_body(mut response: Response, limit: usize) -> reqwest::Result<Option<Vec<u8>>> {
+    let mut body = Vec::new();
+    while body.len() <= limit
+        && let Some(chunk) = response.chunk().await?
+    {
+        body.extend_from_slice(&chunk);
+    }
+    Ok(Some(body).filter(|body| body.len() <= limit))
 }

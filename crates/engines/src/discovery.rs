@@ -54,14 +54,24 @@ pub enum DiscoveryError {
     Spec(#[from] SpecError),
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DiscoveryFault {
+    RequestFailed,
+    NoRoute,
+    EventsOff,
+    NoModel,
+    UnusableAnswer,
+}
+
 impl DiscoveryError {
-    pub fn kind(&self) -> &'static str {
+    pub fn kind(&self) -> DiscoveryFault {
         match self {
-            Self::Request(_) => "request_failed",
-            Self::NoRoute => "no_route",
-            Self::EventsOff => "events_off",
-            Self::NoModel => "no_model",
-            Self::Endpoint(_) | Self::Spec(_) => "unusable_answer",
+            Self::Request(_) => DiscoveryFault::RequestFailed,
+            Self::NoRoute => DiscoveryFault::NoRoute,
+            Self::EventsOff => DiscoveryFault::EventsOff,
+            Self::NoModel => DiscoveryFault::NoModel,
+            Self::Endpoint(_) | Self::Spec(_) => DiscoveryFault::UnusableAnswer,
         }
     }
 }

@@ -1,8 +1,9 @@
 //! The engines, and what each must tell the rest of kvatlas.
 
-use futures_util::future::{BoxFuture, ready};
+use async_trait::async_trait;
+use futures_util::future::join_all;
 use kvatlas_fleet::Traits;
-use kvatlas_openai::Operation;
+use kvatlas_wire::Route;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use strum::VariantArray;
@@ -47,6 +48,14 @@ impl Engine {
     }
 }
 
+impl EngineApi<'_> {
+    /// What to change, if the engine says that it caches no prefixes.
+    pub async fn caching_fix(self) -> Option<&'static str> {
+        let answers = join_all(Engine::candidates(None).map(|it| it.caching_fix(self))).await;
+        answers.into_iter().flatten().flatten().next()
+    }
+}
+
 /// The ways in which an engine differs that take no code.
 #[derive(Clone, Copy, Debug)]
 pub struct Quirks {
@@ -63,7 +72,7 @@ pub struct Quirks {
     /// As a decode worker it can keep a turn for the next prefill to fetch.
     pub keeps_turns: bool,
     /// The routes whose streams can carry token ids.
-    pub streams_ids: &'static [Operation],
+    pub streams_ids: &'static [Route],
     /// A chunk with one id and some text ends at a whole character.
     pub single_ids_end_characters: bool,
     /// It keeps a cache for each `extra_key`.
@@ -91,23 +100,22 @@ impl Quirks {
     }
 }
 
-pub(crate) type Answer<'a, T, E = RequestError> = BoxFuture<'a, Result<T, E>>;
-
+#[async_trait]
 pub(crate) trait Integration: Sync {
     fn quirks(&self) -> Quirks;
 
     /// Each rank's event sockets. `None` if it lacks the route.
-    fn sources<'a>(&self, _: EngineApi<'a>) -> Answer<'a, Option<Sources>, DiscoveryError> {
-        Box::pin(ready(Ok(None)))
+    async fn sources(&self, _: EngineApi<'_>) -> Result<Option<Sources>, DiscoveryError> {
+        Ok(None)
     }
 
     /// Adds its traits, and its factors if it may be paired.
-    fn identify<'a>(
+    async fn identify(
         &self,
-        api: EngineApi<'a>,
-        spec: &'a WorkerSpec,
-        identity: &'a mut Identity,
-    ) -> Answer<'a, ()>;
+        api: EngineApi<'_>,
+        spec: &WorkerSpec,
+        identity: &mut Identity,
+    ) -> Result<(), RequestError>;
 
     /// What its version alone shows, for a worker that cannot be asked.
     fn declared_traits(&self, _version: &Value) -> Traits {
@@ -115,18 +123,23 @@ pub(crate) trait Integration: Sync {
     }
 
     /// A name that changes with the base model's weights, unless its load tells that.
-    fn weight_version<'a>(&self, _: EngineApi<'a>) -> Answer<'a, Option<String>> {
-        Box::pin(ready(Ok(None)))
+    async fn weight_version(&self, _: EngineApi<'_>) -> Result<Option<String>, RequestError> {
+        Ok(None)
     }
 
     /// For when its load cannot be read.
-    fn is_asleep<'a>(&self, _: EngineApi<'a>) -> Answer<'a, bool> {
-        Box::pin(ready(Ok(false)))
+    async fn is_asleep(&self, _: EngineApi<'_>) -> Result<bool, RequestError> {
+        Ok(false)
     }
 
     /// An object with an id for each adapter, which changes when that is loaded again.
-    fn adapter_ids<'a>(&self, _: EngineApi<'a>) -> Answer<'a, Value> {
-        Box::pin(ready(Ok(Value::Null)))
+    async fn adapter_ids(&self, _: EngineApi<'_>) -> Result<Value, RequestError> {
+        Ok(Value::Null)
+    }
+
+    /// What to change, if it says that it caches no prefixes.
+    async fn caching_fix(&self, _: EngineApi<'_>) -> Result<Option<&'static str>, RequestError> {
+        Ok(None)
     }
 
     fn adapter_of(&self, request: &ScopeFields) -> Option<String>;

@@ -14,7 +14,7 @@ use crate::{Engine, EngineApi, ModelList, Quirks, RequestError, WorkerSpec};
 const MAX_FACTOR_CHARS: usize = 256;
 const MAX_LISTED_MODELS: usize = 64;
 
-#[derive(Clone, Default, PartialEq, Eq)]
+#[derive(Clone, derive_more::Debug, Default, PartialEq, Eq)]
 pub struct Identity {
     /// Another number whenever the worker may have restarted. 0 until it has answered.
     pub incarnation: u64,
@@ -40,14 +40,9 @@ pub struct Identity {
     /// Of TensorRT-LLM's Python runtime: its rank and its endpoint.
     pub(crate) context_info: Option<(Value, Value)>,
     /// Of its C++ runtime. It gives access to the cache, so it is never shown.
+    #[debug(skip)]
     pub(crate) transceiver_state: Option<String>,
     pub(crate) takes_transfer_only: bool,
-}
-
-impl std::fmt::Debug for Identity {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.debug_struct("Identity").field("engine", &self.engine).finish_non_exhaustive()
-    }
 }
 
 /// What a registration alone shows.

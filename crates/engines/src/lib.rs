@@ -20,7 +20,7 @@ pub mod trtllm;
 pub mod url;
 mod vllm;
 
-pub use api::{EngineApi, RequestError};
+pub use api::{EngineApi, RequestError, read_body};
 pub use engine::{Engine, Quirks};
 pub use identity::Identity;
 pub use load::{LoadRoute, Reading};

@@ -54,7 +54,8 @@ struct RankLoad {
 impl Reading {
     pub(crate) fn of_loads(Loads { process_start_time, loads }: Loads) -> Self {
         let of_rank = |it: RankLoad| {
-            let (running, waiting) = (it.num_running_reqs, it.num_waiting_reqs);
+            let running = it.num_running_reqs;
+            let waiting = it.num_waiting_reqs;
             (
                 it.dp_rank.unwrap_or(0),
                 EngineLoad { running, waiting, waiting_tokens: it.num_waiting_uncached_tokens },

@@ -64,7 +64,8 @@ impl ModelList {
         engine: Option<Engine>,
     ) -> Result<Option<AdapterListing>, RequestError> {
         let Some(list) = Self::ask_if_shown(api).await? else { return Ok(None) };
-        let (paths, mut ids) = (list.adapter_paths(), serde_json::Value::Null);
+        let paths = list.adapter_paths();
+        let mut ids = serde_json::Value::Null;
         if let Some(engine) = engine.filter(|_| !paths.is_empty()) {
             ids = engine.integration().adapter_ids(api).await?;
         }

@@ -1,6 +1,6 @@
 //! Which of an engine's cached blocks a request can use. Each engine reads other fields for that.
 
-use kvatlas_openai::{Members, Operation};
+use kvatlas_wire::{Members, Route};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
@@ -30,15 +30,15 @@ pub struct Scope {
 
 /// A request, and the adapter that its `model` names.
 pub struct ScopeFields<'a> {
-    pub members: &'a Members<'a>,
-    pub operation: Option<Operation>,
+    pub members: &'a Members,
+    pub route: Option<Route>,
     pub named_adapter: Option<&'a str>,
 }
 
 impl ScopeFields<'_> {
     /// Where a model's engines would read it differently, nothing can be promised.
     pub fn scope<E: IntoIterator<Item = Option<Engine>>>(&self, engines: impl FnOnce() -> E) -> Scope {
-        if self.named_adapter.is_none() && !self.members.names().any(|name| FIELDS.contains(&name)) {
+        if self.named_adapter.is_none() && !self.members.entries().any(|(name, _)| FIELDS.contains(&name)) {
             return self.scope_on(None);
         }
         let agreed = |one: Scope, other| if one == other { one } else { Scope { is_uncached: true, ..one } };
@@ -59,10 +59,6 @@ impl ScopeFields<'_> {
         }
     }
 
-    pub fn has(&self, field: &str) -> bool {
-        self.members.raw(field).is_some()
-    }
-
     pub(crate) fn is_on(&self, field: &str) -> bool {
         self.members.raw(field).is_some_and(|json| json != "false")
     }
@@ -77,7 +73,7 @@ impl ScopeFields<'_> {
     }
 
     pub(crate) fn is_chat(&self) -> bool {
-        self.operation == Some(Operation::Chat)
+        self.route == Some(Route::Chat)
     }
 }
 

@@ -29,15 +29,12 @@ pub struct WorkerSpec {
     /// The base model, as requests name it.
     pub model: Option<String>,
     /// The engine's HTTP address.
-    #[serde(default, with = "as_text")]
     #[schema(value_type = Option<String>, example = "http://vllm-0:8000")]
     pub url: Option<HttpUrl>,
     /// The event socket of rank 0.
-    #[serde(default, with = "as_text")]
     #[schema(value_type = Option<String>, example = "tcp://vllm-0:5557")]
     pub events: Option<Endpoint>,
     /// The replay socket of rank 0.
-    #[serde(default, with = "as_text")]
     #[schema(value_type = Option<String>)]
     pub replay: Option<Endpoint>,
     /// How many data-parallel ranks publish, each one port above the last. Goes with `events`.
@@ -103,7 +100,6 @@ pub struct DynamoRank {
 }
 
 #[derive(Clone, Debug, Error, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum SpecError {
     #[error("a worker's name must have 1 to {MAX_NAME_BYTES} bytes and no control character")]
     Name,
@@ -131,15 +127,14 @@ pub enum SpecError {
     Factor(String),
 }
 
+#[doc(hidden)]
 impl WorkerSpec {
     /// For one that a user wrote.
-    #[doc(hidden)]
     pub fn check_as_written(&self, name: &str) -> Result<(), SpecError> {
         if self.dynamo.is_some() { Err(SpecError::Dynamo) } else { self.check(name) }
     }
 
     /// Checks that a worker of this name could be followed.
-    #[doc(hidden)]
     pub fn check(&self, name: &str) -> Result<(), SpecError> {
         check_name(name)?;
         self.model.as_deref().map_or(Ok(()), check_model)?;
@@ -174,7 +169,6 @@ impl WorkerSpec {
     }
 
     /// The sockets of each rank, if they were given.
-    #[doc(hidden)]
     pub fn sources(&self) -> Result<Option<BTreeMap<u32, Source>>, SpecError> {
         let Some(events) = self.events.clone() else { return Ok(None) };
         let first = Source { events, replay: self.replay.clone() };
@@ -185,14 +179,12 @@ impl WorkerSpec {
         self.role.is_some_and(|role| role != Role::Both)
     }
 
-    #[doc(hidden)]
     pub fn options(&self) -> StreamOptions {
         let Self { ignore_repeated_stores, offload_chunk_tokens, .. } = *self;
         StreamOptions { ignore_repeated_stores, offload_chunk_tokens }
     }
 
     /// Given paths take precedence over discovered ones.
-    #[doc(hidden)]
     pub fn hash_hints(&self, discovered_paths: &BTreeMap<String, String>) -> HashHints {
         let release = self.engine_version.as_deref().and_then(release_of);
         let algorithm = self.hash_algorithm.as_ref().and_then(|name| name.parse().ok());
@@ -206,7 +198,6 @@ impl WorkerSpec {
     }
 
     /// Whether both lead to the same streams, read by the same rules.
-    #[doc(hidden)]
     pub fn follows_like(&self, other: &Self) -> bool {
         let is_discovered = self.events.is_none() || self.model.is_none();
         (&self.model, self.sources(), self.options()) == (&other.model, other.sources(), other.options())
@@ -253,21 +244,4 @@ fn is_label(text: &str, max_bytes: usize) -> bool {
 fn in_any_case<'de, D: Deserializer<'de>, T: DeserializeOwned>(from: D) -> Result<Option<T>, D::Error> {
     let read = |name: String| T::deserialize(name.to_ascii_lowercase().into_deserializer());
     Option::deserialize(from)?.map(read).transpose()
-}
-
-mod as_text {
-    use std::fmt::Display;
-    use std::str::FromStr;
-
-    use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
-
-    pub(super) fn serialize<S: Serializer>(value: &Option<impl Display>, to: S) -> Result<S::Ok, S::Error> {
-        value.as_ref().map(ToString::to_string).serialize(to)
-    }
-
-    pub(super) fn deserialize<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
-        from: D,
-    ) -> Result<Option<T>, D::Error> {
-        Option::<String>::deserialize(from)?.map(|text| text.parse().map_err(de::Error::custom)).transpose()
-    }
 }

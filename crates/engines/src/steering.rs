@@ -1,9 +1,8 @@
 //! What engines and their sidecars take as the router's word, and so must not come from a client.
 //! The proxy and the picker both go by these lists.
 
-use std::borrow::Cow;
-
-use kvatlas_openai::{Members, Operation, object};
+use bytestring::ByteString;
+use kvatlas_wire::{Members, Route};
 use memchr::memmem;
 use serde_json::value::RawValue;
 
@@ -89,46 +88,47 @@ pub fn is_steering_header(name: &str, value: &[u8]) -> bool {
     is_listed(name, HEADERS) || (name == "x-request-id" && names_a_peer(value))
 }
 
-fn is_steering_field(name: &str, operation: Option<Operation>) -> bool {
-    is_listed(name, FIELDS) || (operation.is_some() && is_listed(name, PROMPT_FIELDS))
+fn is_steering_field(name: &str, route: Option<Route>) -> bool {
+    is_listed(name, FIELDS) || (route.is_some() && is_listed(name, PROMPT_FIELDS))
 }
 
 /// The object without what would steer a worker, or `None` if it has nothing of the kind. The rest keeps its bytes.
-pub fn screen(members: &Members, operation: Option<Operation>) -> Option<String> {
-    screen_object(members, operation, 0)
+pub fn screen(members: &Members, route: Option<Route>) -> Option<Members> {
+    screen_object(members, route, 0)
 }
 
-fn screen_object(members: &Members, operation: Option<Operation>, depth: usize) -> Option<String> {
+fn screen_object(members: &Members, route: Option<Route>, depth: usize) -> Option<Members> {
     let names_peer = |json| serde_json::from_str::<String>(json).is_ok_and(|id| names_a_peer(id.as_bytes()));
-    let (mut kept, mut is_changed) = (Vec::new(), false);
+    let mut kept = Vec::new();
+    let mut is_changed = false;
     for (name, json) in members.entries() {
-        if is_steering_field(name, operation) || (name == "request_id" && names_peer(json)) {
+        if is_steering_field(name, route) || (name == "request_id" && names_peer(json)) {
             is_changed = true;
             continue;
         }
-        let screened =
-            CONTAINERS.contains(&name).then(|| screen_container(json, operation, depth + 1)).flatten();
+        let screened = CONTAINERS.contains(&name).then(|| screen_container(json, route, depth + 1)).flatten();
         is_changed |= screened.is_some();
-        kept.push((name, screened.map_or(json.into(), Cow::Owned)));
+        kept.push((name, screened.map_or(json.clone(), ByteString::from)));
     }
-    is_changed.then(|| object(kept.into_iter()))
+    is_changed.then(|| kept.into_iter().collect())
 }
 
 /// Only its own keys count, since deeper ones are the client's data, such as a schema's.
-fn screen_container(json: &str, operation: Option<Operation>, depth: usize) -> Option<String> {
-    if !may_steer(json.as_bytes(), operation) {
+fn screen_container(json: &ByteString, route: Option<Route>, depth: usize) -> Option<String> {
+    if !may_steer(json.as_ref(), route) {
         return None;
     }
     if depth <= MAX_DEPTH {
-        if let Ok(members) = serde_json::from_str(json) {
-            return screen_object(&members, operation, depth);
+        if let Ok(members) = Members::parse(json.as_bytes().clone()) {
+            return screen_object(&members, route, depth).map(|screened| screened.to_string());
         }
         // SGLang takes a list for a batch.
         if json.len() <= MAX_LIST_BYTES
             && let Ok(items) = serde_json::from_str::<Vec<&RawValue>>(json)
         {
             let screen = |item: &&RawValue| {
-                screen_container(item.get(), operation, depth + 1).unwrap_or_else(|| item.get().into())
+                screen_container(&json.slice_ref(item.get()), route, depth + 1)
+                    .unwrap_or_else(|| item.get().into())
             };
             return Some(format!("[{}]", items.iter().map(screen).collect::<Vec<_>>().join(",")));
         }
@@ -138,9 +138,9 @@ fn screen_container(json: &str, operation: Option<Operation>, depth: usize) -> O
 
 /// For bytes that an engine may read although we cannot, such as JSON in UTF-16 or with `NaN`, or a form.
 /// It looks for the fields' names as keys, however their letters are written.
-pub fn may_steer(bytes: &[u8], operation: Option<Operation>) -> bool {
+pub fn may_steer(bytes: &[u8], route: Option<Route>) -> bool {
     let narrow: Vec<u8> = bytes.iter().copied().filter(|&byte| byte != 0).collect();
-    let steers = |name: &[u8]| str::from_utf8(name).is_ok_and(|name| is_steering_field(name, operation));
+    let steers = |name: &[u8]| str::from_utf8(name).is_ok_and(|name| is_steering_field(name, route));
     let pieces = || narrow.split(|&byte| byte == b'"');
     let is_key = |(_, after): &(&[u8], &[u8])| after.trim_ascii_start().starts_with(b":");
     let mut keys = pieces().zip(pieces().skip(1)).filter(is_key).map(|(key, _)| key);
@@ -174,7 +174,10 @@ mod tests {
                 Some(r#"{"sampling_params":[{"custom_params":{}},2]}"#),
             ),
         ] {
-            assert_eq!(screen(&serde_json::from_str(body).unwrap(), None).as_deref(), screened);
+            assert_eq!(
+                screen(&Members::parse(body).unwrap(), None).map(|it| it.to_string()).as_deref(),
+                screened
+            );
         }
     }
 

@@ -1,37 +1,37 @@
-//! How each engine has one worker prefill for another. These only shape requests; the exchange sends them.
+//! How each engine has one worker prefill for another. These only shape requests; the proxy sends them.
 
 use bytes::Bytes;
-use kvatlas_openai::{Failure, Fault, Members, Operation};
+use kvatlas_wire::{Failure, Fault, Members, Route};
 use reqwest::header::HeaderValue;
 use serde_json::Value;
 
 use crate::trtllm::Schedule;
 use crate::{Engine, Identity};
 
-#[derive(Clone, Default)]
-pub struct TransferSettings {
+#[derive(Clone, Copy)]
+pub struct TransferSettings<'a> {
     pub trtllm_schedule: Schedule,
-    pub trtllm_auth_key: Option<String>,
+    pub trtllm_auth_key: Option<&'a str>,
 }
 
 pub struct Outgoing {
-    pub operation: Operation,
-    pub body: Bytes,
+    pub route: Route,
+    pub body: Members,
     /// A header's name and value.
     pub signature: Option<(&'static str, HeaderValue)>,
 }
 
 impl Outgoing {
-    pub fn new(operation: Operation, body: impl Into<Bytes>) -> Self {
-        Self { operation, body: body.into(), signature: None }
+    pub fn new(route: Route, body: Members) -> Self {
+        Self { route, body, signature: None }
     }
 }
 
 /// What a flow may know.
 pub struct Pair<'a> {
-    pub operation: Operation,
-    pub request: &'a Members<'a>,
-    pub settings: &'a TransferSettings,
+    pub route: Route,
+    pub request: &'a Members,
+    pub settings: TransferSettings<'a>,
     pub prefill: &'a Identity,
     pub prefill_url: &'a str,
     /// Only of a worker that has several.
@@ -69,6 +69,6 @@ pub fn transfer_of(engine: Option<Engine>) -> Result<&'static dyn Transfer, Fail
 
 impl Pair<'_> {
     pub fn with(&self, dropped: &[&str], set: &[(&str, Value)]) -> Outgoing {
-        Outgoing::new(self.operation, self.request.rewrite(|name| dropped.contains(&name), set))
+        Outgoing::new(self.route, self.request.rewrite(|name| dropped.contains(&name), set))
     }
 }

@@ -7,13 +7,18 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use reqwest::{Client, Url, redirect};
+use serde_with::{DeserializeFromStr, SerializeDisplay};
 use thiserror::Error;
 
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// Engines close an idle connection after 5 s.
+pub const IDLE_LIMIT: Duration = Duration::from_secs(2);
+/// Unless a request has its own.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_URL_BYTES: usize = 2048;
 
 /// `http://HOST[:PORT][/PREFIX]`, with no credentials, so that it can be shown and logged.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, DeserializeFromStr, SerializeDisplay)]
 pub struct HttpUrl(Url);
 
 #[derive(Clone, Debug, Error, PartialEq, Eq)]
@@ -82,7 +87,8 @@ pub fn client() -> reqwest::Result<Client> {
         .no_proxy()
         .redirect(redirect::Policy::none())
         .connect_timeout(CONNECT_TIMEOUT)
-        .pool_max_idle_per_host(0)
+        .timeout(ANSWER_TIMEOUT)
+        .pool_idle_timeout(IDLE_LIMIT)
         .build()
 }
 

@@ -4,7 +4,6 @@ use thiserror::Error;
 
 /// The batch cannot be read from here on.
 #[derive(Clone, Copy, Debug, Error, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum BatchError {
     #[error("the payload ends in the middle of a value")]
     Truncated,
@@ -35,7 +34,6 @@ pub struct Skip {
 /// Why an event was passed over.
 #[derive(Clone, Copy, Debug, Error, PartialEq, Eq, strum::IntoStaticStr, strum::VariantArray)]
 #[strum(serialize_all = "snake_case")]
-#[non_exhaustive]
 pub enum SkipReason {
     #[error("the event is neither an array nor a map with a type name")]
     Untyped,

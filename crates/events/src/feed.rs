@@ -9,6 +9,8 @@ pub enum Signal<'a> {
     Connected { can_replay: bool },
     /// The connection was lost, or could not be made.
     Disconnected { cause: &'a str },
+    /// The same, because nothing listens there.
+    Refused { cause: &'a str },
     /// A batch, as it was published.
     Live { seq: u64, payload: &'a [u8] },
     /// A message that is not a topic, a sequence number and a payload.

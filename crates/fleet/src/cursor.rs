@@ -30,7 +30,6 @@ const PENDING_OVERHEAD_BYTES: usize = 64;
 /// An interruption in the order of a stream's batches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum Break {
     /// The next batch is a process's first, so its cache is empty.
     Origin,
@@ -106,7 +105,7 @@ impl Cursor {
     pub(crate) fn handle(&mut self, signal: Signal, now: Instant, ledger: &mut Ledger) -> Wants {
         match signal {
             Signal::Connected { can_replay } => self.handle_connected(can_replay, now, ledger),
-            Signal::Disconnected { .. } => self.disconnect(),
+            Signal::Disconnected { .. } | Signal::Refused { .. } => self.disconnect(),
             _ if self.link != Link::Up => {}
             Signal::Live { seq: u64::MAX, .. } | Signal::Malformed => self.handle_malformed(now, ledger),
             Signal::Live { seq, payload } => self.handle_live(seq, payload, now, ledger),

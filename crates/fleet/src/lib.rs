@@ -31,7 +31,7 @@ pub use hashing::{HashHints, HashReport, Mismatch, Verification, Verifier, Verif
 pub use journal::{Entry, Journal, StreamId};
 pub use kvatlas_index::{BlockKey, MediaItem, Prompt};
 pub use ledger::block_keys;
-pub use report::{Caveat, Counters, Report};
+pub use report::{Caveat, Counters, ErrorKind, Report};
 pub use score::{Hit, ModelError, Score, Scores};
 pub use snapshot::{Record, SavedStream, SnapshotError, SnapshotReader, SnapshotWriter};
 pub use status::State;

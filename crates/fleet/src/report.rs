@@ -8,7 +8,6 @@ use crate::{HashReport, State};
 
 /// A stream at one moment.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct Report {
     pub rank: u32,
     pub state: State,
@@ -24,13 +23,30 @@ pub struct Report {
     pub caveats: Vec<Caveat>,
     /// Why the stream is not connected, or else what was last lost and why replay fails. Never prompt content.
     pub error: Option<String>,
+    pub error_kind: ErrorKind,
     pub hashes: HashReport,
     pub counters: Counters,
 }
 
+/// The errors that call for advice of their own.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ErrorKind {
+    /// Nothing listens at the event socket's address.
+    Refused,
+    /// The engine may have emptied a tier without saying so.
+    Emptied,
+    #[default]
+    Other,
+}
+
+impl ErrorKind {
+    pub(crate) fn with(self, message: impl ToString) -> Option<(Self, String)> {
+        Some((self, message.to_string()))
+    }
+}
+
 /// Totals since the stream was opened.
 #[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
 pub struct Counters {
     pub connections: u64,
     pub batches: u64,
@@ -54,11 +70,21 @@ pub struct Counters {
 
 /// A reason why a stream's scores may differ from the engine's even when no batch was lost.
 #[derive(
-    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, EnumMessage, IntoStaticStr, VariantArray,
+    PartialOrd,
+    Ord,
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    EnumMessage,
+    IntoStaticStr,
+    VariantArray,
 )]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-#[non_exhaustive]
 pub enum Caveat {
     #[strum(
         message = "this release's events may omit salts, media, adapters or cache groups; where those are used, scores are lower bounds"

@@ -40,7 +40,6 @@ impl Hit {
 
 /// One stream's hit.
 #[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
 pub struct Score<'a> {
     pub stream: &'a Stream,
     pub rank: u32,
@@ -71,7 +70,6 @@ impl Scores<'_> {
 }
 
 #[derive(Clone, Debug, Error, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum ModelError {
     #[error(
         "no registered worker serves the model {0:?}; GET /v1/workers shows each one's model, or why it is unknown"
@@ -279,10 +277,9 @@ impl Model {
             drop(tree);
             for (stream, holds_all) in layered.into_iter().filter(|(stream, _)| stream.state().is_scored()) {
                 let inner = stream.inner.read();
-                let (status, (hit, likely)) = (
-                    stream.status.get(),
-                    inner.ledger.hits(index, given_keys.unwrap_or(scratch.keys()), prompt_tokens, hashes),
-                );
+                let status = stream.status.get();
+                let (hit, likely) =
+                    inner.ledger.hits(index, given_keys.unwrap_or(scratch.keys()), prompt_tokens, hashes);
                 found.recomputing.extend((holds_all && hit.gpu == 0).then_some(stream));
                 found.add(stream, status, hit);
                 if likely.total() > hit.total() {

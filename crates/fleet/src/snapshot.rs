@@ -20,7 +20,6 @@ const STREAM: u8 = b'S';
 const LIKELY_REPLAYABLE_BATCHES: u64 = 5000;
 
 #[derive(Debug, Error)]
-#[non_exhaustive]
 pub enum SnapshotError {
     #[error("it is not a kvatlas snapshot")]
     Foreign,

@@ -6,12 +6,13 @@ use serde::{Deserialize, Serialize};
 use strum::{FromRepr, IntoStaticStr};
 
 /// How far a stream can be trusted.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, FromRepr, IntoStaticStr)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, FromRepr, IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum State {
     /// No handshake yet.
+    #[default]
     Connecting,
     /// Connected, and no batch yet.
     Idle,

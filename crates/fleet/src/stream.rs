@@ -18,7 +18,7 @@ use crate::ledger::Ledger;
 use crate::model_state::ModelState;
 use crate::status::{SharedStatus, Status};
 use crate::turnover::Turnover;
-use crate::{Caveat, Counters, Entry, Fleet, HashHints, Limits, Report, State, StreamId, Traits};
+use crate::{Caveat, Counters, Entry, ErrorKind, Fleet, HashHints, Limits, Report, State, StreamId, Traits};
 
 /// What cannot be learned from a worker's events.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -43,7 +43,6 @@ impl StreamOptions {
 
 /// What a router wants to know of a stream now and then.
 #[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
 pub struct Vitals {
     pub restarts: u64,
     /// How often the engine's own events have shown its cache to be empty.
@@ -82,7 +81,7 @@ pub(crate) struct Inner {
     awaits_traits: bool,
     pub(crate) turnover: Turnover,
     noted_state: State,
-    link_error: Option<String>,
+    link_error: Option<(ErrorKind, String)>,
     replay_error: Option<String>,
 }
 
@@ -108,7 +107,8 @@ impl Inner {
                 self.ledger.counters.connections += 1;
                 (self.unreachable_since, self.link_error) = (None, None);
             }
-            Signal::Disconnected { cause } => self.link_error = Some(cause.to_owned()),
+            Signal::Disconnected { cause } => self.link_error = ErrorKind::Other.with(cause),
+            Signal::Refused { cause } => self.link_error = ErrorKind::Refused.with(cause),
             Signal::ReplayFailed { cause } => self.replay_error = Some(format!("replay failed: {cause}")),
             Signal::Replayed { .. } | Signal::ReplayEnded => self.replay_error = None,
             Signal::Malformed => {
@@ -119,7 +119,7 @@ impl Inner {
         let wants = self.cursor.handle(signal, now, &mut self.ledger);
         if matches!(signal, Signal::Malformed) {
             self.ledger.last_error =
-                Some("a message was not a topic, an 8-byte sequence number and a payload".into());
+                ErrorKind::Other.with("a message was not a topic, an 8-byte sequence number and a payload");
         }
         self.ledger.expire_tiers(limits, now);
         wants
@@ -259,7 +259,7 @@ impl Stream {
     pub fn reset(&self) {
         self.update(|inner| {
             inner.ledger.interrupt(Break::Gap);
-            inner.ledger.last_error = Some("the blocks were reset on request".into());
+            inner.ledger.last_error = ErrorKind::Other.with("the blocks were reset on request");
         });
     }
 
@@ -281,6 +281,7 @@ impl Stream {
         let mut caveats = ledger.caveats();
         caveats.add_if(ledger.options.ignore_repeated_stores, Caveat::RepeatsIgnored);
         caveats.add_if(cursor.is_replay_mute(), Caveat::ReplayUnanswered);
+        let (error_kind, error) = link_error.clone().or(ledger.last_error.clone()).unzip();
         Report {
             rank: ledger.rank,
             state: inner.state(),
@@ -291,10 +292,11 @@ impl Stream {
             orphan_blocks: holding.map_or(0, Holding::orphan_blocks),
             memory_bytes: ledger.cache.heap_bytes(),
             caveats: caveats.list(),
-            error: match (link_error, &ledger.last_error, replay_error) {
-                (None, Some(loss), Some(replay)) => Some(format!("{loss}; {replay}")),
-                (link, loss, replay) => link.as_ref().or(loss.as_ref()).or(replay.as_ref()).cloned(),
+            error: match (error, replay_error) {
+                (Some(loss), Some(replay)) if link_error.is_none() => Some(format!("{loss}; {replay}")),
+                (error, replay) => error.or(replay.clone()),
             },
+            error_kind: error_kind.unwrap_or_default(),
             hashes: ledger.sampler.report(),
             counters: Counters { duplicate_batches: cursor.duplicates, ..ledger.counters },
         }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use axum::body::{Body, Bytes, HttpBody};
 use http_body_util::BodyExt;
-pub(crate) use kvatlas_prompt::MAX_TOKENS;
+pub(crate) use kvatlas_wire::MAX_TOKENS;
 use serde::de::{self, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -53,6 +53,12 @@ impl Deref for WholeBody {
     }
 }
 
+impl From<Bytes> for WholeBody {
+    fn from(only_piece: Bytes) -> Self {
+        Self { only_piece, joined: Vec::new(), share: None }
+    }
+}
+
 impl AsRef<[u8]> for WholeBody {
     fn as_ref(&self) -> &[u8] {
         self
@@ -62,11 +68,6 @@ impl AsRef<[u8]> for WholeBody {
 impl WholeBody {
     pub(crate) fn take_share(&mut self) -> Option<OwnedSemaphorePermit> {
         self.share.take()
-    }
-
-    /// The new content keeps the old one's share of the budget.
-    pub(crate) fn replace(&mut self, content: Vec<u8>) {
-        (self.only_piece, self.joined) = (Bytes::new(), content);
     }
 }
 
@@ -84,11 +85,7 @@ impl Drop for WholeBody {
 }
 
 impl BodyBudget {
-    pub(crate) fn new(bytes: usize) -> Self {
-        Self::sparing(bytes, 0)
-    }
-
-    pub(crate) fn sparing(bytes: usize, free_bytes: usize) -> Self {
+    pub(crate) fn new(bytes: usize, free_bytes: usize) -> Self {
         Self { bytes: Semaphore::new(bytes).into(), free_bytes }
     }
 
@@ -104,7 +101,7 @@ impl BodyBudget {
                 let Ok(data) = frame.map_err(broken)?.into_data() else { continue };
                 // It is no larger than a connection's buffer. Left out of the budget, stalled bodies cannot crowd it out.
                 if whole.is_empty() && body.is_end_stream() && data.len() <= limit {
-                    whole.only_piece = data;
+                    whole = data.into();
                     break;
                 }
                 self.append(&mut whole, &data, limit)?;
@@ -146,6 +143,10 @@ pub(crate) fn check_tokens(field: &str, count: usize) -> Result<(), ApiError> {
 
 fn too_large(limit: usize) -> ApiError {
     Code::TooLarge.with(format!("the body is longer than {limit} bytes"))
+}
+
+pub(crate) fn unreadable(error: serde_json::Error) -> ApiError {
+    Code::InvalidRequest.with(format!("the body must be a JSON object: {error}"))
 }
 
 /// Parses a JSON object. An error names the field.

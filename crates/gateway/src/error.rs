@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use kvatlas_dispatcher::dispatch::DispatchError;
+use kvatlas_dispatcher::registry::DispatchError;
 use kvatlas_dispatcher::registry::{Refusal, Registry};
 use kvatlas_fleet::ModelError;
 use kvatlas_route::RouteError;
@@ -120,6 +120,7 @@ impl ApiError {
     pub(crate) fn of_model(error: ModelError, registry: &Registry) -> Self {
         match error {
             ModelError::Unknown(_) => registry
+                .readiness
                 .obstacle()
                 .map_or_else(|| Code::UnknownModel.with(error), |why| Code::WarmingUp.with(why)),
             _ => Code::InvalidRequest.with(error),

@@ -6,7 +6,6 @@
 use std::convert::Infallible;
 use std::io;
 use std::net::SocketAddr;
-use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -68,12 +67,12 @@ pub(crate) struct HttpServer {
 impl HttpServer {
     pub(crate) fn start(
         address: SocketAddr,
-        threads: NonZeroUsize,
+        threads: usize,
         protocol: impl Protocol,
         supervisor: Supervisor,
     ) -> io::Result<Self> {
         let start = |number| RuntimeThread::start(format!("http-{number}"));
-        let _threads = (0..threads.get()).map(start).collect::<io::Result<Vec<_>>>()?;
+        let _threads = (0..threads).map(start).collect::<io::Result<Vec<_>>>()?;
         let runtimes: Vec<_> = _threads.iter().map(|thread| thread.handle.clone()).collect();
         let first = runtimes[0].clone();
         let _inside = first.enter();
@@ -83,21 +82,15 @@ impl HttpServer {
         socket2::SockRef::from(&socket).set_tcp_user_timeout(Some(SEND_TIMEOUT))?;
         socket.bind(address)?;
         let listener = socket.listen(MAX_CONNECTIONS)?;
-        let (address, stopping) = (listener.local_addr()?, watch::Sender::new(false));
+        let address = listener.local_addr()?;
+        let stopping = watch::Sender::new(false);
         let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS as usize));
-        let (protocol, own) =
-            (Arc::new(protocol), (runtimes.clone(), connections.clone(), stopping.subscribe()));
-        let accepting = async move {
-            let (runtimes, connections, stopping) = own;
-            supervisor
-                .keep("listener", || accept(&listener, &runtimes, &protocol, &connections, &stopping))
-                .await
-        };
-        let stopped = when_stopping(stopping.subscribe());
-        first.spawn(async {
+        let protocol = Arc::new(protocol);
+        let (all, places, signal) = (runtimes.clone(), connections.clone(), stopping.subscribe());
+        first.spawn(async move {
             tokio::select! {
-                never = accepting => match never {},
-                () = stopped => {}
+                never = supervisor.keep("listener", || accept(&listener, &all, &protocol, &places, &signal)) => match never {},
+                () = when_stopping(signal.clone()) => {}
             }
         });
         Ok(Self { address, stopping, connections, runtimes, _threads })

@@ -11,8 +11,5 @@ mod picker;
 mod proxy;
 mod request;
 mod service;
-mod token_json;
 
-pub use picker::{BodyMode, PickerSettings};
-pub use proxy::{ProxySettings, Resume, WarmBy};
-pub use service::{Service, Settings, StartError};
+pub use service::{Service, Settings, start_dispatcher};

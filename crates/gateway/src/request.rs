@@ -1,26 +1,25 @@
-//! What routing needs to know of an OpenAI request.
+//! A client's request, parsed once for all that is done with it.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
-use kvatlas_dispatcher::dispatch::{DispatchError, Ticket};
-use kvatlas_dispatcher::leg::Leg;
-use kvatlas_dispatcher::registry::Registry;
-use kvatlas_dispatcher::text::Text;
+use kvatlas_dispatcher::registry::{DispatchError, Registry};
+use kvatlas_dispatcher::{Leg, Ticket};
 use kvatlas_engines::scope::{Scope, ScopeFields, salt_for_extra_key};
 use kvatlas_engines::{Quirks, steering};
 use kvatlas_fleet::Prompt;
-use kvatlas_openai::{Members, Operation};
-use kvatlas_prompt::{Form, Tokenized};
+use kvatlas_prompt::Tokenized;
 use kvatlas_route::{Demand, Purpose};
+use kvatlas_wire::{Members, Route};
 
-use crate::body::{MAX_TOKENS, check_tokens, parse_object};
+use crate::body::{check_tokens, unreadable};
 use crate::error::{ApiError, Code};
-use crate::token_json;
 
 #[derive(Default)]
 pub(crate) struct ParsedRequest {
-    /// The base model, if the request's name for it is known.
+    /// As the worker is to get them.
+    pub(crate) members: Members,
+    /// The base model, if the request's name for it is known. Empty if it names none.
     pub(crate) model: String,
     pub(crate) scope: Scope,
     pub(crate) prompt: Tokenized,
@@ -30,82 +29,51 @@ pub(crate) struct ParsedRequest {
     pub(crate) is_batch: bool,
 }
 
-/// A client's body that is a JSON object.
-pub(crate) struct Screened {
-    /// What the worker must get in its place.
-    pub(crate) body: Option<Vec<u8>>,
-    /// A text is left for [`ParsedRequest::tokenize`].
-    pub(crate) parsed: Result<ParsedRequest, ApiError>,
-}
-
-impl Screened {
-    pub(crate) fn read(
-        body: &[u8],
-        operation: Option<Operation>,
-        registry: &Registry,
-    ) -> Result<Self, ApiError> {
-        let mut ids = Vec::new();
-        let without_ids = (operation == Some(Operation::Completions))
-            .then(|| token_json::extract(body, br#""prompt""#, &mut ids, MAX_TOKENS))
-            .flatten();
-        check_tokens("prompt", ids.len())?;
-        let members: Members = parse_object(without_ids.as_deref().unwrap_or(body))?;
-        let ids = without_ids.is_some().then_some(ids);
-        // Other engines ignore the key.
-        let may_read_key = |parsed: ParsedRequest| {
-            registry.engines_of(&parsed.model).iter().any(|it| Quirks::of(*it).reads_extra_key)
-        };
-        let salt = salt_for_extra_key(&members)
-            .filter(|_| ParsedRequest::of(&members, None, operation, registry).map_or(true, may_read_key));
-        if salt.is_none() && steering::screen(&members, operation).is_none() {
-            return Ok(Self { body: None, parsed: ParsedRequest::of(&members, ids, operation, registry) });
-        }
-        let salted = parse_object::<Members>(body)?
-            .rewrite(|_| false, salt.map(|salt| ("cache_salt", salt)).as_slice());
-        let body = steering::screen(&parse_object(&salted)?, operation).map_or(salted, String::into_bytes);
-        let parsed = ParsedRequest::of(&parse_object(&body)?, ids, operation, registry);
-        Ok(Self { body: Some(body), parsed })
-    }
-}
-
 impl ParsedRequest {
-    fn of(
-        members: &Members,
-        ids: Option<Vec<u32>>,
-        operation: Option<Operation>,
-        registry: &Registry,
-    ) -> Result<Self, ApiError> {
-        let named: String = match members.raw("model").map(|_| members.get("model")) {
-            Some(model) => model.ok_or_else(|| Code::InvalidRequest.with("`model` must be a string"))?,
-            None => registry.only_model().ok_or_else(|| Code::InvalidRequest.with("`model` is missing"))?,
+    /// Drops what would steer a worker. A text is left for [`ParsedRequest::tokenize`].
+    pub(crate) fn read(body: Bytes, route: Option<Route>, registry: &Registry) -> Result<Self, ApiError> {
+        let mut ids = Vec::new();
+        let members = match route.and_then(Route::ids_field) {
+            Some(field) => Members::parse_with_ids(body, field, &mut ids),
+            None => Members::parse(body),
         };
+        check_tokens("prompt", ids.len())?;
+        let members = members.map_err(unreadable)?;
+        let mut members = steering::screen(&members, route).unwrap_or(members);
+        let named = if members.has("model") { members.get("model") } else { registry.only_model() };
+        let named = named.unwrap_or_default();
         let presumed =
-            || registry.presumed_base_of(&named).map_or_else(|| (named.clone(), false), |only| (only, true));
-        let (model, is_adapter) = registry.fleet.resolve(&named).unwrap_or_else(|_| presumed());
-        let fields = ScopeFields { members, operation, named_adapter: is_adapter.then_some(&named) };
+            || registry.presumed_base_of(&named).filter(|_| !named.is_empty()).map(|only| (only, true));
+        let (model, is_adapter) =
+            registry.fleet.resolve(&named).ok().or_else(presumed).unwrap_or((named.clone(), false));
+        // Other engines ignore the key.
+        let may_read_key = || {
+            model.is_empty() || registry.engines_of(&model).iter().any(|&it| Quirks::of(it).reads_extra_key)
+        };
+        if let Some(salt) = salt_for_extra_key(&members).filter(|_| may_read_key()) {
+            members = members.rewrite(|_| false, &[("cache_salt", salt)]);
+        }
+        let fields = ScopeFields { members: &members, route, named_adapter: is_adapter.then_some(&named) };
         Ok(Self {
             scope: fields.scope(|| registry.engines_of(&model)),
             model,
-            has_ids: ids.is_some(),
-            is_batch: !members.is_single(),
-            prompt: Tokenized { ids: ids.unwrap_or_default(), ..Tokenized::default() },
+            has_ids: !ids.is_empty(),
+            is_batch: route.is_some_and(|route| route.is_batch(&members)),
+            prompt: Tokenized { ids, ..Tokenized::default() },
+            members,
         })
     }
 
-    pub(crate) async fn tokenize(
-        &mut self,
-        body: &Bytes,
-        operation: Operation,
-        registry: &Registry,
-        text: &Text,
-    ) -> Result<(), ApiError> {
+    pub(crate) async fn tokenize(&mut self, route: Route, registry: &Registry) -> Result<(), ApiError> {
+        if self.model.is_empty() {
+            return Err(Code::InvalidRequest.with("`model` is missing, or is not a string"));
+        }
         if !self.has_ids {
             let base = registry
                 .fleet
                 .base_model(&self.model)
                 .map_err(|error| ApiError::of_model(error, registry))?;
-            let form = if operation == Operation::Chat { Form::Chat } else { Form::Text };
-            self.prompt = Box::pin(text.tokenize(&base, form, body.clone(), text.settings.timeout)).await;
+            self.prompt = Box::pin(registry.tokenize(&base, route, self.members.clone(), None)).await;
         }
         Ok(())
     }

@@ -3,65 +3,62 @@
 use std::convert::Infallible;
 use std::io;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
-use kvatlas_dispatcher::Config;
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use kvatlas_dispatcher::counters::Page;
 use kvatlas_dispatcher::lifecycle::Running;
-use thiserror::Error;
+use kvatlas_dispatcher::registry::Registry;
+use kvatlas_dispatcher::{Config, StartError, flags};
 use tokio::task::JoinSet;
 use tracing::info;
 
 use crate::api::{Access, Api};
 use crate::http::HttpServer;
-use crate::picker::Grpc;
-use crate::proxy::Proxy;
-use crate::{PickerSettings, ProxySettings};
+use crate::picker::{Grpc, PickerSettings};
+use crate::proxy::{Proxy, ProxySettings};
 
 const API_DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// What the servers were told. By default there are none, and the service only follows its workers.
-#[derive(Default)]
+/// What the servers are told.
+#[derive(clap::Args)]
 pub struct Settings {
-    pub listen: Option<SocketAddr>,
-    pub allow_unauthenticated: bool,
-    pub proxy: Option<ProxySettings>,
-    pub picker: Option<PickerSettings>,
-    /// For the proxy and the picker.
-    pub drain_timeout: Duration,
+    /// The address of the API
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8080", value_parser = flags::address)]
+    listen: SocketAddr,
+
+    /// Listen beyond loopback without a token
+    #[arg(long, value_name = "BOOL", default_value = "false")]
+    allow_unauthenticated: bool,
+
+    #[command(flatten)]
+    proxy: ProxySettings,
+
+    #[command(flatten)]
+    picker: PickerSettings,
+
+    /// How long the proxy's and the picker's requests may go on after SIGTERM
+    #[arg(long, value_name = "TIME", default_value = "20s", value_parser = flags::duration)]
+    drain_timeout: Duration,
 }
 
-#[derive(Debug, Error)]
-#[non_exhaustive]
-pub enum StartError {
-    #[error(
-        "--listen {0} can be reached from other machines; give --token or --token-file, or waive that with --allow-unauthenticated"
-    )]
-    Unprotected(SocketAddr),
-    #[error("cannot use {0}")]
-    Unusable(String),
-}
-
-impl From<kvatlas_dispatcher::StartError> for StartError {
-    fn from(kvatlas_dispatcher::StartError { setting, cause, .. }: kvatlas_dispatcher::StartError) -> Self {
-        // Some causes begin with the value.
-        Self::Unusable(match setting {
-            "workers" => cause,
-            "pods" => format!("Kubernetes: {cause}"),
-            "record" => format!("the file for recording, {cause}"),
-            "hash_backend" => format!("--hash-backend gpu: {cause}"),
-            "state_dir" | "events_listen" => format!("--{} {cause}", setting.replace('_', "-")),
-            _ => format!("--{}: {cause}", setting.replace('_', "-")),
-        })
-    }
-}
-
-fn unusable<E: std::fmt::Display>(flag: String) -> impl FnOnce(E) -> StartError {
-    move |cause| StartError::Unusable(format!("{flag}: {cause}"))
+/// Starts a dispatcher, and words its error for a command line.
+pub async fn start_dispatcher(config: Config) -> Result<Running> {
+    // Some causes begin with the value.
+    Running::start(config).await.map_err(|StartError { setting, cause, .. }| match setting {
+        "workers" => anyhow!("cannot use {cause}"),
+        "pods" => anyhow!("cannot use Kubernetes: {cause}"),
+        "record" => anyhow!("cannot use the file for recording, {cause}"),
+        "hash_backend" => anyhow!("cannot use --hash-backend gpu: {cause}"),
+        "state_dir" | "events_listen" => anyhow!("cannot use --{} {cause}", setting.replace('_', "-")),
+        _ => anyhow!("cannot use --{}: {cause}", setting.replace('_', "-")),
+    })
 }
 
 pub struct Service {
     pub dispatcher: Running,
-    api: Option<HttpServer>,
+    api: HttpServer,
     /// The proxy and the picker.
     request_paths: Vec<HttpServer>,
     drain_timeout: Duration,
@@ -70,62 +67,97 @@ pub struct Service {
 
 impl Service {
     /// Returns once every port is open. The warm start goes on behind it.
-    pub async fn start(config: Config, settings: Settings) -> Result<Self, StartError> {
-        let access = match (config.token.clone(), settings.listen) {
-            (Some(token), _) => Access::Token(token),
-            _ if settings.allow_unauthenticated => Access::Unauthenticated,
-            (_, Some(listen)) if !listen.ip().to_canonical().is_loopback() => {
-                return Err(StartError::Unprotected(listen));
-            }
-            _ => Access::Loopback,
+    pub async fn start(config: Config, settings: Settings) -> Result<Self> {
+        let Settings { listen, allow_unauthenticated, proxy, picker, drain_timeout } = settings;
+        picker.check()?;
+        proxy.check(&config)?;
+        let may_have_url = config.pods.is_some()
+            || config.workers.is_empty()
+            || config.workers.values().any(|it| it.url.is_some());
+        ensure!(
+            may_have_url || proxy.proxy_listen.or(picker.ext_proc_listen).is_none(),
+            "the proxy and the picker need workers with an HTTP address; a [[workers]] table takes `url` beside `events`"
+        );
+        let access = match config.token.clone() {
+            Some(token) => Access::Token(token),
+            None if allow_unauthenticated => Access::Unauthenticated,
+            None if listen.ip().to_canonical().is_loopback() => Access::Loopback,
+            None => bail!(
+                "--listen {listen} can be reached from other machines; give --token or --token-file, or waive that with --allow-unauthenticated"
+            ),
         };
-        let threads = config.threads;
-        let mut dispatcher = Running::start(config).await?;
-        let (registry, text, mut page) =
-            (&dispatcher.registry, &dispatcher.text, std::mem::take(&mut dispatcher.page));
-        let (supervisor, mut request_paths, mut _tasks) = (&registry.supervisor, Vec::new(), JoinSet::new());
-        if let Some(given @ ProxySettings { listen, .. }) = settings.proxy {
-            let proxy = Proxy::new(given, registry.clone(), text.clone(), &mut page);
-            let server = HttpServer::start(listen, threads, proxy, supervisor.clone())
-                .map_err(unusable(format!("--proxy-listen {listen}")))?;
+        let threads = config.thread_count();
+        let mut dispatcher = start_dispatcher(config).await?;
+        let registry = &dispatcher.registry;
+        let mut page = std::mem::take(&mut dispatcher.page);
+        let mut request_paths = Vec::new();
+        let mut _tasks = JoinSet::new();
+        if let Some(listen) = proxy.proxy_listen {
+            let proxy = Proxy::new(proxy, registry.clone(), &mut page);
+            let server = HttpServer::start(listen, threads, proxy, registry.supervisor.clone())
+                .with_context(|| format!("cannot use --proxy-listen {listen}"))?;
             info!(address = %server.address(), "proxying");
             request_paths.push(server);
         }
-        if let Some(given @ PickerSettings { listen, .. }) = settings.picker {
-            let made = Grpc::new(given, registry.clone(), text.clone(), &mut page).await;
+        if let Some(listen) = picker.ext_proc_listen {
+            let made = Grpc::new(picker, registry.clone(), &mut page).await;
             let (grpc, reporting) =
-                made.map_err(unusable("--ext-proc-cert and --ext-proc-key".to_owned()))?;
-            let server = HttpServer::start(listen, threads, grpc, supervisor.clone())
-                .map_err(unusable(format!("--ext-proc-listen {listen}")))?;
+                made.map_err(|cause| anyhow!("cannot use --ext-proc-cert and --ext-proc-key: {cause}"))?;
+            let server = HttpServer::start(listen, threads, grpc, registry.supervisor.clone())
+                .with_context(|| format!("cannot use --ext-proc-listen {listen}"))?;
             info!(address = %server.address(), "picking endpoints");
             _tasks.spawn(reporting);
             request_paths.push(server);
         }
-        let serve = |listen| {
-            let api = Api::new(registry.clone(), text.clone(), page, access);
-            HttpServer::start(listen, threads, api, supervisor.clone())
-                .inspect(|server| info!(address = %server.address(), "listening"))
-                .map_err(unusable(format!("--listen {listen}")))
-        };
-        let api = settings.listen.map(serve).transpose()?;
+        let api = serve_api(registry, page, listen, threads, access)?;
         *registry.server_runtimes.lock() =
-            request_paths.iter().chain(&api).flat_map(|it| it.runtimes.clone()).collect();
-        Ok(Self { dispatcher, api, request_paths, drain_timeout: settings.drain_timeout, _tasks })
+            request_paths.iter().chain([&api]).flat_map(|it| it.runtimes.clone()).collect();
+        Ok(Self { dispatcher, api, request_paths, drain_timeout, _tasks })
     }
 
-    /// Where the API is served.
-    pub fn address(&self) -> Option<SocketAddr> {
-        self.api.as_ref().map(HttpServer::address)
+    /// With only the API, which has no token.
+    pub async fn on_loopback(config: Config, listen: SocketAddr) -> Result<Self> {
+        ensure!(listen.ip().is_loopback(), "there is no token, so --listen must be on loopback");
+        let mut dispatcher = start_dispatcher(config).await?;
+        let api = serve_api(
+            &dispatcher.registry,
+            std::mem::take(&mut dispatcher.page),
+            listen,
+            1,
+            Access::Loopback,
+        )?;
+        Ok(Self {
+            dispatcher,
+            api,
+            request_paths: Vec::new(),
+            drain_timeout: Duration::ZERO,
+            _tasks: JoinSet::new(),
+        })
+    }
+
+    /// Of the API.
+    pub fn url(&self) -> String {
+        format!("http://{}", self.api.address())
     }
 
     /// Finishes the requests under way, the capture and a last snapshot.
     pub async fn stop(self) -> io::Result<()> {
-        self.dispatcher.registry.readiness.send_modify(|it| it.is_stopping = true);
+        self.dispatcher.registry.readiness.0.send_modify(|it| it.is_stopping = true);
         futures_util::future::join_all(self.request_paths.into_iter().map(|it| it.stop(self.drain_timeout)))
             .await;
-        if let Some(api) = self.api {
-            api.stop(API_DRAIN_TIMEOUT).await;
-        }
+        self.api.stop(API_DRAIN_TIMEOUT).await;
         self.dispatcher.stop().await
     }
+}
+
+fn serve_api(
+    registry: &Arc<Registry>,
+    page: Page,
+    listen: SocketAddr,
+    threads: usize,
+    access: Access,
+) -> Result<HttpServer> {
+    HttpServer::start(listen, threads, Api::new(registry.clone(), page, access), registry.supervisor.clone())
+        .inspect(|server| info!(address = %server.address(), "listening"))
+        .with_context(|| format!("cannot use --listen {listen}"))
 }

@@ -26,7 +26,6 @@ use crate::{cbor, pickle};
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case", ascii_case_insensitive)]
 #[strum(parse_err_ty = UnknownAlgorithm, parse_err_fn = unknown)]
-#[non_exhaustive]
 pub enum Algorithm {
     Sha256 = 0,
     Sha256Cbor = 1,

@@ -15,7 +15,6 @@ pub enum KeyStyle {
 
 /// In the order in which vLLM puts them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Extra<'a> {
     Adapter {
         name: &'a [u8],

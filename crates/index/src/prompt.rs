@@ -25,7 +25,6 @@ pub struct MediaItem {
 
 /// How an engine puts media into a block's identity.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum MediaForm {
     /// The identifier and its offset, as vLLM does from 0.19.
     Placed,

@@ -9,4 +9,4 @@ mod mirror;
 mod objects;
 
 pub use cluster::{Cluster, Selection};
-pub use members::{Member, Preset, Role};
+pub use members::{Member, Preset};

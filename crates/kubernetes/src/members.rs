@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 
 use kube::ResourceExt;
+use kvatlas_route::Role;
 
 use crate::objects::Pod;
 
@@ -11,7 +12,6 @@ const USUAL_PORT: u16 = 8000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::VariantNames)]
 #[strum(serialize_all = "kebab-case")]
-#[non_exhaustive]
 pub enum Preset {
     LlmD,
     Aibrix,
@@ -26,15 +26,8 @@ impl Preset {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
-    Prefill,
-    Decode,
-}
-
 /// One serving port of one pod.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Member {
     pub name: String,
     pub address: SocketAddr,

@@ -1,19 +1,21 @@
-//! `kvatlas demo`: a small gateway in front of simulated engines, which knows only the HTTP API.
+//! `kvatlas demo`: the service in front of simulated engines.
 
 use std::collections::VecDeque;
 use std::io::{Write, stdout};
 use std::net::SocketAddr;
 use std::num::NonZeroU32;
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use kvatlas_dispatcher::Config;
-use kvatlas_gateway::{Service, Settings};
+use kvatlas_dispatcher::registry::Registry;
+use kvatlas_dispatcher::{Config, Ticket};
+use kvatlas_fleet::{Prompt, State, Stream};
+use kvatlas_gateway::Service;
+use kvatlas_route::{Decision, Demand, Profile};
 use kvatlas_sim::{BlockPool, Chats, Engine, Turn};
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::time::{sleep, timeout};
 
 const MODEL: &str = "demo";
@@ -42,27 +44,21 @@ pub(crate) struct Flags {
 }
 
 pub(crate) async fn run(flags: Flags) -> anyhow::Result<ExitCode> {
-    anyhow::ensure!(
-        flags.listen.ip().is_loopback(),
-        "the demo has no token, so --listen must be on loopback"
-    );
-    let service =
-        Service::start(Config::default(), Settings { listen: Some(flags.listen), ..Settings::default() })
-            .await?;
-    let mut api = Api {
-        releases: VecDeque::new(),
-        url: format!("http://{}", service.address().context("the service has no API")?),
-        client: reqwest::Client::builder().no_proxy().build()?,
-    };
+    let mut config = Config::default();
     let mut engines = Vec::new();
     for number in 0..ENGINES {
         let engine = Engine::start(BlockPool::new(BLOCK_SIZE, BLOCKS_PER_ENGINE, 0)).await?;
-        api.register(number, &engine).await?;
+        let source = engine.publisher.source();
+        let spec = json!({"model": MODEL, "events": source.events, "replay": source.replay});
+        config.workers.insert(name(number), serde_json::from_value(spec)?);
         engines.push(engine);
     }
+    let service = Service::on_loopback(config, flags.listen).await?;
+    let mut gateway =
+        Gateway { registry: service.dispatcher.registry.clone(), engines, under_way: VecDeque::new() };
     let system_prompt: Vec<u32> = (1..=33).collect();
     let mut turns = Chats::new(&system_prompt, CHATS_AT_ONCE, 1);
-    let all_exact = send_traffic(&mut api, &mut engines, &mut turns).await?;
+    let all_exact = send_traffic(&mut gateway, &mut turns).await?;
 
     let shutdown = crate::shutdown::requested()?;
     let hint = if flags.once {
@@ -70,11 +66,11 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<ExitCode> {
     } else {
         "The chats go on until Ctrl-C. Try"
     };
-    let (url, body) = (&api.url, json!({"model": MODEL, "token_ids": system_prompt}));
+    let (url, body) = (service.url(), json!({"model": MODEL, "token_ids": system_prompt}));
     writeln!(stdout(), "\n{hint}:\n  the status page at {url}/\n  curl {url}/v1/score -d '{body}'")?;
     let go_on = async {
         for turn in turns.take_while(|_| !flags.once) {
-            api.serve(&turn, &mut engines).await?;
+            gateway.serve(&turn).await?;
             sleep(LATER_PAUSE).await;
         }
         anyhow::Ok(())
@@ -88,11 +84,7 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<ExitCode> {
 }
 
 /// Returns whether every score was the engine's own figure.
-async fn send_traffic(
-    api: &mut Api,
-    engines: &mut [Engine],
-    turns: &mut impl Iterator<Item = Turn>,
-) -> anyhow::Result<bool> {
+async fn send_traffic(gateway: &mut Gateway, turns: &mut impl Iterator<Item = Turn>) -> anyhow::Result<bool> {
     writeln!(
         stdout(),
         "{ENGINES} simulated engines publish over ZMQ. One request in {SHOWN_EVERY} is shown.\n"
@@ -100,10 +92,10 @@ async fn send_traffic(
     writeln!(stdout(), "request  chat  prompt  worker    predicted  actual")?;
     let (mut exact, mut prompt_tokens, mut cached_tokens) = (0, 0, 0);
     for (request, turn) in (1..=REQUESTS).zip(turns) {
-        let scores = api.scores(&turn.prompt).await?;
+        let scores = gateway.scores(&turn.prompt)?;
         let is_exact = |&(engine, score): &(&Engine, usize)| engine.pool.cached_tokens(&turn.prompt) == score;
-        exact += engines.iter().zip(scores).filter(is_exact).count();
-        let (chosen, actual) = api.serve(&turn, engines).await?;
+        exact += gateway.engines.iter().zip(scores).filter(is_exact).count();
+        let (chosen, actual) = gateway.serve(&turn).await?;
         let (chat, length, worker, predicted) = (turn.chat, turn.prompt.len(), name(chosen), scores[chosen]);
         (prompt_tokens, cached_tokens) = (prompt_tokens + length, cached_tokens + actual);
         if request % SHOWN_EVERY == 0 {
@@ -120,89 +112,45 @@ fn name(engine: usize) -> String {
     format!("engine-{engine}")
 }
 
-struct Api {
-    url: String,
-    client: reqwest::Client,
-    /// What is to be called when each request under way ends.
-    releases: VecDeque<String>,
+/// A small router in front of the engines.
+struct Gateway {
+    registry: Arc<Registry>,
+    engines: Vec<Engine>,
+    under_way: VecDeque<Ticket>,
 }
 
-#[derive(Deserialize)]
-struct Scores {
-    scores: Vec<Score>,
-}
-
-#[derive(Deserialize)]
-struct Score {
-    worker: String,
-    cached_tokens: usize,
-}
-
-#[derive(Deserialize)]
-struct Route {
-    worker: String,
-    lease: String,
-}
-
-impl Api {
+impl Gateway {
     /// Returns the engine that was chosen, and its hit.
-    async fn serve(&mut self, turn: &Turn, engines: &mut [Engine]) -> anyhow::Result<(usize, usize)> {
-        let Route { worker, lease } = self.ask("route", &turn.prompt).await?;
-        let chosen = (0..ENGINES).find(|&number| name(number) == worker).context("no engine was chosen")?;
-        let actual = engines[chosen].serve(turn);
-        self.catch_up(chosen, &engines[chosen]).await?;
-        let lease = format!("{}/v1/leases/{lease}", self.url);
-        self.client.post(format!("{lease}/first-token")).send().await?.error_for_status()?;
-        self.releases.push_front(format!("{lease}?cached_tokens={actual}"));
-        for release in self.releases.split_off(self.releases.len().min(REQUESTS_AT_ONCE)) {
-            self.client.delete(release).send().await?.error_for_status()?;
-        }
-        Ok((chosen, actual))
-    }
-
-    async fn ask<T: DeserializeOwned>(&self, route: &str, prompt: &[u32]) -> anyhow::Result<T> {
+    async fn serve(&mut self, turn: &Turn) -> anyhow::Result<(usize, usize)> {
         // A visitor may register other workers.
-        let names: Vec<_> = (0..ENGINES).map(name).collect();
-        let request = self.client.post(format!("{}/v1/{route}", self.url));
-        let response =
-            request.json(&json!({"model": MODEL, "token_ids": prompt, "workers": names})).send().await?;
-        Ok(response.error_for_status()?.json().await?)
-    }
-
-    async fn register(&self, number: usize, engine: &Engine) -> anyhow::Result<()> {
-        let source = engine.publisher.source();
-        let replay = source.replay.as_ref().map(ToString::to_string);
-        let body = json!({"model": MODEL, "events": source.events.to_string(), "replay": replay});
-        let request = self.client.put(format!("{}/v1/workers/{}", self.url, name(number)));
-        request.json(&body).send().await?.error_for_status()?;
-        Ok(())
-    }
-
-    async fn scores(&self, prompt: &[u32]) -> anyhow::Result<[usize; ENGINES]> {
-        let Scores { scores } = self.ask("score", prompt).await?;
-        let of_engine = |number| scores.iter().find(|score| score.worker == name(number));
-        Ok(std::array::from_fn(|number| of_engine(number).map_or(0, |score| score.cached_tokens)))
-    }
-
-    /// Waits until the service has applied all that an engine has published.
-    async fn catch_up(&self, number: usize, engine: &Engine) -> anyhow::Result<()> {
-        let polling = async {
-            loop {
-                let list: Value =
-                    self.client.get(format!("{}/v1/workers", self.url)).send().await?.json().await?;
-                let mut rows = list["workers"]
-                    .as_array()
-                    .into_iter()
-                    .flatten()
-                    .filter(|row| row["name"] == name(number));
-                if rows.any(|row| {
-                    row["last_seq"].as_u64() == engine.publisher.last_seq() && row["state"] == "exact"
-                }) {
-                    return Ok(());
-                }
+        let number_of = |worker: &str| (0..ENGINES).find(|&number| name(number) == worker);
+        let admits = |stream: &Stream, _: &Profile| number_of(stream.worker()).is_some();
+        let demand = Demand { admits: Some(&admits), ..Demand::default() };
+        let mut ticket = self.registry.dispatch(MODEL, Prompt::new(&turn.prompt, None, None, &[]), demand)?;
+        let Decision { stream, forecast, .. } = &ticket.answers.decision;
+        let chosen = number_of(stream.worker()).context("no engine was chosen")?;
+        let actual = self.engines[chosen].serve(turn);
+        forecast.inspect(|&forecast| self.registry.compare(stream.worker(), forecast, None, Some(actual)));
+        let applied = async {
+            while (stream.state(), stream.report().last_seq)
+                != (State::Exact, self.engines[chosen].publisher.last_seq())
+            {
                 sleep(Duration::from_millis(1)).await;
             }
         };
-        timeout(CATCH_UP_TIMEOUT, polling).await.with_context(|| format!("{} was not heard", name(number)))?
+        timeout(CATCH_UP_TIMEOUT, applied)
+            .await
+            .with_context(|| format!("{} was not heard", name(chosen)))?;
+        ticket.first_token();
+        self.under_way.push_front(ticket);
+        self.under_way.truncate(REQUESTS_AT_ONCE);
+        Ok((chosen, actual))
+    }
+
+    fn scores(&self, prompt: &[u32]) -> anyhow::Result<[usize; ENGINES]> {
+        Ok(self.registry.score(MODEL, Prompt::new(prompt, None, None, &[]), |scores| {
+            let of_engine = |number| scores.rows.iter().find(|row| row.stream.worker() == name(number));
+            std::array::from_fn(|number| of_engine(number).map_or(0, |row| row.hit.total()))
+        })?)
     }
 }

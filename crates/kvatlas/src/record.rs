@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use kvatlas_capture::Tally;
+use kvatlas_dispatcher::lifecycle::Running;
 use kvatlas_dispatcher::{Config, VerifyMode};
-use kvatlas_gateway::{Service, Settings};
 use tracing::{error, info, warn};
 
 use crate::serve::{self, WorkerFlags};
@@ -54,7 +54,7 @@ pub(crate) async fn run(flags: Flags) -> Result<ExitCode> {
     );
     serve::raise_file_limit();
     let shutdown = crate::shutdown::requested()?;
-    let service = Service::start(config, Settings::default()).await?;
+    let dispatcher = kvatlas_gateway::start_dispatcher(config).await?;
     let time_is_up = async {
         match flags.duration {
             Some(duration) => tokio::time::sleep(duration).await,
@@ -64,10 +64,10 @@ pub(crate) async fn run(flags: Flags) -> Result<ExitCode> {
     tokio::select! {
         () = shutdown => {}
         () = time_is_up => {}
-        () = show_progress(&service) => {}
+        () = show_progress(&dispatcher) => {}
     }
-    let Tally { batches, losses, .. } = service.dispatcher.recorded().unwrap_or_default();
-    if let Err(error) = service.stop().await {
+    let Tally { batches, losses, .. } = dispatcher.recorded().unwrap_or_default();
+    if let Err(error) = dispatcher.stop().await {
         error!(%error, "stopped without saving all");
         return Ok(ExitCode::FAILURE);
     }
@@ -78,11 +78,11 @@ pub(crate) async fn run(flags: Flags) -> Result<ExitCode> {
     Ok(if losses == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-async fn show_progress(service: &Service) {
+async fn show_progress(dispatcher: &Running) {
     let (pause, end) = if stderr().is_terminal() { (1, "\r") } else { (60, "\n") };
     loop {
         tokio::time::sleep(Duration::from_secs(pause)).await;
-        let batches = service.dispatcher.recorded().map_or(0, |tally| tally.batches);
+        let batches = dispatcher.recorded().map_or(0, |tally| tally.batches);
         write!(stderr(), "{batches} batches recorded{end}").unwrap_or_default();
     }
 }

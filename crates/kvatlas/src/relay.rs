@@ -47,7 +47,8 @@ pub(crate) async fn run(flags: Flags) -> Result<ExitCode> {
         publishers.push(publisher);
     }
     let (shutdown, mut last_complaint) = (crate::shutdown::requested()?, String::new());
-    let polling = poll_events(&url, |polled| {
+    let client = kvatlas_engines::url::client()?;
+    let polling = poll_events(&url, &client, |polled| {
         let complaint = match polled {
             Polled::Connected => {
                 last_complaint.clear();

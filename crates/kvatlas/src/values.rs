@@ -1,78 +1,18 @@
 //! Flag values that several commands take.
 
-use std::ffi::OsStr;
 use std::io::Read;
-use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::ops::RangeInclusive;
 use std::path::Path;
-use std::str::FromStr;
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use bytesize::ByteSize;
-use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
-use clap::{Arg, Command};
 use kvatlas_capture::Rotation;
+pub(crate) use kvatlas_dispatcher::flags::*;
 use kvatlas_fleet::{MediaItem, Prompt};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use strum::VariantNames;
 
-const MIN_SIZE: ByteSize = ByteSize::kib(64);
-const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
 const MAX_PROMPT_BYTES: u64 = 64 << 20;
-
-pub(crate) fn duration_or_zero(text: &str) -> Result<Duration> {
-    let duration = humantime::parse_duration(text)?;
-    ensure!(duration <= MAX_DURATION, "it must be at most 365 days");
-    Ok(duration)
-}
-
-pub(crate) fn duration(text: &str) -> Result<Duration> {
-    let duration = duration_or_zero(text)?;
-    ensure!(!duration.is_zero(), "it must be above zero");
-    Ok(duration)
-}
-
-pub(crate) fn size(text: &str) -> Result<usize> {
-    let size: ByteSize = text.parse().map_err(anyhow::Error::msg)?;
-    ensure!(size >= MIN_SIZE, "it must be at least {MIN_SIZE}; give a unit, as in 512MiB");
-    Ok(size.as_u64().try_into().unwrap_or(usize::MAX))
-}
-
-pub(crate) fn address(text: &str) -> Result<SocketAddr> {
-    text.parse().ok().context("it must be an IP address and a port, as in 127.0.0.1:8080")
-}
-
-/// One of an enum's names, which the help and the completions then list.
-pub(crate) fn choice<T>() -> impl TypedValueParser<Value = T>
-where
-    T: VariantNames + FromStr<Err = strum::ParseError> + Clone + Send + Sync + 'static,
-{
-    AnyCase(PossibleValuesParser::new(T::VARIANTS)).try_map(|name| name.parse())
-}
-
-/// Reads a value in lower case.
-#[derive(Clone)]
-pub(crate) struct AnyCase<P>(pub(crate) P);
-
-impl<P: TypedValueParser> TypedValueParser for AnyCase<P> {
-    type Value = P::Value;
-
-    fn parse_ref(
-        &self,
-        command: &Command,
-        arg: Option<&Arg>,
-        value: &OsStr,
-    ) -> Result<P::Value, clap::Error> {
-        self.0.parse_ref(command, arg, &value.to_ascii_lowercase())
-    }
-
-    fn possible_values(&self) -> Option<Box<dyn Iterator<Item = PossibleValue> + '_>> {
-        self.0.possible_values()
-    }
-}
 
 pub(crate) fn read_text(path: &Path, max_bytes: u64) -> Result<String> {
     let mut text = String::new();
@@ -165,10 +105,8 @@ mod tests {
 
     #[test]
     fn a_prompt_file_means_what_it_does_to_the_api() {
-        let (file, item) = (
-            tempfile::NamedTempFile::new().unwrap(),
-            |offset| json!({"hash": "h", "offset": offset, "length": 1}),
-        );
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let item = |offset| json!({"hash": "h", "offset": offset, "length": 1});
         std::fs::write(
             &file,
             json!({"token_ids": [1, 2], "lora_name": "", "mm": [item(1), item(0)]}).to_string(),

@@ -83,8 +83,8 @@ impl Verified {
         let learned: Vec<_> = scouted.tracks.iter().map(learn).collect();
         drop(scouted);
         let hinter = move |track: usize, recorded| {
-            let (known, (algorithm, seed)) =
-                (flags.before(recorded), learned.get(track).cloned().unwrap_or_default());
+            let known = flags.before(recorded);
+            let (algorithm, seed) = learned.get(track).cloned().unwrap_or_default();
             HashHints { algorithm: known.algorithm.or(algorithm), seed: known.seed.clone().or(seed), ..known }
         };
         let playback = play(Playback::with(Box::new(hinter), Some(backend)))?;

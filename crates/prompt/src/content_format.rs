@@ -8,7 +8,8 @@ use serde_json::Value;
 
 /// `tree` is a template's syntax tree.
 pub(crate) fn takes_parts(tree: &Value) -> bool {
-    let (loops, macros) = (nodes(tree, "ForLoop"), nodes(tree, "Macro"));
+    let loops = nodes(tree, "ForLoop");
+    let macros = nodes(tree, "Macro");
     let mut lists = HashSet::from(["messages"]);
     let is_list =
         |lists: &HashSet<&str>, node| variable(source(node)).is_some_and(|name| lists.contains(name));
@@ -52,7 +53,8 @@ fn fields<'a>(node: &'a Value, kind: &str) -> Option<&'a Value> {
 }
 
 fn nodes<'a>(tree: &'a Value, kind: &str) -> Vec<&'a Value> {
-    let (mut open, mut found) = (vec![tree], Vec::new());
+    let mut open = vec![tree];
+    let mut found = Vec::new();
     while let Some(node) = open.pop() {
         found.extend(fields(node, kind));
         open.extend(node.as_array().into_iter().flatten());

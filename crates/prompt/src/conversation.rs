@@ -27,7 +27,8 @@ fn function_of(owner: &mut Object, what: &str) -> Result<Object, Shortfall> {
 
 pub(crate) fn tools(tools: Vec<Object>, dialect: Dialect) -> Result<Vec<Value>, Shortfall> {
     let tool = |mut tool| {
-        let (mut function, deferred) = (function_of(&mut tool, "tools")?, given(&mut tool, "defer_loading"));
+        let mut function = function_of(&mut tool, "tools")?;
+        let deferred = given(&mut tool, "defer_loading");
         if dialect == Dialect::Vllm {
             let mut known = Object::new();
             known.extend(
@@ -60,7 +61,8 @@ pub(crate) fn messages(
     crate::json_values::check(
         calls.filter_map(|call| call["function"]["arguments"].as_str()).map(str::as_bytes),
     )?;
-    let (mut messages, mut has_media) = (Vec::with_capacity(given.len()), false);
+    let mut messages = Vec::with_capacity(given.len());
+    let mut has_media = false;
     for (at, mut original) in given.into_iter().enumerate() {
         let Some(Value::String(role)) = original.swap_remove("role") else {
             return Err(Reason::Invalid.with(format!("`messages[{at}]` has no `role`")));
@@ -152,7 +154,8 @@ fn other_fields(role: &str, mut original: Object, dialect: Dialect) -> Result<Ob
         _ => None,
     };
     let reasoning = take("reasoning").filter(|_| dialect == Dialect::Vllm).or(take("reasoning_content"));
-    let (id, name) = (("tool_call_id", take("tool_call_id")), ("name", take("name")));
+    let id = ("tool_call_id", take("tool_call_id"));
+    let name = ("name", take("name"));
     let fields = match (dialect, role) {
         (Dialect::Sglang, _) => vec![id, name, ("reasoning_content", reasoning), ("tool_calls", calls)],
         (_, "assistant") => vec![
@@ -175,9 +178,10 @@ fn tool_call(call: Value, dialect: Dialect) -> Result<Value, Shortfall> {
         Some(Value::String(text)) => serde_json::from_str(&text).ok(),
         other => other,
     };
-    let (arguments, name) =
-        (arguments.filter(Value::is_object).unwrap_or(json!({})), given(&mut function, "name"));
-    let (id, _) = (given(&mut call, "id"), given(&mut call, "type"));
+    let arguments = arguments.filter(Value::is_object).unwrap_or(json!({}));
+    let name = given(&mut function, "name");
+    let id = given(&mut call, "id");
+    let _ = given(&mut call, "type");
     Ok(match dialect {
         Dialect::Vllm => {
             let function = json!({"arguments": arguments, "name": name});

@@ -1,12 +1,14 @@
 //! A model's files: from a folder, the Hugging Face cache, or the hub.
+//!
+//! The `hf-hub` crate would mark a file as absent at any 404, in a cache that engines share, and needs a writable one.
 
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use ureq::config::RedirectAuthHeaders;
-use ureq::tls::{RootCerts, TlsConfig};
+use anyhow::bail;
+use reqwest::blocking::Client;
 
 const MAX_FILE_BYTES: u64 = 256 << 20;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -80,15 +82,6 @@ fn token() -> Option<String> {
     Some(token.trim().to_owned()).filter(|token| !token.is_empty() && !is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN"))
 }
 
-enum Download {
-    File(Vec<u8>),
-    /// The hub says that this commit has no such file. Engines that share the cache believe that for good.
-    Absent,
-    /// A 404 without a reason, as from a mirror. It holds only for this load.
-    NotServed,
-    Refused(String),
-}
-
 pub(crate) struct Repository {
     name: String,
     revision: String,
@@ -125,60 +118,46 @@ impl Repository {
                 .map(|_| None)
                 .ok_or("it is not cached, and HF_HUB_OFFLINE is set".into());
         }
-        let (kind, content) = match self.download(file).map_err(|error| error.to_string())? {
-            Download::File(content) => ("snapshots", Some(content)),
-            Download::Absent => (".no_exist", None),
-            Download::NotServed => return Ok(None),
-            Download::Refused(cause) => return Err(cause),
-        };
-        // A cache that cannot be written only costs another download at the next start.
-        self.keep(kind, file, content.as_deref().unwrap_or_default()).unwrap_or_default();
-        Ok(content)
+        self.download(file).map_err(|error| error.root_cause().to_string())
     }
 
-    fn download(&mut self, file: &str) -> Result<Download, ureq::Error> {
+    fn download(&mut self, file: &str) -> anyhow::Result<Option<Vec<u8>>> {
         let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
         let revision = self.commit.as_ref().unwrap_or(&self.revision);
-        let agent = ureq::Agent::config_builder()
-            .http_status_as_error(false)
-            .timeout_connect(Some(CONNECT_TIMEOUT))
-            .timeout_global(Some(DOWNLOAD_TIMEOUT))
-            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
-            .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
-            .build()
-            .new_agent();
-        let mut request =
-            agent.get(format!("{}/{}/resolve/{revision}/{file}", endpoint.trim_end_matches('/'), self.name));
-        if let Some(token) = token() {
-            request = request.header("authorization", format!("Bearer {token}"));
-        }
-        let mut response = request.call()?;
+        let url = format!("{}/{}/resolve/{revision}/{file}", endpoint.trim_end_matches('/'), self.name);
+        let request =
+            Client::builder().connect_timeout(CONNECT_TIMEOUT).build()?.get(url).timeout(DOWNLOAD_TIMEOUT);
+        let response =
+            token().into_iter().fold(request, |request, token| request.bearer_auth(token)).send()?;
         let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok());
-        let (status, told) = (response.status().as_u16(), header("x-repo-commit").and_then(as_commit));
-        let download = match (status, header("x-error-code")) {
-            (200, _) => {
-                Download::File(response.body_mut().with_config().limit(MAX_FILE_BYTES).read_to_vec()?)
-            }
-            (404, Some("EntryNotFound")) => Download::Absent,
-            (404, None) => return Ok(Download::NotServed),
-            (401 | 403 | 404, _) => {
-                let cause = "the model or its revision is unknown there, or needs HF_TOKEN";
-                return Ok(Download::Refused(format!("the hub answers {status}; {cause}")));
-            }
-            _ => return Err(ureq::Error::StatusCode(status)),
+        let is_there = match (response.status().as_u16(), header("x-error-code")) {
+            (200, _) => true,
+            // This commit has no such file. Engines that share the cache believe that for good.
+            (404, Some("EntryNotFound")) => false,
+            // A mirror gives no reason, so this holds only for this load.
+            (404, None) => return Ok(None),
+            (status @ (401 | 403 | 404), _) => bail!(
+                "the hub answers {status}; the model or its revision is unknown there, or needs HF_TOKEN"
+            ),
+            (status, _) => bail!("the hub answers {status}"),
         };
-        self.commit = self.commit.take().or(told);
-        Ok(download)
+        self.commit = self.commit.take().or(header("x-repo-commit").and_then(as_commit));
+        let mut content = Vec::new();
+        if is_there && response.take(MAX_FILE_BYTES + 1).read_to_end(&mut content)? as u64 > MAX_FILE_BYTES {
+            bail!("it is longer than {MAX_FILE_BYTES} bytes");
+        }
+        // A cache that cannot be written only costs another download at the next start.
+        self.keep(if is_there { "snapshots" } else { ".no_exist" }, file, &content).unwrap_or_default();
+        Ok(is_there.then_some(content))
     }
 
     fn keep(&self, kind: &str, file: &str, content: &[u8]) -> io::Result<()> {
         let Some((path, commit)) = self.place(kind, file).zip(self.commit.as_ref()) else { return Ok(()) };
         write_new(&path, content)?;
-        if *commit == self.revision {
-            Ok(())
-        } else {
-            write_new(&self.cache.join("refs").join(&self.revision), commit.as_bytes())
+        if *commit != self.revision {
+            write_new(&self.cache.join("refs").join(&self.revision), commit.as_bytes())?;
         }
+        Ok(())
     }
 }
 

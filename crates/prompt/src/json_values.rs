@@ -14,7 +14,9 @@ pub(crate) fn check<'a>(texts: impl Iterator<Item = &'a [u8]> + Clone) -> Result
 }
 
 fn count(json: &[u8]) -> usize {
-    let (mut bytes, mut is_in_string, mut count) = (json.iter(), false, 0);
+    let mut bytes = json.iter();
+    let mut is_in_string = false;
+    let mut count = 0;
     while let Some(byte) = bytes.next() {
         match byte {
             b'\\' => drop(bytes.next()),

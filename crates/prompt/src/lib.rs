@@ -19,7 +19,7 @@ mod shortfall;
 mod template;
 mod tokenizer;
 
-pub use library::{Job, Library, MAX_TOKENS, Tokenized};
+pub use library::{Library, Tokenized};
 pub use model::Model;
-pub use request::{Dialect, Form};
+pub use request::{Dialect, Request};
 pub use shortfall::{Reason, Shortfall};

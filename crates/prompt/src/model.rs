@@ -8,7 +8,7 @@ use crate::hub::Files;
 use crate::request::Request;
 use crate::template::Template;
 use crate::tokenizer::Tokenizer;
-use crate::{Dialect, Form, Reason, Shortfall};
+use crate::{Reason, Shortfall};
 
 type Object = Map<String, Value>;
 
@@ -78,15 +78,13 @@ impl Model {
     /// it. Whatever is given is certain, even if an error follows.
     pub fn tokenize(
         &self,
-        body: &[u8],
-        (form, dialect): (Form, Dialect),
+        request: &Request,
         mut take: impl FnMut(&[u32], usize) -> ControlFlow<Shortfall>,
     ) -> Result<(), Shortfall> {
-        crate::json_values::check([body].into_iter())?;
-        let request: Request = serde_json::from_slice(body).map_err(|error| Reason::Invalid.with(error))?;
-        let rendered = request.render(self, form, dialect)?;
+        let rendered = request.render(self)?;
         let mut take = |ids: &[u32], left| take(ids, left).break_value().map_or(Ok(()), Err);
-        let ((before, after), mut done) = (&self.tokenizer.wrapping, 0);
+        let (before, after) = &self.tokenizer.wrapping;
+        let mut done = 0;
         take(if rendered.adds_special_tokens { before } else { &[] }, rendered.text.len())?;
         for piece in self.tokenizer.pieces(&rendered.text) {
             done += piece.len();

@@ -51,7 +51,8 @@ impl Writer {
     }
 
     fn items(&mut self, whole: &Value, [open, close]: [char; 2], depth: usize) -> Result<(), Error> {
-        let (is_map, mut items) = (open == '{', whole.try_iter()?.collect::<Vec<_>>());
+        let is_map = open == '{';
+        let mut items = whole.try_iter()?.collect::<Vec<_>>();
         if is_map && self.sort_keys {
             items.sort();
         }

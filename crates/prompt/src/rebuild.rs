@@ -43,8 +43,8 @@ pub(crate) fn as_transformers_does(
 
 /// Those that only the configuration lists.
 fn add_missing_tokens(tokenizer: &mut Tokenizer, config: &Object) -> Result<()> {
-    let (known, listed) =
-        (tokenizer.get_added_tokens_decoder(), config.get("added_tokens_decoder").and_then(Value::as_object));
+    let known = tokenizer.get_added_tokens_decoder();
+    let listed = config.get("added_tokens_decoder").and_then(Value::as_object);
     let token = |(id, token): (&String, &Value)| {
         Some((id.parse().ok()?, serde_json::from_value(token.clone()).ok()?))
     };

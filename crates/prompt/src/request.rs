@@ -1,6 +1,7 @@
 //! The fields of a request that decide its prompt.
 
-use serde::Deserialize;
+use kvatlas_wire::{Members, Route};
+use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use crate::conversation::{self, MEDIA_MARK};
@@ -8,38 +9,18 @@ use crate::{Model, Reason, Shortfall};
 
 const CONTINUATION_MARK: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Form {
-    /// In `prompt`.
-    Text,
-    /// In `messages`.
-    Chat,
-}
-
 /// Engines prepare the same messages differently for a template.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Dialect {
     #[default]
     Vllm,
     Sglang,
 }
 
-#[derive(Deserialize)]
-pub(crate) struct Request {
-    prompt: Option<Value>,
-    messages: Option<Vec<Map<String, Value>>>,
-    tools: Option<Vec<Map<String, Value>>>,
-    tool_choice: Option<Value>,
-    documents: Option<Value>,
-    reasoning_effort: Option<String>,
-    chat_template_kwargs: Option<Map<String, Value>>,
-    add_generation_prompt: Option<bool>,
-    continue_final_message: Option<bool>,
-    add_special_tokens: Option<bool>,
-    chat_template: Option<Value>,
-    truncate_prompt_tokens: Option<Value>,
+pub struct Request {
+    pub route: Route,
+    pub members: Members,
+    pub dialect: Dialect,
 }
 
 pub(crate) struct Rendered {
@@ -50,60 +31,58 @@ pub(crate) struct Rendered {
 }
 
 impl Request {
-    pub(crate) fn render(self, model: &Model, form: Form, dialect: Dialect) -> Result<Rendered, Shortfall> {
-        if self.truncate_prompt_tokens.is_some() {
-            return Err(Reason::Unsupported.with("`truncate_prompt_tokens` is left to the engine"));
-        }
-        let adds_special_tokens = self.add_special_tokens.unwrap_or(form == Form::Text);
-        if form == Form::Chat {
-            let (text, has_media) = self.render_chat(model, dialect)?;
-            return Ok(Rendered {
-                media_at: has_media.then(|| text.find(MEDIA_MARK).unwrap_or(0)),
-                text,
-                adds_special_tokens,
-            });
-        }
-        let prompt = match self.prompt {
-            Some(Value::Array(mut prompts)) if prompts.len() == 1 => prompts.pop(),
-            prompt => prompt,
-        };
-        match prompt {
-            Some(Value::String(text)) => Ok(Rendered { text, adds_special_tokens, media_at: None }),
-            _ => Err(Reason::Unsupported.with("`prompt` is not one text")),
-        }
+    pub(crate) fn values(&self) -> impl Iterator<Item = &[u8]> + Clone {
+        self.members.entries().map(|(_, json)| json.as_ref())
     }
 
-    fn render_chat(self, model: &Model, dialect: Dialect) -> Result<(String, bool), Shortfall> {
-        if self.chat_template.is_some() {
+    fn field<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, Shortfall> {
+        self.members.try_get(name).map_err(|error| Reason::Invalid.with(format!("`{name}`: {error}")))
+    }
+
+    pub(crate) fn render(&self, model: &Model) -> Result<Rendered, Shortfall> {
+        crate::json_values::check(self.values())?;
+        if self.members.has("truncate_prompt_tokens") {
+            return Err(Reason::Unsupported.with("`truncate_prompt_tokens` is left to the engine"));
+        }
+        let adds_special_tokens = self.field("add_special_tokens")?.unwrap_or(self.route != Route::Chat);
+        if self.route == Route::Chat {
+            let (text, has_media) = self.render_chat(model)?;
+            let media_at = has_media.then(|| text.find(MEDIA_MARK).unwrap_or(0));
+            return Ok(Rendered { text, adds_special_tokens, media_at });
+        }
+        let text =
+            self.members.get("prompt").or_else(|| self.members.get("prompt").map(|[text]: [_; 1]| text));
+        let text = text.ok_or_else(|| Reason::Unsupported.with("`prompt` is not one text"))?;
+        Ok(Rendered { text, adds_special_tokens, media_at: None })
+    }
+
+    fn render_chat(&self, model: &Model) -> Result<(String, bool), Shortfall> {
+        if self.members.has("chat_template") {
             return Err(Reason::Unsupported.with("a request's own `chat_template` is not run"));
         }
-        let hides_tools = dialect == Dialect::Sglang && self.tool_choice.is_some_and(|it| it == "none");
-        let tools = self
-            .tools
-            .filter(|_| !hides_tools)
-            .map(|tools| conversation::tools(tools, dialect))
-            .transpose()?;
+        let hides_tools = self.dialect == Dialect::Sglang && self.members.small("tool_choice") == "none";
+        let tools = self.field("tools")?.filter(|_| !hides_tools);
+        let tools = tools.map(|tools| conversation::tools(tools, self.dialect)).transpose()?;
         let template = model.template(tools.is_some())?;
-        let messages = self
-            .messages
-            .filter(|it| !it.is_empty())
-            .ok_or_else(|| Reason::Invalid.with("`messages` is empty"))?;
-        let (mut messages, has_media) = conversation::messages(messages, template, dialect)?;
-        let continues = self.continue_final_message == Some(true);
+        let messages = self.field::<Vec<_>>("messages")?.filter(|it| !it.is_empty());
+        let messages = messages.ok_or_else(|| Reason::Invalid.with("`messages` is empty"))?;
+        let (mut messages, has_media) = conversation::messages(messages, template, self.dialect)?;
+        let continues = self.field("continue_final_message")? == Some(true);
         if continues {
             mark_continuation(&mut messages)?;
         }
 
         let mut variables = model.special_tokens.clone();
         variables.extend([("tools".into(), tools.into()), ("documents".into(), Value::Null)]);
-        if let (Some(effort), Dialect::Vllm) = (&self.reasoning_effort, dialect) {
+        let effort = self.field::<String>("reasoning_effort")?;
+        if let (Some(effort), Dialect::Vllm) = (&effort, self.dialect) {
             variables.insert("enable_thinking".into(), (effort != "none").into());
         }
-        variables.extend(self.chat_template_kwargs.into_iter().flatten());
-        variables.extend(self.documents.map(|documents| ("documents".into(), documents)));
-        variables.extend(self.reasoning_effort.map(|effort| ("reasoning_effort".into(), effort.into())));
-        variables
-            .insert("add_generation_prompt".into(), self.add_generation_prompt.unwrap_or(!continues).into());
+        variables.extend(self.field::<Map<_, _>>("chat_template_kwargs")?.into_iter().flatten());
+        variables.extend(self.field("documents")?.map(|documents| ("documents".into(), documents)));
+        variables.extend(effort.map(|effort| ("reasoning_effort".into(), effort.into())));
+        let adds_prompt = self.field("add_generation_prompt")?.unwrap_or(!continues);
+        variables.insert("add_generation_prompt".into(), adds_prompt.into());
         variables.insert("messages".into(), messages.into());
 
         let mut text = template.render(&variables).map_err(|error| Reason::Template.with(error))?;

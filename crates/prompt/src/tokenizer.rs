@@ -7,16 +7,15 @@
 use std::sync::Arc;
 
 use aho_corasick::{AhoCorasick, MatchKind};
-use hashbrown::HashMap;
-use parking_lot::Mutex;
+use quick_cache::sync::Cache;
+use quick_cache::{OptionsBuilder, Weighter};
 use tokenizers::AddedToken;
 
 use crate::{Reason, Shortfall};
 
 /// `tokenizers` takes about a hundred times a piece's size in memory.
 const MAX_PIECE_BYTES: usize = 2 << 20;
-/// Each of the cache's two generations.
-const GENERATION_BYTES: usize = 32 << 20;
+const CACHE_BYTES: u64 = 64 << 20;
 const ENTRY_OVERHEAD_BYTES: usize = 96;
 
 pub(crate) struct Tokenizer {
@@ -26,33 +25,15 @@ pub(crate) struct Tokenizer {
     finder: AhoCorasick,
     /// What `add_special_tokens` puts before and after a text.
     pub(crate) wrapping: (Vec<u32>, Vec<u32>),
-    cache: Mutex<Cache>,
+    cache: Cache<String, Arc<[u32]>, ByBytes>,
 }
 
-/// What is used again moves to `recent`. When that is full, the rest is dropped.
-#[derive(Default)]
-struct Cache {
-    recent: HashMap<Box<str>, Arc<[u32]>>,
-    recent_bytes: usize,
-    older: HashMap<Box<str>, Arc<[u32]>>,
-}
+#[derive(Clone)]
+struct ByBytes;
 
-impl Cache {
-    fn get(&mut self, piece: &str) -> Option<Arc<[u32]>> {
-        self.recent.get(piece).cloned().or_else(|| {
-            let (piece, ids) = self.older.remove_entry(piece)?;
-            self.put(piece, ids.clone());
-            Some(ids)
-        })
-    }
-
-    fn put(&mut self, piece: Box<str>, ids: Arc<[u32]>) {
-        let bytes = piece.len() + size_of_val(&*ids) + ENTRY_OVERHEAD_BYTES;
-        if self.recent_bytes + bytes > GENERATION_BYTES {
-            (self.older, self.recent_bytes) = (std::mem::take(&mut self.recent), 0);
-        }
-        self.recent_bytes += bytes;
-        self.recent.insert(piece, ids);
+impl Weighter<String, Arc<[u32]>> for ByBytes {
+    fn weight(&self, piece: &String, ids: &Arc<[u32]>) -> u64 {
+        (piece.len() + size_of_val(&**ids) + ENTRY_OVERHEAD_BYTES) as u64
     }
 }
 
@@ -68,11 +49,19 @@ impl Tokenizer {
             .match_kind(MatchKind::LeftmostLongest)
             .build(added.iter().map(|it| &it.content))?;
         let probe = inner.encode("a", true)?;
-        let (ids, is_wrapping) = (probe.get_ids(), probe.get_special_tokens_mask());
+        let ids = probe.get_ids();
+        let is_wrapping = probe.get_special_tokens_mask();
         let before = is_wrapping.iter().take_while(|&&is| is == 1).count();
         let after = is_wrapping[before..].iter().rev().take_while(|&&is| is == 1).count();
         let wrapping = (ids[..before].to_vec(), ids[ids.len() - after..].to_vec());
-        Ok(Self { inner, added, finder, wrapping, cache: Mutex::default() })
+        // A shard must have room for the longest piece.
+        let options = OptionsBuilder::new()
+            .shards(4)
+            .weight_capacity(CACHE_BYTES)
+            .estimated_items_capacity(1 << 16)
+            .build()?;
+        let cache = Cache::with_options(options, ByBytes, Default::default(), Default::default());
+        Ok(Self { inner, added, finder, wrapping, cache })
     }
 
     pub(crate) fn pieces<'a>(&'a self, text: &'a str) -> impl Iterator<Item = &'a str> {
@@ -96,13 +85,13 @@ impl Tokenizer {
                 Reason::TooLong.with(format!("one message or text is longer than {MAX_PIECE_BYTES} bytes"))
             );
         }
-        if let Some(ids) = self.cache.lock().get(piece) {
+        if let Some(ids) = self.cache.get(piece) {
             return Ok(ids);
         }
         let encoding =
             self.inner.encode_fast(piece, false).map_err(|error| Reason::Unsupported.with(error))?;
         let ids = Arc::<[u32]>::from(encoding.get_ids());
-        self.cache.lock().put(piece.into(), ids.clone());
+        self.cache.insert(piece.into(), ids.clone());
         Ok(ids)
     }
 
@@ -166,15 +155,5 @@ mod tests {
     fn a_text_is_cut_before_each_plain_added_token() {
         let tokenizer = Tokenizer::new(with_added(&[[false; 4]])).unwrap();
         assert_eq!(tokenizer.pieces("b<a>a <a>").collect::<Vec<_>>(), ["b", "<a>a ", "<a>"]);
-    }
-
-    #[test]
-    fn the_cache_keeps_what_is_used_and_is_bounded() {
-        let (mut cache, ids) = (Cache::default(), Arc::<[u32]>::from(vec![0; GENERATION_BYTES / 40]));
-        for number in 0..100 {
-            cache.put(number.to_string().into(), ids.clone());
-            assert!(cache.get("0").is_some() && cache.recent.len() + cache.older.len() <= 20);
-        }
-        assert!(cache.get("1").is_none());
     }
 }

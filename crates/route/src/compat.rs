@@ -41,8 +41,8 @@ impl Compat {
         self.hash
     }
 
-    pub fn factors(&self) -> BTreeMap<&'static str, Option<String>> {
-        FACTORS.into_iter().zip(self.values.clone()).collect()
+    pub fn factors(&self) -> BTreeMap<String, Option<String>> {
+        FACTORS.into_iter().map(String::from).zip(self.values.clone()).collect()
     }
 
     /// Each factor with our value and theirs.

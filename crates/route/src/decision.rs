@@ -47,7 +47,6 @@ impl Demand<'_> {
 }
 
 #[derive(Debug)]
-#[non_exhaustive]
 pub struct Decision {
     pub stream: Arc<Stream>,
     pub profile: Arc<Profile>,
@@ -82,7 +81,6 @@ pub struct Candidate {
 }
 
 #[derive(Clone, Debug, Error, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum RouteError {
     #[error("none of the model's workers is a candidate")]
     NoCandidate,
@@ -139,7 +137,7 @@ pub(crate) struct Selection {
     pub(crate) candidates: Vec<Candidate>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Chooser {
     pub(crate) rng: Rng,
     /// By seat.
@@ -159,8 +157,11 @@ impl Chooser {
     ) -> Result<Selection, RouteError> {
         self.gather_reuse(pool, predictions, question);
         let Question { policy, prompt_tokens, demand, now, .. } = *question;
-        let (seats, turn) = (pool.targets.len(), pool.turn % pool.targets.len().max(1));
-        let (mut best, mut available, mut candidates) = (None::<((Health, f32), usize, f32)>, 0, Vec::new());
+        let seats = pool.targets.len();
+        let turn = pool.turn % pool.targets.len().max(1);
+        let mut best = None::<((Health, f32), usize, f32)>;
+        let mut available = 0;
+        let mut candidates = Vec::new();
         // Scores come best first, so two workers hold the second.
         let second = |rows: &[Score]| rows.get(1).map_or(0.0, |row| worth(row.hit));
         let common = second(question.scores).max(second(question.likely));
@@ -187,7 +188,8 @@ impl Chooser {
                 continue;
             }
             prospect.load = target.books.load(now);
-            let (health, cost) = (target.health(), cost(prospect));
+            let health = target.health();
+            let cost = cost(prospect);
             if best.is_none_or(|(rating, ..)| (health, cost) < rating) {
                 best = Some(((health, cost), seat, prospect.tokens));
             }

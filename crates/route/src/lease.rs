@@ -41,7 +41,6 @@ impl FromStr for LeaseId {
 
 /// How a request ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub enum Ending {
     /// The worker may have computed the prompt, so its events may still be on their way.
     Served,
@@ -51,7 +50,6 @@ pub enum Ending {
 
 /// The tokens of a prompt, and those that the best candidate and the chosen one had cached.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Forecast {
     pub prompt: u32,
     pub available: u32,

@@ -25,7 +25,6 @@ pub struct EngineLoad {
 
 /// A target's load at one moment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
-#[non_exhaustive]
 pub struct Load {
     /// This router's, and those that its peers share.
     pub leases: u32,

@@ -27,7 +27,8 @@ pub(crate) fn kinds_of_workers(pool: &Pool, demand: Demand) -> Result<Vec<Arc<Pr
         pool.targets.iter().flatten().filter(|it| demand.admits(&it.stream, &it.profile)).peekable();
     // With no candidate at all, the roles are not the cause.
     admitted.peek().ok_or(RouteError::NoCandidate)?;
-    let (mut kinds, kind) = (Vec::<Arc<Profile>>::new(), |it: &Profile| (it.role, it.compat.hash()));
+    let mut kinds = Vec::<Arc<Profile>>::new();
+    let kind = |it: &Profile| (it.role, it.compat.hash());
     for target in admitted.filter(|it| it.profile.is_ready() && it.health() != Health::Unhealthy) {
         if kinds.iter().all(|it| kind(it) != kind(&target.profile)) {
             kinds.push(target.profile.clone());

@@ -1,7 +1,5 @@
 //! What it costs to send a request to a candidate. `docs/routing.md` gives the reasons.
 
-use std::fmt;
-
 use kvatlas_fleet::Hit;
 
 use crate::Load;
@@ -60,12 +58,6 @@ impl Policy {
             Self::RoundRobin => turns_away as f32,
             Self::LeastLoad => requests + luck / 2.0,
         }
-    }
-}
-
-impl fmt::Display for Policy {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(self.name())
     }
 }
 

@@ -29,7 +29,9 @@ impl Marks {
     pub(crate) fn of(model: &str, prompt: &Prompt, secret: u64) -> Self {
         let names = [Some(model), prompt.adapter, prompt.salt].map(Option::unwrap_or_default);
         let mut hash = names.iter().fold(secret, |hash, name| xxh3_64_with_seed(name.as_bytes(), hash));
-        let (mut marks, mut start, mut media) = (SmallVec::new(), 0, prompt.media.iter().peekable());
+        let mut marks = SmallVec::new();
+        let mut start = 0;
+        let mut media = prompt.media.iter().peekable();
         while let end = start + LEAST_STEP_TOKENS.max((start + 1_usize).next_power_of_two() / 16)
             && end < prompt.tokens.len()
         {

@@ -1,6 +1,5 @@
 //! The targets of all models, and the leases on them.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -8,12 +7,10 @@ use fastrand::Rng;
 use hashbrown::HashMap;
 use kvatlas_fleet::Stream;
 use parking_lot::Mutex;
-use slab::Slab;
 
 use crate::decision::Chooser;
 use crate::lease::Lease;
 use crate::load::Books;
-use crate::prediction::Predictions;
 use crate::sharing::{Notice, Sharing};
 use crate::state::{State, holder_of};
 use crate::target::{Pool, Target};
@@ -31,7 +28,6 @@ pub struct Settings {
 
 /// Counts since the router began, but for `leases`, `shared_leases` and `other_replicas`.
 #[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
 pub struct Totals {
     pub decisions: u64,
     pub prompt_tokens: u64,
@@ -59,24 +55,14 @@ impl Router {
     pub fn new(settings: Settings) -> Self {
         let mut rng = Rng::with_seed(settings.seed);
         let (name, secret) = (rng.u64(..), rng.u64(..));
-        let state = State {
-            name,
-            next_number: 0,
-            sharing: None,
-            pools: Slab::new(),
-            models: HashMap::new(),
-            leases: BTreeMap::new(),
-            predictions: Predictions::default(),
-            chooser: Chooser::new(rng),
-            incarnations: 0,
-            totals: Totals::default(),
-        };
+        let state = State { name, chooser: Chooser::new(rng), ..State::default() };
         Self { settings, name, secret, state: Mutex::new(state) }
     }
 
     /// Makes a stream a target, or gives it another profile.
     pub fn enrol(&self, stream: &Arc<Stream>, profile: Arc<Profile>) {
-        let (restarts, state) = (stream.vitals().restarts, &mut *self.state.lock());
+        let restarts = stream.vitals().restarts;
+        let state = &mut *self.state.lock();
         if let Some(target) = state.target_of(stream) {
             if std::mem::replace(&mut target.profile, profile).role != target.profile.role {
                 state.pools[state.models[stream.model()]].review_roles();
@@ -185,7 +171,8 @@ impl Router {
             targets.map(|target| target.stream.clone()).collect()
         };
         let vitals: HashMap<_, _> = streams.iter().map(|stream| (stream.id(), stream.vitals())).collect();
-        let (state, mut restarted) = (&mut *self.state.lock(), Vec::new());
+        let state = &mut *self.state.lock();
+        let mut restarted = Vec::new();
         for (_, pool) in &mut state.pools {
             let mut evicted_last_used = Vec::new();
             for target in pool.targets.iter_mut().flatten() {

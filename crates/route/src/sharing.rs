@@ -3,7 +3,6 @@
 //! Nothing is ever repaired. After a loss or a silence a peer's leases are forgotten, and the
 //! engines' own reports count those requests instead.
 
-use std::fmt;
 use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
@@ -47,6 +46,8 @@ pub(crate) struct Booking {
     pub(crate) marks: Vec<(u32, u64)>,
 }
 
+#[derive(derive_more::Debug)]
+#[debug("Sharing")]
 pub(crate) struct Sharing {
     router: u64,
     unsent: Vec<Notice>,
@@ -60,12 +61,6 @@ struct Peer {
     heard: Instant,
     /// From its numbers to ours.
     leases: HashMap<u64, u64>,
-}
-
-impl fmt::Debug for Sharing {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.debug_struct("Sharing").finish_non_exhaustive()
-    }
 }
 
 impl Sharing {
@@ -163,11 +158,13 @@ impl State {
         let mut targets = self.pools[pool].targets.iter().flatten();
         let target =
             targets.find(|it| it.stream.worker() == booking.worker && it.stream.rank() == booking.rank)?;
-        let (seat, incarnation) = (target.stream.seat(), target.incarnation);
+        let seat = target.stream.seat();
+        let incarnation = target.incarnation;
         let leases = &mut self.sharing.as_mut()?.peers.get_mut(&router)?.leases;
         leases.try_insert(booking.number, self.next_number).ok()?;
         let prediction = self.predictions.add(&Marks::heard(&booking.marks), 0, (seat, incarnation), now);
-        let (id, forecast) = (LeaseId { router, number: booking.number }, booking.forecast);
+        let id = LeaseId { router, number: booking.number };
+        let forecast = booking.forecast;
         let lease = Lease { id, pool, seat, incarnation, prediction, forecast, booked: now };
         self.begin(lease, booking.tokens_to_compute);
         Some(())

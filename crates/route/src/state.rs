@@ -18,7 +18,7 @@ use crate::{Ending, LeaseId, Totals};
 /// Past this the oldest expires early.
 const MAX_LEASES: usize = 1 << 18;
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct State {
     pub(crate) name: u64,
     pub(crate) pools: Slab<Pool>,
@@ -45,7 +45,8 @@ impl State {
 
     /// A lease's number here is the next one, whoever gave it.
     pub(crate) fn begin(&mut self, lease: Lease, tokens_to_compute: u32) {
-        let (number, now) = (self.next_number, lease.booked);
+        let number = self.next_number;
+        let now = lease.booked;
         self.next_number += 1;
         if let Some(target) = holder_of(&mut self.pools, &lease) {
             target.books.book(number, tokens_to_compute, now);

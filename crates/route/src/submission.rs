@@ -64,8 +64,8 @@ impl Submission<'_> {
     }
 
     fn pair(&mut self) -> Result<Plan, RouteError> {
-        let (router, kinds) =
-            (self.router, pairing::kinds_of_workers(&self.state.pools[self.pool], self.demand)?);
+        let router = self.router;
+        let kinds = pairing::kinds_of_workers(&self.state.pools[self.pool], self.demand)?;
         let mut targets = self.state.pools[self.pool].targets.iter().flatten();
         if kinds.iter().all(|it| it.role != Role::Prefill) && targets.any(|it| it.profile.serves_alone) {
             // With nothing to pair, its factors need not be known.
@@ -116,7 +116,9 @@ impl Submission<'_> {
     }
 
     fn book(&mut self, stage: Stage, demand: Demand) -> Result<Decision, RouteError> {
-        let (prompt_tokens, scores, now) = (self.prompt_tokens(), self.scores, self.now);
+        let prompt_tokens = self.prompt_tokens();
+        let scores = self.scores;
+        let now = self.now;
         let computes = matches!(stage, Stage::Compute | Stage::Uncounted | Stage::Warm);
         let marks = self.marks.as_ref().filter(|_| computes);
         let question = Question {
@@ -147,7 +149,9 @@ impl Submission<'_> {
             Stage::Decode => 0,
             _ => chosen.tokens_to_compute as u32,
         };
-        let (number, seat, incarnation) = (state.next_number, chosen.seat, target.incarnation);
+        let number = state.next_number;
+        let seat = chosen.seat;
+        let incarnation = target.incarnation;
         let prediction = marks
             .and_then(|marks| state.predictions.add(marks, chosen.cached_tokens, (seat, incarnation), now));
         let forecast = (demand.unscored_tokens == 0 && stage != Stage::Decode).then_some(Forecast {

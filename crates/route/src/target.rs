@@ -50,7 +50,6 @@ pub enum Role {
 
 /// What has come of asking a worker over HTTP.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Contact {
     /// It has never answered, so it may be starting, or out of our reach alone.
     #[default]
@@ -61,16 +60,16 @@ pub enum Contact {
 }
 
 /// Requests go only to the best of these that any candidate has, and never to the last.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::IntoStaticStr)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum Health {
     /// It answers over HTTP, or has no URL and its stream is connected.
     Healthy,
     /// Its stream is connected, but its URL has never answered.
     Unconfirmed,
     /// Nothing has ever been heard from it.
+    #[default]
     Unheard,
     Unhealthy,
 }

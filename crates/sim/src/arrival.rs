@@ -12,7 +12,6 @@ pub(crate) const VOCABULARY: u32 = 128_000;
 const MAX_PROMPT_TOKENS: u32 = 1 << 21;
 
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct Arrival {
     /// From the simulation's start.
     pub time: Duration,

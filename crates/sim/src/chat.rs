@@ -8,7 +8,6 @@ const TURNS_PER_CHAT: usize = 8;
 
 /// One request of a chat.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct Turn {
     /// Chats are numbered from 0 in the order that they begin.
     pub chat: usize,

@@ -9,7 +9,6 @@ use kvatlas_stream::Publisher;
 use crate::{BlockPool, Turn};
 
 /// An engine without a model, on real ZMQ sockets.
-#[non_exhaustive]
 pub struct Engine {
     pub pool: BlockPool,
     pub publisher: Publisher,

@@ -17,7 +17,6 @@ const SHARED_IDS: u64 = 1 << 40;
 /// Half an hour of traffic that keeps 8 workers of the default timing model about half busy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::VariantNames)]
 #[strum(serialize_all = "kebab-case")]
-#[non_exhaustive]
 pub enum Workload {
     /// People who come back after minutes, some with a long paste.
     Chats,
@@ -86,8 +85,8 @@ impl Workload {
         std::iter::from_fn(move || {
             let Reverse((time, session)) = due.pop().filter(|Reverse((time, _))| *time < LENGTH)?;
             let mut after = |seconds: f64| time + Duration::from_secs_f64(-seconds * (1.0 - rng.f64()).ln());
-            let (next_session, next_turn) =
-                (after(shape.sessions_per_second.recip()), after(shape.pause_seconds));
+            let next_session = after(shape.sessions_per_second.recip());
+            let next_turn = after(shape.pause_seconds);
             let (mut request, message) = match session {
                 Some(key) => (sessions.remove(key), shape.next_message),
                 None => {

@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::path::PathBuf;
 use std::str::FromStr;
 
+use serde_with::{DeserializeFromStr, SerializeDisplay};
 use thiserror::Error;
 
 /// The shortest `sun_path` among the supported systems, less its terminator.
@@ -12,7 +13,7 @@ const MAX_PATH_BYTES: usize = 103;
 const MAX_HOST_BYTES: usize = 253;
 
 /// `tcp://HOST:PORT` or `ipc://PATH`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, DeserializeFromStr, SerializeDisplay)]
 pub enum Endpoint {
     /// A name, an IP address without brackets, or `*`.
     Tcp {

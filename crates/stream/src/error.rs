@@ -7,7 +7,6 @@ use thiserror::Error;
 use crate::zmtp::{MAX_FRAMES, MAX_MESSAGE_BYTES};
 
 #[derive(Debug, Error)]
-#[non_exhaustive]
 pub enum LinkError {
     #[error(transparent)]
     Io(#[from] io::Error),

@@ -50,7 +50,13 @@ pub async fn subscribe(
             }
             Err(error) => error,
         };
-        consumer.tell(Signal::Disconnected { cause: &format!("{}: {error}", source.events) }, Instant::now());
+        let cause = &format!("{}: {error}", source.events);
+        let is_refused =
+            matches!(error, LinkError::Io(error) if error.kind() == std::io::ErrorKind::ConnectionRefused);
+        consumer.tell(
+            if is_refused { Signal::Refused { cause } } else { Signal::Disconnected { cause } },
+            Instant::now(),
+        );
         sleep(backoff).await;
         backoff = MAX_BACKOFF.min(backoff * 3 / 2);
     }

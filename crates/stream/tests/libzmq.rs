@@ -37,7 +37,9 @@ impl Subscriber {
         let consume = move |signal: Signal, _| {
             let heard = match signal {
                 Signal::Connected { .. } => Heard::Connected,
-                Signal::Disconnected { cause } => Heard::Disconnected(cause.into()),
+                Signal::Disconnected { cause } | Signal::Refused { cause } => {
+                    Heard::Disconnected(cause.into())
+                }
                 Signal::Live { seq, payload } => Heard::Live(seq, payload.into()),
                 Signal::Malformed => Heard::Malformed,
                 Signal::Replayed { seq, payload } => Heard::Replayed(seq, payload.into()),

@@ -1,7 +1,7 @@
 //! Events are the same however their bytes arrive, and no stream makes its readers panic.
 #![no_main]
 
-use kvatlas_openai::{Continuation, Events, Flow, Members, Operation, Turn, Watcher};
+use kvatlas_wire::{Continuation, Events, Flow, Members, Route, Turn, Watcher};
 
 const REQUEST: &str =
     r#"{"model":"m","stream":true,"messages":[{"role":"user","content":"a"}],"prompt":"a"}"#;
@@ -22,7 +22,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
 
     let (mut watcher, mut turn, out) = (Watcher::default(), Turn::default(), &mut Vec::new());
     let is = |bit: u8| choice >> bit & 1 == 1;
-    let operation = if is(0) { Operation::Chat } else { Operation::Completions };
+    let route = if is(0) { Route::Chat } else { Route::Completions };
     let more = [
         ("stop", serde_json::json!(["é!", "the"])),
         ("max_tokens", 9.into()),
@@ -30,22 +30,21 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     ];
     let more: Vec<_> =
         more.into_iter().zip(2..).filter(|&(_, bit)| is(bit)).map(|(field, _)| field).collect();
-    let request = serde_json::from_str::<Members>(REQUEST).expect("JSON").rewrite(|_| false, &more);
-    let request: Members = serde_json::from_slice(&request).expect("JSON");
+    let request = Members::parse(REQUEST).expect("JSON").rewrite(|_| false, &more);
     turn.hides_ids = is(5);
     for event in &all {
         watcher.take(event, out).ok();
         turn.pass_event(event, out);
     }
-    turn.one_token_request(operation, &request, None);
+    turn.one_token_request(route, &request, None);
 
     let mut continuation =
-        Continuation::new(operation, &request, is(1)).expect("a request that can be continued");
+        Continuation::new(route, &request, is(1)).expect("a request that can be continued");
     let decode = |ids: &[u32], _| Some(ids.iter().map(|&id| char::from(id as u8)).collect());
     let mut all = all.iter();
     while all.len() > 0 && continuation.begin(&request, Some(64)).is_ok() {
         // A comment stands for a break.
-        let mut part = all.by_ref().take_while(|event| !kvatlas_openai::is_comment(event));
+        let mut part = all.by_ref().take_while(|event| !kvatlas_wire::is_comment(event));
         let ending = part.find_map(|event| {
             Some(continuation.take(event, out).ok()).filter(|&flow| flow != Some(Flow::More))
         });

@@ -3,14 +3,11 @@
 mod weights;
 
 use std::convert::Infallible;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use kvatlas_engines::{EngineApi, Identity, Reading, RequestError, WorkerSpec};
 use kvatlas_route::Contact;
-use reqwest::Client;
-use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use self::weights::{AdapterWatch, Clears, WeightWatch};
@@ -25,32 +22,20 @@ const IDENTITY_INTERVAL: Duration = Duration::from_secs(60);
 /// For an engine that does not tell its load.
 const SEARCH_INTERVAL: Duration = Duration::from_secs(5);
 
-#[derive(Clone, Debug)]
-pub(crate) struct Pace {
-    pub(crate) load_interval: Duration,
-    /// Whether anything was routed of late.
-    pub(crate) is_routing: watch::Receiver<bool>,
-}
-
-struct Probe {
-    worker: Arc<Worker>,
-    client: Client,
-    pace: Pace,
+struct Probe<'a> {
+    worker: &'a Worker,
+    registry: &'a Registry,
     is_asleep: AtomicBool,
     has_restarted: AtomicBool,
 }
 
 /// Runs until it is dropped.
-pub(crate) fn probe(worker: Arc<Worker>, registry: &Registry) -> impl Future<Output = Infallible> + use<> {
-    let (client, pace, supervisor) =
-        (registry.client.clone(), registry.pace.clone(), registry.supervisor.clone());
-    async move {
-        let probe = Probe { worker, client, pace, is_asleep: false.into(), has_restarted: false.into() };
-        supervisor.keep("probe", || probe.run()).await
-    }
+pub(crate) async fn probe(worker: &Worker, registry: &Registry) -> Infallible {
+    let probe = Probe { worker, registry, is_asleep: false.into(), has_restarted: false.into() };
+    registry.supervisor.keep("probe", || probe.run()).await
 }
 
-impl Probe {
+impl Probe<'_> {
     async fn run(&self) {
         loop {
             let amended = self.worker.amended.notified();
@@ -59,7 +44,7 @@ impl Probe {
                 amended.await;
                 continue;
             };
-            let engine = EngineApi { url, client: &self.client };
+            let engine = EngineApi { url, client: &self.registry.client };
             tokio::select! {
                 () = amended => {}
                 () = Box::pin(self.follow_health(engine, &spec)) => {}
@@ -69,8 +54,11 @@ impl Probe {
     }
 
     async fn follow_health(&self, engine: EngineApi<'_>, spec: &WorkerSpec) {
-        let (mut identified, mut incarnation) = (None::<Instant>, None);
-        let (mut restarts, mut weights, mut adapters) = (0, WeightWatch::default(), AdapterWatch::default());
+        let mut identified = None::<Instant>;
+        let mut incarnation = None;
+        let mut restarts = 0;
+        let mut weights = WeightWatch::default();
+        let mut adapters = AdapterWatch::default();
         loop {
             let health = engine.check_health(|address| self.worker.note_address(address)).await;
             let is_reachable = health.as_ref().err().is_none_or(|error| error.has_connected);
@@ -99,10 +87,8 @@ impl Probe {
             let is_due = self.worker.is_doubted.swap(false, Ordering::Relaxed)
                 || identified.is_none_or(|at| at.elapsed() > IDENTITY_INTERVAL);
             if contact == Contact::Answering && (incarnation.is_none() || is_due) {
-                let (number, before) = (
-                    *incarnation.get_or_insert_with(|| fastrand::u64(1..)),
-                    self.worker.identity_and_ranks().0,
-                );
+                let number = *incarnation.get_or_insert_with(|| fastrand::u64(1..));
+                let before = self.worker.identity_and_ranks().0;
                 let asked = Box::pin(Identity::ask(engine, spec, number)).await;
                 identified = asked.is_ok().then(Instant::now);
                 match asked {
@@ -119,7 +105,7 @@ impl Probe {
                 Box::pin(self.review_weights(engine, &identity, (&mut weights, &mut adapters))).await;
             }
             self.worker.note_contact(contact, cause);
-            sleep(self.pace.load_interval.min(HEALTH_INTERVAL)).await;
+            sleep(self.registry.load_interval.min(HEALTH_INTERVAL)).await;
             if contact == Contact::Answering {
                 tokio::select! {
                     () = self.pause(HEALTH_INTERVAL) => {}
@@ -148,12 +134,14 @@ impl Probe {
     }
 
     async fn follow_load(&self, engine: EngineApi<'_>) {
-        let (mut known_route, mut started, mut weights) = (None, None, WeightWatch::default());
+        let mut known_route = None;
+        let mut started = None;
+        let mut weights = WeightWatch::default();
         loop {
             let identity = self.worker.identity_and_ranks().0;
             let routes = identity.quirks().load_routes;
             if routes.is_empty() || (identity.engine.is_none() && self.worker.contact() == Contact::Never) {
-                sleep(self.pace.load_interval).await;
+                sleep(self.registry.load_interval).await;
                 continue;
             }
             let routes =
@@ -183,8 +171,12 @@ impl Probe {
             }
             let is_mute =
                 known_route.is_none() && self.worker.contact() == Contact::Answering && started.is_none();
-            self.pause(self.pace.load_interval.max(if is_mute { SEARCH_INTERVAL } else { Duration::ZERO }))
-                .await;
+            self.pause(self.registry.load_interval.max(if is_mute {
+                SEARCH_INTERVAL
+            } else {
+                Duration::ZERO
+            }))
+            .await;
         }
     }
 
@@ -193,7 +185,8 @@ impl Probe {
         if self.is_asleep.swap(reading.is_asleep, Ordering::Relaxed) != reading.is_asleep || has_restarted {
             self.worker.check_now.notify_one();
         }
-        let (streams, router) = (self.worker.streams(), &self.worker.router);
+        let streams = self.worker.streams();
+        let router = &self.worker.router;
         for stream in &streams {
             if has_restarted {
                 router.report_restart(stream);
@@ -211,7 +204,7 @@ impl Probe {
     /// Longer while nothing is routed, but no longer than until something is.
     async fn pause(&self, interval: Duration) {
         sleep(interval).await;
-        let mut is_routing = self.pace.is_routing.clone();
+        let mut is_routing = self.registry.is_routing.subscribe();
         timeout(IDLE_INTERVAL.saturating_sub(interval), is_routing.wait_for(|&is| is)).await.map(drop).ok();
     }
 }

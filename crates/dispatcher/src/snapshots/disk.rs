@@ -63,7 +63,8 @@ impl StateDir {
 
     /// Replaces the snapshot in one step. After a failure the last one is still there.
     pub(crate) fn save(&self, registry: &Registry) -> io::Result<()> {
-        let (_only_writer, unfinished) = (self.lock.lock(), self.path.join(UNFINISHED));
+        let _only_writer = self.lock.lock();
+        let unfinished = self.path.join(UNFINISHED);
         let write = || {
             let output = super::save(registry, BufWriter::new(create_private(&unfinished)?))?;
             output.into_inner()?.sync_all()?;

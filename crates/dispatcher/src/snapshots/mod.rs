@@ -43,19 +43,20 @@ impl WarmStart {
     pub(crate) async fn run(self) {
         let registry = self.registry.clone();
         registry.supervisor.watch("warm_start", self.restore_all()).await;
-        registry.end_warm_start();
+        registry.readiness.end_warm_start();
     }
 
     /// A peer comes first, since its registrations are newer than the disk's.
     async fn restore_all(self) {
         let this = Arc::new(self);
         // Blocks are restored only for workers that are known by then.
-        let mut readiness = this.registry.readiness.subscribe();
+        let mut readiness = this.registry.readiness.0.subscribe();
         timeout(this.timeout, readiness.wait_for(|it| !it.awaits_pods)).await.map(drop).ok();
         let deadline = Instant::now() + this.timeout;
         let peers = peer::replicas_behind(&this.peers, this.timeout / 4).await;
         for (at, url) in peers.iter().enumerate() {
-            let (own, peer) = (this.clone(), url.to_string());
+            let own = this.clone();
+            let peer = url.to_string();
             // A peer that never answers must leave time for the rest.
             let patience = (deadline - Instant::now()) / (peers.len() - at).min(MAX_SHARES) as u32;
             let asked = peer::download(&this.registry.client, url, this.token.as_deref(), patience, deadline);
@@ -83,7 +84,9 @@ impl WarmStart {
 
     /// Returns how many streams it found a worker for. Those before a fault stay.
     fn restore(&self, input: impl Read) -> Result<usize, SnapshotError> {
-        let (mut reader, mut owner, mut streams) = (SnapshotReader::new(input)?, None::<Arc<Worker>>, 0);
+        let mut reader = SnapshotReader::new(input)?;
+        let mut owner = None::<Arc<Worker>>;
+        let mut streams = 0;
         while let Some(record) = reader.next_record()? {
             match (record, &owner) {
                 (Record::Worker(json), _) => {

@@ -3,12 +3,12 @@
 use std::io::{self, Read};
 use std::time::Duration;
 
-use futures_util::stream::try_unfold;
+use futures_util::TryStreamExt;
 use kvatlas_engines::HttpUrl;
 use kvatlas_engines::url::root_cause;
 use reqwest::{Client, Response, StatusCode};
 use tokio::net::lookup_host;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, timeout};
 use tokio_util::io::{StreamReader, SyncIoBridge};
 use tracing::info;
 
@@ -37,23 +37,23 @@ pub(super) async fn download(
     patience: Duration,
     deadline: Instant,
 ) -> Result<Box<dyn Read + Send>, String> {
-    let request = client.get(peer.join("/v1/snapshot"));
+    let request = client.get(peer.join("/v1/snapshot")).timeout(deadline - Instant::now());
     let request = token.into_iter().fold(request, |request, token| request.bearer_auth(token));
     let sent = timeout(patience, request.send()).await.map_err(|_| TOO_SLOW)?;
-    let response = sent.map_err(|error| root_cause(&error))?;
+    let response = sent.map_err(|error| explain(&error))?;
     match response.status() {
-        StatusCode::OK => Ok(body_of(response, deadline)),
+        StatusCode::OK => Ok(body_of(response)),
         StatusCode::UNAUTHORIZED => Err("it refuses our --token; replicas must share one".to_owned()),
         status => Err(format!("the answer is {status}")),
     }
 }
 
 /// Blocks the thread that reads it.
-fn body_of(response: Response, deadline: Instant) -> Box<dyn Read + Send> {
-    let chunks = try_unfold(response, move |mut response: Response| async move {
-        let next = timeout_at(deadline, response.chunk()).await.map_err(|_| io::Error::other(TOO_SLOW))?;
-        let chunk = next.map_err(|error| io::Error::other(root_cause(&error)))?;
-        io::Result::Ok(chunk.map(|chunk| (chunk, response)))
-    });
-    Box::new(SyncIoBridge::new(StreamReader::new(Box::pin(chunks))))
+fn body_of(response: Response) -> Box<dyn Read + Send> {
+    let chunks = response.bytes_stream().map_err(|error| io::Error::other(explain(&error)));
+    Box::new(SyncIoBridge::new(StreamReader::new(chunks)))
+}
+
+fn explain(error: &reqwest::Error) -> String {
+    if error.is_timeout() && !error.is_connect() { TOO_SLOW.into() } else { root_cause(error) }
 }

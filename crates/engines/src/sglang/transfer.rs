@@ -1,6 +1,6 @@
 //! SGLang: both legs at once, which meet in a room at the prefill worker's bootstrap port.
 
-use kvatlas_openai::{Failure, Fault};
+use kvatlas_wire::{Failure, Fault};
 use serde_json::Value;
 
 use crate::HttpUrl;

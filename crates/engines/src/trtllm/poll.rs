@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use kvatlas_events::{Translated, TrtllmTranslator};
+use reqwest::Client;
 use serde_json::Value;
 use tokio::time::sleep;
 
@@ -19,18 +20,13 @@ pub enum Polled<'a> {
 }
 
 /// Runs until it is dropped.
-pub async fn poll_events(url: &HttpUrl, mut consume: impl FnMut(Polled)) -> Infallible {
-    let (mut translator, mut is_connected) = (TrtllmTranslator::default(), false);
+pub async fn poll_events(url: &HttpUrl, client: &Client, mut consume: impl FnMut(Polled)) -> Infallible {
+    let mut translator = TrtllmTranslator::default();
+    let mut is_connected = false;
     // A reader tells a restart from a repeat by the time, which therefore must not go back.
-    let (epoch, began) = (UNIX_EPOCH.elapsed().unwrap_or_default(), Instant::now());
-    let client = loop {
-        match crate::url::client() {
-            Ok(client) => break client,
-            Err(error) => consume(Polled::Failed { cause: &error.to_string() }),
-        }
-        sleep(FAILURE_PAUSE).await;
-    };
-    let engine = EngineApi { url, client: &client };
+    let epoch = UNIX_EPOCH.elapsed().unwrap_or_default();
+    let began = Instant::now();
+    let engine = EngineApi { url, client };
     loop {
         if !is_connected && let Ok(info) = engine.get_json::<Value>("/server_info").await {
             translator.block_size = info.unwrap_or_default()["tokens_per_block"]

@@ -62,9 +62,9 @@ pub struct Resolution {
     /// Null if it has no transceiver.
     pub(crate) runtime: Option<Runtime>,
     /// `observed`, `no_backend`, `explicit`, `no_model_defaults`, `model_preference`, `not_nixl`, `no_timeout` or `default`.
-    rule: &'static str,
+    pub rule: &'static str,
     /// The setting to change, if the declared ones cannot work.
-    problem: Option<&'static str>,
+    pub problem: Option<&'static str>,
 }
 
 impl TransceiverConfig {
@@ -81,8 +81,8 @@ impl TransceiverConfig {
                 problem: Some("set `backend`, without which nothing is transferred"),
             };
         };
-        let (is_nixl, has_timeout) =
-            (matches!(backend, Backend::Default | Backend::Nixl), self.kv_transfer_timeout_ms > Some(0));
+        let is_nixl = matches!(backend, Backend::Default | Backend::Nixl);
+        let has_timeout = self.kv_transfer_timeout_ms > Some(0);
         let (runtime, rule) = match (self.transceiver_runtime, self.model_preference) {
             (given @ (Runtime::Cpp | Runtime::Python), _) => (given, "explicit"),
             _ if !self.model_defaults => (Runtime::Cpp, "no_model_defaults"),

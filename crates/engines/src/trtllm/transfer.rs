@@ -1,7 +1,7 @@
 //! TensorRT-LLM: the context leg first, or with its Python runtime both at once.
 
 use hmac::{Hmac, KeyInit, Mac};
-use kvatlas_openai::{Failure, Fault, Operation, write_event};
+use kvatlas_wire::{Failure, Fault, Members, Route, write_event};
 use reqwest::header::HeaderValue;
 use serde_json::{Map, Value, json};
 use sha2::Sha256;
@@ -13,7 +13,6 @@ const PARAMS: &str = "disaggregated_params";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::EnumString, strum::VariantNames)]
 #[strum(serialize_all = "kebab-case")]
-#[non_exhaustive]
 pub enum Schedule {
     #[default]
     ContextFirst,
@@ -28,12 +27,12 @@ fn new_id() -> u64 {
 }
 
 /// Of the fields that make a worker dial another, as compact JSON with sorted keys.
-fn signature(settings: &TransferSettings, params: &Value) -> Option<(&'static str, HeaderValue)> {
+fn signature(settings: TransferSettings, params: &Value) -> Option<(&'static str, HeaderValue)> {
     let mut signed = json!({"ctx_info_endpoint": params["ctx_info_endpoint"], "encoded_opaque_state": params["encoded_opaque_state"]});
     if let Some(salt) = params.get("multimodal_cache_salt").filter(|salt| !salt.is_null()) {
         signed["multimodal_cache_salt"] = salt.clone();
     }
-    let mut mac = Hmac::<Sha256>::new_from_slice(settings.trtllm_auth_key.as_ref()?.as_bytes()).ok()?;
+    let mut mac = Hmac::<Sha256>::new_from_slice(settings.trtllm_auth_key?.as_bytes()).ok()?;
     mac.update(signed.to_string().as_bytes());
     let text = format!("sha256={}", hex::encode(mac.finalize().into_bytes()));
     Some(("x-trtllm-disagg-auth", text.try_into().ok()?))
@@ -53,8 +52,8 @@ fn generation_leg(pair: &Pair, mut params: Value, prompt: Option<(&str, Value)>)
 pub fn fetch_request(
     source: &Identity,
     target: &Identity,
-    settings: &TransferSettings,
-    mut body: Value,
+    settings: TransferSettings,
+    body: &Members,
 ) -> Option<Outgoing> {
     let state = source.transceiver_state.as_ref().filter(|_| target.takes_transfer_only)?;
     let params = json!({
@@ -62,8 +61,9 @@ pub fn fetch_request(
         "first_gen_tokens": [0], "transfer_only": true,
     });
     let signature = signature(settings, &params);
-    (body["max_tokens"], body["stream"], body[PARAMS]) = (1.into(), false.into(), params);
-    Some(Outgoing { signature, ..Outgoing::new(Operation::Completions, body.to_string()) })
+    let body =
+        body.rewrite(|_| false, &[("max_tokens", 1.into()), ("stream", false.into()), (PARAMS, params)]);
+    Some(Outgoing { route: Route::Completions, body, signature })
 }
 
 impl Transfer for Disaggregated {
@@ -106,13 +106,14 @@ impl Transfer for Disaggregated {
         if params["ctx_request_id"].is_null() || params["disagg_request_id"].is_null() {
             return Err(malformed());
         }
-        let field = if pair.operation == Operation::Chat { "prompt_token_ids" } else { "prompt" };
+        let field = if pair.route == Route::Chat { "prompt_token_ids" } else { "prompt" };
         Ok(HandOver::Decode(generation_leg(pair, params, prompt.map(|ids| (field, ids)))))
     }
 }
 
 fn as_stream(pair: &Pair, mut answer: Map<String, Value>) -> Vec<u8> {
-    let (usage, mut out) = (answer.shift_remove("usage"), Vec::new());
+    let usage = answer.shift_remove("usage");
+    let mut out = Vec::new();
     let mut chunk = Value::Object(answer);
     if let Some(message) =
         chunk["choices"][0].as_object_mut().and_then(|choice| choice.shift_remove("message"))

@@ -1,6 +1,6 @@
 //! vLLM: prefill first, and then decode pulls the blocks with what prefill answered.
 
-use kvatlas_openai::Failure;
+use kvatlas_wire::Failure;
 use serde_json::{Value, json};
 
 use crate::transfer::{HandOver, Opening, Pair, Transfer};

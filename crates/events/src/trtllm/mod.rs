@@ -44,8 +44,8 @@ impl TrtllmTranslator {
         let mut out = Vec::new();
         for event in serde_json::from_slice::<Vec<Envelope>>(json)? {
             let number @ ..MAX_RANKS = event.attention_dp_rank.unwrap_or(0) else { continue };
-            let (rank, data) =
-                (self.ranks.entry(number).or_default(), serde_json::from_str(event.data.get()).ok());
+            let rank = self.ranks.entry(number).or_default();
+            let data = serde_json::from_str(event.data.get()).ok();
             if event.event_id != rank.next_id || data.is_none() {
                 out.extend(rank.flush(number, time));
                 if event.event_id < rank.next_id {
@@ -82,8 +82,9 @@ impl Rank {
 
     /// Its place in `windows`, where it is added if it is new.
     fn window_of(&mut self, event: &Envelope) -> Option<usize> {
-        let (size, layer_group, last) =
-            (event.window_size.unwrap_or(0), event.layer_group_id, self.windows.len());
+        let size = event.window_size.unwrap_or(0);
+        let layer_group = event.layer_group_id;
+        let last = self.windows.len();
         let known = self.windows.iter().position(|it| (it.size, it.layer_group) == (size, layer_group));
         if known.is_some() || last == MAX_WINDOWS {
             return known;

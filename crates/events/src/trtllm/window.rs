@@ -195,8 +195,8 @@ impl Window {
             let is_matchable = Some(stored.length()) == size && before.is_none_or(|it| it.content.is_some());
             let mut link = Link::of(&stored.block_hash);
             let content = stored.text().filter(|_| is_matchable).map(|tokens| {
-                let (from, salt) =
-                    (before.map(|it| it.link).or(parent.map(|it| it.1)), stored.cache_salt.clone());
+                let from = before.map(|it| it.link).or(parent.map(|it| it.1));
+                let salt = stored.cache_salt.clone();
                 let recomputed = hash::recompute(&stored.block_hash, from, &tokens, salt.as_deref());
                 // Manager V1's hash of a salt cannot be reproduced, but an adapter would show in the next block too.
                 let next_is_plain = |next: &StoredBlock| {

@@ -37,8 +37,9 @@ impl<'a> PromptHashes<'a> {
         let adapter = adapter.map(|name| scheme.adapter_key(name));
         self.chains.clear();
         self.chains.begin(scheme.algorithm, style, scheme.algorithm.root(&scheme.seed, salt), salt);
-        let (mut later_media, mut current_media, mut keys) =
-            (media.iter().peekable(), Vec::new(), Vec::new());
+        let mut later_media = media.iter().peekable();
+        let mut current_media = Vec::new();
+        let mut keys = Vec::new();
         for start in (0..tokens.len().saturating_sub(lookahead) / unit).map(|link| link * unit) {
             current_media
                 .extend(std::iter::from_fn(|| later_media.next_if(|it| (it.offset as usize) < start + unit)));

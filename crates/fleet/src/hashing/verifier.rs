@@ -13,7 +13,6 @@ use crate::Fleet;
 
 /// A stream's hashes at one moment. The counts are in blocks, since the stream was opened.
 #[derive(Clone, Debug, Default)]
-#[non_exhaustive]
 pub struct HashReport {
     /// `None` until it is detected or given.
     pub scheme: Option<(Algorithm, String)>,
@@ -25,7 +24,6 @@ pub struct HashReport {
 
 /// A block whose hash does not follow from its parent and content.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Mismatch {
     pub seq: u64,
     /// How many batches the stream had had with this one. Unlike `seq`, it survives restarts.
@@ -119,8 +117,8 @@ impl Verifier {
     fn plan(&mut self, waiting: &mut Vec<Attempt>) -> Vec<Run> {
         let (mut runs, mut ends) = (Vec::<Run>::new(), HashMap::new());
         for attempt in std::mem::take(waiting) {
-            let (Job { sample, scheme, findings, .. }, is_first_try) =
-                (&attempt.job, attempt.first_try.is_none());
+            let Job { sample, scheme, findings, .. } = &attempt.job;
+            let is_first_try = attempt.first_try.is_none();
             let end =
                 |hash: Option<u64>| hash.filter(|_| is_first_try).map(|hash| (Arc::as_ptr(scheme), hash));
             // Joining a run only where it must keeps one bad store from holding up all that follow it.

@@ -33,7 +33,7 @@ use crate::journal::Notes;
 use crate::model_state::ModelState;
 use crate::report::{Caveat, Caveats, Counters};
 use crate::status::SharedStatus;
-use crate::{Entry, StreamOptions, Traits};
+use crate::{Entry, ErrorKind, StreamOptions, Traits};
 
 /// For how many further removals an evicted block keeps its place, so that a tier can still name
 /// it. A stream that has no tier yet gets less, since most never will.
@@ -66,7 +66,7 @@ pub(crate) struct Ledger {
     pub(crate) counters: Counters,
     /// Announced ones, and the starts of the engine's processes.
     pub(crate) clears: u64,
-    pub(crate) last_error: Option<String>,
+    pub(crate) last_error: Option<(ErrorKind, String)>,
     pub(crate) cache: Cache,
     pub(crate) sampler: Sampler,
     pub(crate) notes: Notes,
@@ -356,8 +356,8 @@ impl Ledger {
             self.status.stop_being_exact();
             facts.tiers_whole = false;
             tiers.iter_mut().for_each(TierBlocks::clear);
-            self.last_error =
-                Some("the engine cleared its cache, and may have emptied its offload tiers too".into());
+            self.last_error = ErrorKind::Emptied
+                .with("the engine cleared its cache, and may have emptied its offload tiers too");
         }
         if let Some(holding) = holding {
             holding.clear(pins(tiers, unconfirmed));
@@ -370,7 +370,7 @@ impl Ledger {
     fn skip(&mut self, Skip { reason, may_remove }: Skip) {
         self.counters.skipped_events[reason as usize] += 1;
         self.cache.caveats.add(Caveat::SkippedEvents);
-        self.last_error = Some(reason.to_string());
+        self.last_error = ErrorKind::Other.with(reason);
         if may_remove {
             self.note_gap();
         } else if reason != SkipReason::UnknownType {
@@ -406,7 +406,7 @@ impl Ledger {
             Ok(rank) => rank.into_iter().for_each(|rank| self.note_rank(rank)),
             Err(error) => {
                 self.counters.unreadable_batches += 1;
-                self.last_error = Some(error.to_string());
+                self.last_error = ErrorKind::Other.with(error);
                 self.note_gap();
             }
         }
@@ -441,7 +441,8 @@ impl Ledger {
         }
         // A late join that follows from a break is not the cause.
         if cause != Break::LateJoin || self.last_error.is_none() {
-            self.last_error = loss.map(str::to_owned);
+            let kind = if cause == Break::Emptied { ErrorKind::Emptied } else { ErrorKind::Other };
+            self.last_error = loss.and_then(|loss| kind.with(loss));
         }
         match cause {
             Break::Origin => {

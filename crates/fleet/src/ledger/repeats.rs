@@ -30,8 +30,9 @@ impl Ledger {
 
     /// Whether the engine has surely computed these blocks.
     fn judge_root(&mut self, stored: &Stored) -> bool {
-        let (batch, tokens, group) =
-            (self.counters.batches, Fingerprint::of(stored.tokens), stored.location.group);
+        let batch = self.counters.batches;
+        let tokens = Fingerprint::of(stored.tokens);
+        let group = stored.location.group;
         let before = self.cache.last_root.filter(|last| last.batch == batch);
         let twin = before.filter(|last| last.tokens == tokens);
         // Before vLLM 0.20, each group of a hybrid model announces the same store and none names itself.

@@ -2,9 +2,7 @@
 
 mod access;
 mod dynamo;
-mod groups;
 mod metrics;
-mod openapi;
 mod route;
 mod score;
 mod snapshot;
@@ -14,24 +12,26 @@ mod workers;
 
 use std::sync::Arc;
 
-use axum::Router;
 use axum::extract::State;
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{delete, get, post, put};
+use axum::{Json, Router};
 use hyper::Request;
 use hyper::body::Incoming;
 use hyper::service::Service as _;
 use hyper_util::service::TowerToHyperService;
 use kvatlas_dispatcher::counters::Page;
 use kvatlas_dispatcher::registry::Registry;
-use kvatlas_dispatcher::text::Text;
 use tokio::sync::Semaphore;
+use utoipa::OpenApi;
+use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
 
 pub(crate) use self::access::Access;
 use self::metrics::Metrics;
 use crate::body::BodyBudget;
-use crate::error::{ApiError, Code};
+use crate::error::{ApiError, Code, ErrorBody};
 use crate::http::Handler;
 
 const BODY_BUDGET_BYTES: usize = 256 << 20;
@@ -44,50 +44,58 @@ pub(crate) struct Api {
 
 struct Shared {
     registry: Arc<Registry>,
-    text: Arc<Text>,
     metrics: Metrics,
     bodies: BodyBudget,
     snapshots: Arc<Semaphore>,
     dynamo: dynamo::Directory,
+    document: utoipa::openapi::OpenApi,
 }
 
+#[derive(OpenApi)]
+#[openapi(
+    info(title = "kvatlas", description = "How many tokens of a prompt each LLM worker has cached."),
+    components(schemas(ErrorBody)),
+    security(("token" = []), ())
+)]
+struct Document;
+
 impl Api {
-    pub(crate) fn new(registry: Arc<Registry>, text: Arc<Text>, page: Page, access: Access) -> Self {
-        let (metrics, snapshots) =
-            (Metrics::new(registry.clone(), page), Semaphore::new(snapshot::MAX_AT_ONCE));
+    pub(crate) fn new(registry: Arc<Registry>, page: Page, access: Access) -> Self {
+        let (router, mut document) = OpenApiRouter::with_openapi(Document::openapi())
+            .routes(routes!(score::score))
+            .routes(routes!(route::route))
+            .routes(routes!(tokenize::tokenize))
+            .routes(routes!(route::first_token))
+            .routes(routes!(route::release))
+            .routes(routes!(workers::list))
+            .routes(routes!(workers::register, workers::remove))
+            .routes(routes!(workers::reset))
+            .routes(routes!(snapshot::snapshot))
+            .routes(routes!(status::status))
+            .routes(routes!(status::page))
+            .routes(routes!(dynamo::instances::register))
+            .routes(routes!(dynamo::instances::unregister))
+            .routes(routes!(dynamo::instances::list))
+            .routes(routes!(dynamo::query::by_tokens))
+            .routes(routes!(dynamo::query::by_hashes))
+            .routes(routes!(dynamo::health))
+            .routes(routes!(healthz))
+            .routes(routes!(readyz))
+            .routes(routes!(metrics::metrics))
+            .routes(routes!(openapi))
+            .split_for_parts();
+        let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+        document.components.get_or_insert_default().add_security_scheme("token", bearer);
         let shared = Arc::new(Shared {
+            metrics: Metrics::new(registry.clone(), page),
             registry,
-            text,
-            metrics,
-            bodies: BodyBudget::new(BODY_BUDGET_BYTES),
-            snapshots: snapshots.into(),
+            bodies: BodyBudget::new(BODY_BUDGET_BYTES, 0),
+            snapshots: Semaphore::new(snapshot::MAX_AT_ONCE).into(),
             dynamo: dynamo::Directory::default(),
+            document,
         });
-        let router = Router::new()
-            .route("/v1/score", post(score::score))
-            .route("/v1/route", post(route::route))
-            .route("/v1/tokenize", post(tokenize::tokenize))
-            .route("/v1/leases/{id}/first-token", post(route::first_token))
-            .route("/v1/leases/{id}", delete(route::release))
-            .route("/v1/workers", get(workers::list))
-            .route("/v1/workers/{name}", put(workers::register).delete(workers::remove))
-            .route("/v1/workers/{name}/blocks", delete(workers::reset))
-            .route("/v1/snapshot", get(snapshot::snapshot))
-            .route("/v1/status", get(status::status))
-            .route("/", get(status::page))
-            .route("/register", post(dynamo::instances::register))
-            .route("/unregister", post(dynamo::instances::unregister))
-            .route("/workers", get(dynamo::instances::list))
-            .route("/query", post(dynamo::query::by_tokens))
-            .route("/query_by_hash", post(dynamo::query::by_hashes))
-            .route("/health", get(dynamo::health))
-            .route("/healthz", get(healthz))
-            .route("/readyz", get(readyz))
-            .route("/metrics", get(metrics::metrics))
-            .route("/openapi.json", get(openapi::openapi))
-            .fallback(no_route)
-            .method_not_allowed_fallback(wrong_method)
-            .with_state(shared.clone());
+        let router =
+            router.fallback(no_route).method_not_allowed_fallback(wrong_method).with_state(shared.clone());
         Self { shared, router: TowerToHyperService::new(router), access }
     }
 }
@@ -113,13 +121,6 @@ impl Handler for Api {
     }
 }
 
-impl Shared {
-    fn require_warm(&self) -> Result<(), ApiError> {
-        let is_restored = self.registry.is_restored();
-        is_restored.then_some(()).ok_or_else(ApiError::warming_up)
-    }
-}
-
 /// Whether the process is serving.
 #[utoipa::path(get, path = "/healthz", security(()), responses((status = 200, description = "It is")))]
 async fn healthz() -> (StatusCode, &'static str) {
@@ -129,7 +130,13 @@ async fn healthz() -> (StatusCode, &'static str) {
 /// Whether the warm start is over, and any pods are listed.
 #[utoipa::path(get, path = "/readyz", security(()), responses((status = 200, description = "It is"), ApiError))]
 async fn readyz(State(shared): State<Arc<Shared>>) -> Result<&'static str, ApiError> {
-    shared.registry.obstacle().map_or(Ok("ok\n"), |why| Err(Code::WarmingUp.with(why)))
+    shared.registry.readiness.obstacle().map_or(Ok("ok\n"), |why| Err(Code::WarmingUp.with(why)))
+}
+
+/// This document.
+#[utoipa::path(get, path = "/openapi.json", responses((status = 200, description = "OpenAPI"), ApiError))]
+async fn openapi(State(shared): State<Arc<Shared>>) -> Response {
+    Json(&shared.document).into_response()
 }
 
 async fn no_route(uri: Uri) -> ApiError {

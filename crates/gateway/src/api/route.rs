@@ -7,8 +7,8 @@ use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, Query, Request, State};
 use axum::http::{StatusCode, Uri};
 use axum::response::Response;
-use kvatlas_dispatcher::dispatch::DispatchError;
-use kvatlas_dispatcher::leg::Leg;
+use kvatlas_dispatcher::Leg;
+use kvatlas_dispatcher::registry::DispatchError;
 use kvatlas_fleet::{Prompt, Stream};
 use kvatlas_prompt::Shortfall;
 use kvatlas_route::{Candidate, Decision, Demand, Ending, Filter, LeaseId, Profile, RouteError};
@@ -81,7 +81,9 @@ pub(super) async fn route(State(shared): State<Arc<Shared>>, request: Request) -
 
 fn decide(shared: &Shared, question: Question) -> Result<Vec<u8>, ApiError> {
     let Question { request, prompt, prompt_tokens, shortfall, unscored_tokens, began } = question;
-    let (registry, model, wanted) = (&shared.registry, &request.model, request.wanted_workers());
+    let registry = &shared.registry;
+    let model = &request.model;
+    let wanted = request.wanted_workers();
     let is_wanted =
         |stream: &Stream, _: &Profile| wanted.as_ref().is_some_and(|it| it.contains(stream.worker()));
     let admits = wanted.is_some().then_some(&is_wanted as Filter);
@@ -135,7 +137,8 @@ pub(super) async fn release(
     id: Result<Path<String>, PathRejection>,
     uri: Uri,
 ) -> Result<StatusCode, ApiError> {
-    let (id, registry) = (issued(&shared, id)?, &shared.registry);
+    let id = issued(&shared, id)?;
+    let registry = &shared.registry;
     if uri.query().is_some() {
         let Query(Usage { cached_tokens, prompt_tokens }) =
             Query::try_from_uri(&uri).map_err(|error| Code::InvalidRequest.with(error))?;

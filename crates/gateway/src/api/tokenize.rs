@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Json;
-use axum::body::{Body, Bytes};
+use axum::body::Body;
 use axum::extract::State;
 use kvatlas_prompt::Shortfall;
 use serde::Serialize;
@@ -12,7 +12,7 @@ use utoipa::ToSchema;
 
 use super::Shared;
 use super::score::{ScoreRequest, tokenize_text};
-use crate::body::{MAX_JSON_BYTES, parse_object};
+use crate::body::MAX_JSON_BYTES;
 use crate::error::{ApiError, Code};
 
 /// Long enough for a first request to download the tokenizer.
@@ -36,10 +36,10 @@ pub(super) async fn tokenize(
     State(shared): State<Arc<Shared>>,
     body: Body,
 ) -> Result<Json<TokenizeAnswer>, ApiError> {
-    let body = Bytes::from_owner(shared.bodies.read(body, MAX_JSON_BYTES).await?);
-    let request: ScoreRequest = parse_object(&body)?;
-    let form =
-        request.text_form()?.ok_or_else(|| Code::InvalidRequest.with("give `prompt` or `messages`"))?;
-    let tokenized = tokenize_text(&shared, &request, form, body, PATIENCE).await?;
+    let (request, members) =
+        ScoreRequest::from_json(shared.bodies.read(body, MAX_JSON_BYTES).await?, &mut Vec::new())?;
+    let route =
+        request.text_route()?.ok_or_else(|| Code::InvalidRequest.with("give `prompt` or `messages`"))?;
+    let tokenized = tokenize_text(&shared, &request.model, route, members, Some(PATIENCE)).await?;
     Ok(Json(TokenizeAnswer { token_ids: tokenized.ids, fallback: tokenized.shortfall }))
 }

@@ -1,7 +1,7 @@
 //! What a worker's answer says of its lease: when the prefill ended, and what the hit was.
 
-use kvatlas_dispatcher::dispatch::Ticket;
-use kvatlas_openai::{Events, Watcher};
+use kvatlas_dispatcher::Ticket;
+use kvatlas_wire::{Events, Watcher};
 
 /// The usage of a longer answer that is not a stream goes unread.
 const MAX_WHOLE_BYTES: usize = 256 << 10;

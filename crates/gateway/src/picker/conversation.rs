@@ -10,7 +10,7 @@ use envoy_types::pb::envoy::service::ext_proc::v3::{
     BodyResponse, CommonResponse, HeadersResponse, HttpBody, HttpHeaders, ProcessingRequest,
     ProcessingResponse,
 };
-use kvatlas_openai::Operation;
+use kvatlas_wire::Route;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, timeout_at};
 use tonic::{Status, Streaming};
@@ -59,7 +59,7 @@ pub(super) struct Conversation {
     stage: Stage,
     request_mode: BodyMode,
     response_mode: BodyMode,
-    operation: Option<Operation>,
+    route: Option<Route>,
     subset: Option<Subset>,
     forged_headers: Vec<String>,
     has_length: bool,
@@ -71,15 +71,14 @@ pub(super) struct Conversation {
 
 impl Conversation {
     pub(super) fn new(picker: Arc<Picker>, incoming: Streaming<ProcessingRequest>) -> Self {
-        let (request_mode, response_mode) = picker.settings.body_modes;
         Self {
-            picker,
             incoming,
             pending: VecDeque::new(),
             stage: Stage::Opening,
-            request_mode,
-            response_mode,
-            operation: None,
+            request_mode: picker.settings.ext_proc_request_body,
+            response_mode: picker.settings.ext_proc_response_body,
+            picker,
+            route: None,
             subset: None,
             forged_headers: Vec::new(),
             has_length: false,
@@ -173,7 +172,7 @@ impl Conversation {
     async fn take_request_headers(&mut self, headers: &HttpHeaders) -> Result<(), ApiError> {
         // A gateway may strip a prefix only afterwards.
         let path = messages::header(headers, ":path").split('?').next().unwrap_or_default();
-        self.operation = Operation::ALL.into_iter().find(|it| path.ends_with(it.path()));
+        self.route = Route::find(|it| path.ends_with(it));
         self.forged_headers = messages::forged_headers(headers);
         self.has_length = !messages::header(headers, CONTENT_LENGTH).is_empty();
         let deadline = Instant::now() + BODY_TIMEOUT;
@@ -223,10 +222,10 @@ impl Conversation {
     ) -> Result<(), ApiError> {
         self.picker.bodies.append(&mut body, &piece.body, MAX_JSON_BYTES)?;
         let body_mutation = if piece.end_of_stream {
-            let screened = self.picker.screen(&body, self.operation, true)?.body;
-            screened
-                .or_else(|| (body.len() > piece.body.len()).then(|| body.to_vec()))
-                .and_then(messages::replacement)
+            let body = Bytes::from_owner(body);
+            let body =
+                self.picker.screen(&body, self.route, true)?.map_or(body, |parsed| parsed.members.to_bytes());
+            (body != piece.body).then(|| body.to_vec()).and_then(messages::replacement)
         } else {
             self.withheld = Some((body, deadline));
             messages::replacement(Vec::new())
@@ -255,17 +254,12 @@ impl Conversation {
     }
 
     /// Returns the body that the worker is to get.
-    async fn choose(
-        &mut self,
-        mut body: WholeBody,
-        is_whole: bool,
-        carrier: Carrier,
-    ) -> Result<Bytes, ApiError> {
-        let screened = self.picker.screen(&body, self.operation, is_whole)?;
-        let is_changed = screened.body.map(|screened| body.replace(screened)).is_some();
-        let (body, subset) = (Bytes::from_owner(body), self.subset.take());
-        let mut pick =
-            self.picker.choose(self.operation, (&body, screened.parsed.ok()), subset.as_ref()).await?;
+    async fn choose(&mut self, body: WholeBody, is_whole: bool, carrier: Carrier) -> Result<Bytes, ApiError> {
+        let body = Bytes::from_owner(body);
+        let parsed = self.picker.screen(&body, self.route, is_whole)?;
+        let is_changed = parsed.as_ref().is_some_and(|it| it.members.is_changed());
+        let body = parsed.as_ref().map_or(body, |it| it.members.to_bytes());
+        let mut pick = self.picker.choose(self.route, parsed, self.subset.take().as_ref()).await?;
         // Unless a failure is seen, which not every gateway shows.
         pick.ticket.legs().for_each(|leg| leg.has_computed = true);
         let mut headers = pick.headers();

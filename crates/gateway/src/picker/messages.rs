@@ -24,8 +24,7 @@ const BALANCER: &str = "envoy.lb";
 /// How the gateway passes a body.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::VariantNames)]
 #[strum(serialize_all = "kebab-case")]
-#[non_exhaustive]
-pub enum BodyMode {
+pub(super) enum BodyMode {
     /// Not at all.
     None,
     /// In pieces, while it also goes on to its destination.

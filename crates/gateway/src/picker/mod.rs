@@ -4,11 +4,10 @@ mod answer;
 mod conversation;
 mod messages;
 mod pick;
+mod settings;
 mod tls;
 
 use std::convert::Infallible;
-use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,7 +22,6 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use kvatlas_dispatcher::counters::{Counters, Page};
 use kvatlas_dispatcher::registry::Registry;
-use kvatlas_dispatcher::text::Text;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::sync::{Notify, watch};
@@ -34,7 +32,7 @@ use tonic_health::pb::health_server::HealthServer;
 use tonic_health::server::{HealthReporter, HealthService};
 
 use self::conversation::Conversation;
-pub use self::messages::BodyMode;
+pub(crate) use self::settings::PickerSettings;
 use self::tls::Tls;
 use crate::body::{BodyBudget, MAX_JSON_BYTES};
 use crate::http::{Protocol, when_stopping};
@@ -49,19 +47,9 @@ const MAX_STREAMS: u32 = 4096;
 /// A gateway that has vanished must not keep its leases.
 const KEEPALIVE: Duration = Duration::from_secs(20);
 
-pub struct PickerSettings {
-    pub listen: SocketAddr,
-    pub fallbacks: usize,
-    /// Of the request and of the response, for a gateway that does not tell.
-    pub body_modes: (BodyMode, BodyMode),
-    /// The certificate chain and the key.
-    pub tls: Option<(PathBuf, PathBuf)>,
-}
-
 struct Picker {
     settings: PickerSettings,
     registry: Arc<Registry>,
-    text: Arc<Text>,
     bodies: BodyBudget,
     outcomes: Counters,
 }
@@ -96,35 +84,36 @@ impl Grpc {
     pub(crate) async fn new(
         settings: PickerSettings,
         registry: Arc<Registry>,
-        text: Arc<Text>,
         page: &mut Page,
     ) -> Result<(Self, impl Future<Output = Infallible> + use<>), String> {
-        let tls = settings.tls.clone().map(|files| Tls::load(files, registry.clone())).transpose()?;
-        let (reporter, readiness) = (HealthReporter::new(), registry.readiness.subscribe());
+        let tls = settings.ext_proc_cert.clone().zip(settings.ext_proc_key.clone());
+        let tls = tls.map(|files| Tls::load(files, registry.clone())).transpose()?;
+        let reporter = HealthReporter::new();
         reporter.set_service_status("liveness", ServingStatus::Serving).await;
         report_readiness(&reporter, false).await;
         let health = HealthServer::new(HealthService::from_health_reporter(reporter.clone()));
-        let reporting = registry.supervisor.clone().keep("readiness", move || {
-            let (reporter, mut readiness) = (reporter.clone(), readiness.clone());
-            async move {
+        let watched = registry.clone();
+        let reporting = async move {
+            let report = || async {
+                let mut changes = watched.readiness.0.subscribe();
                 loop {
-                    let is_ready = readiness.borrow_and_update().obstacle().is_none();
-                    report_readiness(&reporter, is_ready).await;
-                    let Ok(()) = readiness.changed().await else { return };
+                    report_readiness(&reporter, watched.readiness.obstacle().is_none()).await;
+                    let Ok(()) = changes.changed().await else { return };
                 }
-            }
-        });
+            };
+            watched.supervisor.keep("readiness", &report).await
+        };
         let outcomes = Counters::register(page, "picks", "What the gateway was told", "outcome");
         let picker = Picker {
             settings,
             registry,
-            text,
-            bodies: BodyBudget::sparing(BODY_BUDGET_BYTES, FREE_BODY_BYTES),
+            bodies: BodyBudget::new(BODY_BUDGET_BYTES, FREE_BODY_BYTES),
             outcomes,
         };
         let processor = ExternalProcessorServer::new(Processor(picker.into()))
             .max_decoding_message_size(MAX_MESSAGE_BYTES);
-        let (processor, health) = (TowerToHyperService::new(processor), TowerToHyperService::new(health));
+        let processor = TowerToHyperService::new(processor);
+        let health = TowerToHyperService::new(health);
         Ok((Self { processor, health, tls }, reporting))
     }
 

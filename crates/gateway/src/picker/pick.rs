@@ -4,16 +4,17 @@ use std::collections::HashSet;
 use std::net::{IpAddr, SocketAddr};
 
 use bytes::Bytes;
-use kvatlas_dispatcher::dispatch::{DispatchError, Ticket};
+use kvatlas_dispatcher::Ticket;
+use kvatlas_dispatcher::registry::DispatchError;
 use kvatlas_engines::steering::{PREFILLER_HEADER, RANK_HEADER, may_steer};
 use kvatlas_fleet::Stream;
-use kvatlas_openai::Operation;
 use kvatlas_route::{Candidate, Demand, Health, Profile, Purpose, Role, RouteError};
+use kvatlas_wire::{Members, Route};
 
 use super::Picker;
 use super::messages::DESTINATION;
 use crate::error::{ApiError, Code};
-use crate::request::{ParsedRequest, Screened};
+use crate::request::ParsedRequest;
 
 /// Of a prompt, until its answer begins. That memory is in no budget.
 const MAX_KEPT_TOKENS: usize = 1 << 15;
@@ -58,35 +59,37 @@ impl Picker {
     /// Whatever cannot be read is left for the engine to judge, unless it may steer a worker.
     pub(super) fn screen(
         &self,
-        body: &[u8],
-        operation: Option<Operation>,
+        body: &Bytes,
+        route: Option<Route>,
         is_whole: bool,
-    ) -> Result<Screened, ApiError> {
-        Screened::read(body, operation, &self.registry).or_else(|error| match error.code {
+    ) -> Result<Option<ParsedRequest>, ApiError> {
+        ParsedRequest::read(body.clone(), route, &self.registry).map(Some).or_else(|error| match error.code {
             Code::TooLarge => Err(error),
             _ if !is_whole => Err(Code::TooLarge.with("the gateway shows only the start of the body")),
-            _ if may_steer(body, operation) => Err(Code::InvalidRequest.with(format!(
+            _ if may_steer(body, route) => Err(Code::InvalidRequest.with(format!(
                 "the body names a field that only a router may set, and cannot be read: {}",
                 error.message
             ))),
-            _ => Ok(Screened { body: None, parsed: Err(error) }),
+            _ => Ok(None),
         })
     }
 
     /// A request that was not parsed is routed by load.
     pub(super) async fn choose(
         &self,
-        operation: Option<Operation>,
-        (body, mut parsed): (&Bytes, Option<ParsedRequest>),
+        route: Option<Route>,
+        parsed: Option<ParsedRequest>,
         subset: Option<&Subset>,
     ) -> Result<Pick, ApiError> {
-        let (registry, explain) = (&self.registry, self.settings.fallbacks > 0);
+        let registry = &self.registry;
+        let explain = self.settings.ext_proc_fallbacks > 0;
+        let mut parsed = parsed.filter(|it| !it.model.is_empty());
         let may_answer = |profile: &Profile| {
             profile.role != Role::Prefill
                 && profile.address.is_some_and(|at| subset.is_none_or(|it| it.has(at)))
         };
         if let Some(Err(unknown)) = parsed.as_ref().map(|parsed| registry.fleet.base_model(&parsed.model)) {
-            if !registry.fleet.models().is_empty() && registry.is_restored() {
+            if !registry.fleet.models().is_empty() && registry.readiness.is_restored() {
                 return Err(ApiError::of_model(unknown, registry));
             }
             parsed = None;
@@ -105,10 +108,10 @@ impl Picker {
             }
             _ => Code::NoHealthyWorker.with(error),
         };
-        if let Some(operation) = operation
+        if let Some(route) = route
             && let Some(mut parsed) = parsed.take()
         {
-            parsed.tokenize(body, operation, registry, &self.text).await?;
+            parsed.tokenize(route, registry).await?;
             let admits = |_: &Stream, it: &Profile| {
                 may_answer(it) || (it.role == Role::Prefill && it.address.is_some())
             };
@@ -138,7 +141,8 @@ impl Picker {
     /// A fallback gets the headers that were made for the first choice, so it must suit them.
     fn complete(&self, mut ticket: Ticket, mut parsed: ParsedRequest) -> Pick {
         let answers = &mut ticket.answers;
-        let (mut fallbacks, candidates) = (Vec::new(), std::mem::take(&mut answers.decision.candidates));
+        let mut fallbacks = Vec::new();
+        let candidates = std::mem::take(&mut answers.decision.candidates);
         let suits = |it: &&Candidate| {
             let has_ranks =
                 || self.registry.get(&it.worker).is_some_and(|worker| worker.identity_and_ranks().1 > 1);
@@ -147,7 +151,7 @@ impl Picker {
                 && answers.rank().is_none_or(|rank| rank == it.rank && has_ranks())
         };
         for address in candidates.iter().filter(suits).filter_map(|it| it.profile.address) {
-            if fallbacks.len() == self.settings.fallbacks {
+            if fallbacks.len() == usize::from(self.settings.ext_proc_fallbacks) {
                 break;
             }
             if Some(address) != answers.decision.profile.address && !fallbacks.contains(&address) {
@@ -157,6 +161,7 @@ impl Picker {
         let kept = parsed.prompt.ids.len().min(if fallbacks.is_empty() { 0 } else { MAX_KEPT_TOKENS });
         parsed.prompt.unscored_tokens += parsed.prompt.ids.len() - kept;
         parsed.prompt.ids = parsed.prompt.ids[..kept].into();
+        parsed.members = Members::default();
         Pick { ticket, fallbacks, parsed }
     }
 

@@ -1,9 +1,8 @@
 //! Which headers pass the proxy, and those that it adds.
 
 use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
-use kvatlas_engines::steering::{RANK_HEADER, is_steering_header};
-
-pub(super) const RANK: HeaderName = HeaderName::from_static(RANK_HEADER);
+use kvatlas_engines::steering::is_steering_header;
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 fn is_hop_by_hop(name: &str) -> bool {
     matches!(
@@ -47,13 +46,6 @@ pub(super) fn is_stream(headers: &HeaderMap) -> bool {
 
 /// What is not plain ASCII is percent-encoded.
 pub(super) fn text(text: &str) -> HeaderValue {
-    let mut value = String::with_capacity(text.len());
-    for byte in text.bytes() {
-        if byte.is_ascii_graphic() && byte != b'%' {
-            value.push(byte.into())
-        } else {
-            value += &format!("%{byte:02X}")
-        }
-    }
-    value.try_into().unwrap_or(HeaderValue::from_static(""))
+    const ENCODED: &AsciiSet = &CONTROLS.add(b' ').add(b'%');
+    utf8_percent_encode(text, ENCODED).to_string().try_into().unwrap_or(HeaderValue::from_static(""))
 }

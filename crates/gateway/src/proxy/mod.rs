@@ -1,43 +1,47 @@
 //! The OpenAI-compatible proxy, which `docs/proxy.md` describes.
 
-mod budget;
+mod client;
 mod exchange;
+mod hand_off;
 mod headers;
-mod incoming;
 mod models;
-mod sending;
 mod settings;
 mod upstream;
 mod warming;
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use axum::body::Body;
 use axum::response::{IntoResponse, Response};
+use bytes::Bytes;
 use hyper::body::Incoming;
 use hyper::{Method, Request};
 use kvatlas_dispatcher::counters::{Counters, Page};
 use kvatlas_dispatcher::registry::Registry;
-use kvatlas_dispatcher::text::Text;
-use kvatlas_openai::Operation;
+use kvatlas_wire::Route;
+use tower::retry::budget::TpsBudget;
 
-use self::budget::RetryBudget;
-use self::exchange::Exchange;
-use self::incoming::ClientRequest;
-pub use self::settings::{ProxySettings, Resume, WarmBy};
+use self::client::ClientRequest;
+pub(crate) use self::settings::ProxySettings;
 use self::warming::Warming;
-use crate::body::BodyBudget;
+use crate::body::{BodyBudget, MAX_JSON_BYTES};
 use crate::error::{ApiError, Code};
 use crate::http::Handler;
+use crate::request::ParsedRequest;
 
 /// A body is kept until its answer ends, for a retry.
 const BODY_BUDGET_BYTES: usize = 1 << 30;
+/// A further attempt counts against the budget for at most this long.
+const RETRY_WINDOW_SECONDS: u32 = 50;
+const RETRIES_PER_ANSWER: f32 = 0.2;
 
 pub(crate) struct Proxy {
     settings: ProxySettings,
     registry: Arc<Registry>,
-    text: Arc<Text>,
     bodies: BodyBudget,
-    retries: RetryBudget,
+    /// For all requests together, so that failures cannot multiply the load.
+    retries: TpsBudget,
     warming: Warming,
     outcomes: Counters,
     faults: Counters,
@@ -45,17 +49,16 @@ pub(crate) struct Proxy {
 }
 
 impl Proxy {
-    pub(crate) fn new(
-        settings: ProxySettings,
-        registry: Arc<Registry>,
-        text: Arc<Text>,
-        page: &mut Page,
-    ) -> Self {
+    pub(crate) fn new(settings: ProxySettings, registry: Arc<Registry>, page: &mut Page) -> Self {
+        let window = settings.retry_budget.min(RETRY_WINDOW_SECONDS);
         Self {
             registry,
-            text,
-            bodies: BodyBudget::new(BODY_BUDGET_BYTES),
-            retries: RetryBudget::new(settings.retry_budget),
+            bodies: BodyBudget::new(BODY_BUDGET_BYTES, 0),
+            retries: TpsBudget::new(
+                Duration::from_secs(window.into()),
+                settings.retry_budget / window,
+                RETRIES_PER_ANSWER,
+            ),
             settings,
             warming: Warming::new(page),
             outcomes: Counters::register(page, "proxy_requests", "Requests that have ended", "outcome"),
@@ -65,17 +68,18 @@ impl Proxy {
     }
 
     async fn dispatch(self: &Arc<Self>, request: Request<Incoming>) -> Result<Response, ApiError> {
-        let (method, path) = (request.method(), request.uri().path());
-        let operation = Operation::ALL.into_iter().find(|it| it.path() == path);
-        match (method, operation) {
-            (&Method::POST, Some(operation)) => {
-                Exchange::new(self.clone(), ClientRequest::read(self, operation, request).await?)
-                    .answer()
-                    .await
+        let (head, body) = request.into_parts();
+        let method = &head.method;
+        let path = head.uri.path();
+        match (method, Route::find(|it| it == path)) {
+            (&Method::POST, Some(route)) => {
+                let body = Bytes::from_owner(self.bodies.read(Body::new(body), MAX_JSON_BYTES).await?);
+                let mut parsed = ParsedRequest::read(body, Some(route), &self.registry)?;
+                parsed.tokenize(route, &self.registry).await?;
+                let headers = headers::for_worker(head.headers);
+                exchange::answer(self.clone(), ClientRequest { route, headers, parsed }).await
             }
-            (&Method::GET, None) if path == models::PATH => {
-                models::list(self, request.into_parts().0.headers).await
-            }
+            (&Method::GET, None) if path == models::PATH => models::list(self, head.headers).await,
             (_, None) if path != models::PATH => Err(Code::UnknownRoute.with(format!(
                 "there is no route {path}; the proxy has /v1/chat/completions, /v1/completions and /v1/models"
             ))),

@@ -11,8 +11,7 @@ use kvatlas_route::Health;
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use super::upstream::Call;
-use super::{Proxy, headers};
+use super::{Proxy, headers, upstream};
 use crate::error::{ApiError, Code};
 
 pub(super) const PATH: &str = "/v1/models";
@@ -33,7 +32,9 @@ pub(super) async fn list(proxy: &Proxy, given: HeaderMap) -> Result<Response, Ap
     let headers = headers::for_worker(given);
     let asking: Vec<_> = urls.into_values().map(|urls| ask_any(urls, &headers)).collect();
     let answers: Vec<_> = futures_util::stream::iter(asking).buffered(AT_ONCE).collect().await;
-    let (mut cards, mut seen, mut refusal) = (Vec::new(), HashSet::new(), None);
+    let mut cards = Vec::new();
+    let mut seen = HashSet::new();
+    let mut refusal = None;
     for answer in answers {
         match answer {
             Ok(list) => cards.extend(list.into_iter().filter(|card| seen.insert(card["id"].to_string()))),
@@ -48,15 +49,16 @@ pub(super) async fn list(proxy: &Proxy, given: HeaderMap) -> Result<Response, Ap
 async fn ask_any(mut urls: Vec<(Health, String)>, headers: &HeaderMap) -> Result<Vec<Value>, Response> {
     urls.sort();
     for (_, url) in urls.iter().take(TRIES_FOR_A_MODEL) {
-        let call =
-            Call { url, method: Method::GET, path: PATH, headers, rank: None, body: Default::default() };
         let ask = async {
-            let (head, reply) = call.send().await.ok()?;
+            let (head, reply) =
+                upstream::call(Method::GET, format!("{url}{PATH}"), headers.clone(), Default::default())
+                    .await
+                    .ok()?;
             Some((head, reply.whole().await.ok()?))
         };
         let Ok(Some((head, body))) = timeout(PATIENCE, ask).await else { continue };
         if head.status.is_client_error() {
-            return Err((head.status, headers::for_client(head.headers), body).into_response());
+            return Err(Response::from_parts(head, body.into()));
         }
         if let Some(Value::Array(cards)) =
             serde_json::from_slice(&body).ok().and_then(|mut it: Value| it.get_mut("data").map(Value::take))

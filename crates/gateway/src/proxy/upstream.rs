@@ -6,20 +6,26 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use http_body_util::{BodyExt, Full};
+use http_body_util::{BodyExt, Collected, Full, LengthLimitError, Limited};
 use hyper::body::Incoming;
-use hyper::header::{self, HeaderMap, HeaderValue};
+use hyper::header::HeaderMap;
 use hyper::http::response::Parts;
 use hyper::{Method, Request};
 use hyper_timeout::TimeoutConnector;
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
-use kvatlas_engines::url::{CONNECT_TIMEOUT, root_cause};
-use kvatlas_openai::{Failure, Fault};
+use kvatlas_dispatcher::Leg;
+use kvatlas_engines::steering::RANK_HEADER;
+use kvatlas_engines::transfer::Outgoing;
+use kvatlas_engines::url::{CONNECT_TIMEOUT, IDLE_LIMIT, root_cause};
+use kvatlas_route::Contact;
+use kvatlas_wire::{Failure, Fault, Watcher};
+use tokio::time::timeout;
 
-/// Engines close an idle connection after 5 s.
-const IDLE_LIMIT: Duration = Duration::from_secs(2);
+use super::client::Piece;
+use super::headers;
+
 const MAX_WHOLE_BYTES: usize = 256 << 20;
 
 thread_local! {
@@ -34,30 +40,77 @@ thread_local! {
     };
 }
 
-pub(super) struct Call<'a> {
-    pub(super) url: &'a str,
-    pub(super) method: Method,
-    pub(super) path: &'a str,
-    pub(super) headers: &'a HeaderMap,
-    pub(super) rank: Option<u32>,
-    pub(super) body: Bytes,
+/// An attempt that has failed.
+pub(super) struct Failed {
+    pub(super) worker: String,
+    pub(super) failure: Failure,
+    /// The worker's own answer, if that has an error's status.
+    pub(super) answer: Option<Box<Piece>>,
 }
 
-impl Call<'_> {
-    pub(super) async fn send(self) -> Result<(Parts, Reply), Failure> {
-        let mut request = Request::new(Full::new(self.body));
-        *request.method_mut() = self.method;
-        *request.uri_mut() =
-            [self.url, self.path].concat().try_into().map_err(|error| Fault::Unreachable.with(error))?;
-        *request.headers_mut() = self.headers.clone();
-        request.headers_mut().remove(header::HOST);
-        request.headers_mut().extend(self.rank.map(|rank| (super::headers::RANK, HeaderValue::from(rank))));
-        let response = CLIENT.with(|client| client.request(request)).await.map_err(|error| {
-            if error.is_connect() { Fault::Unreachable } else { Fault::Broken }.with(root_cause(&error))
-        })?;
-        let (head, body) = response.into_parts();
-        Ok((head, Reply(body)))
+impl Failed {
+    pub(super) fn at(leg: &Leg) -> impl FnOnce(Failure) -> Self {
+        |failure| Self { worker: leg.worker().into(), failure, answer: None }
     }
+}
+
+pub(super) async fn within<T>(
+    patience: Duration,
+    work: impl Future<Output = Result<T, Failure>>,
+) -> Result<T, Failure> {
+    timeout(patience, work).await.unwrap_or_else(|_| Err(Fault::Stalled.with("nothing came in time")))
+}
+
+/// Gives the start of an answer whose status is a success.
+pub(super) async fn send(
+    leg: &Leg,
+    outgoing: Outgoing,
+    headers: &HeaderMap,
+    patience: Duration,
+) -> Result<(Parts, Reply), Failed> {
+    let mut headers = headers.clone();
+    for (name, value) in
+        leg.rank().map(|rank| (RANK_HEADER, rank.into())).into_iter().chain(outgoing.signature)
+    {
+        headers.insert(name, value);
+    }
+    let url = [leg.url().unwrap_or_default(), outgoing.route.path()].concat();
+    let sent = within(patience, call(Method::POST, url, headers, outgoing.body.to_bytes())).await;
+    if let Err(Failure { fault: Fault::Unreachable, detail }) = &sent
+        && let Some(worker) = leg.registry.get(leg.worker())
+    {
+        worker.note_contact(Contact::Failing, Some(format!("the proxy cannot connect: {detail}")));
+    }
+    let (head, reply) = sent.map_err(Failed::at(leg))?;
+    if head.status.is_success() {
+        return Ok((head, reply));
+    }
+    let body = within(patience, reply.whole()).await.map_err(Failed::at(leg))?;
+    let words =
+        Watcher::usage_of(&body).err().map(|failure| format!(": {}", failure.detail)).unwrap_or_default();
+    let failure = Fault::of_status(head.status.as_u16()).with(format!("it answers {}{words}", head.status));
+    Err(Failed { answer: Some(Piece::whole(head, body).into()), ..Failed::at(leg)(failure) })
+}
+
+/// The head is as a client may get it.
+pub(super) async fn call(
+    method: Method,
+    url: String,
+    headers: HeaderMap,
+    body: Bytes,
+) -> Result<(Parts, Reply), Failure> {
+    let mut request = Request::new(Full::new(body));
+    *request.method_mut() = method;
+    *request.uri_mut() = url.try_into().map_err(|error| Fault::Unreachable.with(error))?;
+    *request.headers_mut() = headers;
+    let response = CLIENT.with(|client| client.request(request)).await.map_err(|error| {
+        if error.is_connect() { Fault::Unreachable } else { Fault::Broken }.with(root_cause(&error))
+    })?;
+    let (theirs, body) = response.into_parts();
+    let (mut head, ()) = hyper::Response::new(()).into_parts();
+    head.status = theirs.status;
+    head.headers = headers::for_client(theirs.headers);
+    Ok((head, Reply(body)))
 }
 
 pub(super) struct Reply(Incoming);
@@ -73,19 +126,11 @@ impl Reply {
         Ok(None)
     }
 
-    pub(super) async fn whole(mut self) -> Result<Bytes, Failure> {
-        let (first, mut joined) = (self.next().await?.unwrap_or_default(), Vec::new());
-        while let Some(data) = self.next().await? {
-            if joined.is_empty() {
-                joined.extend_from_slice(&first);
-            }
-            joined.extend_from_slice(&data);
-            if joined.len() > MAX_WHOLE_BYTES {
-                return Err(
-                    Fault::Malformed.with(format!("the answer is longer than {MAX_WHOLE_BYTES} bytes"))
-                );
-            }
-        }
-        Ok(if joined.is_empty() { first } else { joined.into() })
+    pub(super) async fn whole(self) -> Result<Bytes, Failure> {
+        let collected = Limited::new(self.0, MAX_WHOLE_BYTES).collect().await;
+        collected.map(Collected::to_bytes).map_err(|error| {
+            if error.is::<LengthLimitError>() { Fault::Malformed } else { Fault::Broken }
+                .with(root_cause(&*error))
+        })
     }
 }

@@ -19,7 +19,6 @@ use crate::Chains;
 const THREADS_PER_BLOCK: u32 = 32;
 
 #[derive(Debug, Error)]
-#[non_exhaustive]
 pub enum GpuError {
     #[error("no NVIDIA driver was found (libcuda.so)")]
     NoDriver,

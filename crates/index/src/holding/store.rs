@@ -11,7 +11,6 @@ use crate::tree::{Point, append};
 
 /// What a store says about its blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Claim {
     /// The worker has one more copy of each.
     AnotherCopy,

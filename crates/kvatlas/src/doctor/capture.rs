@@ -6,12 +6,12 @@ use std::path::Path;
 
 use anyhow::Result;
 use kvatlas_capture::Place;
-use kvatlas_diagnosis::{Finding, Hashes, Row, SAME_TOKENS};
+use kvatlas_diagnosis::{Finding, SAME_TOKENS, WorkerRow};
 use kvatlas_events::{Decoder, EngineHash, Event};
 use kvatlas_hash::{Backend, BackendChoice};
 
 use super::Diagnosis;
-use crate::playback::{Playback, Track};
+use crate::playback::Playback;
 use crate::reading::Reader;
 use crate::values::PromptFile;
 use crate::verified::{HashFlags, Verified};
@@ -19,30 +19,10 @@ use crate::verified::{HashFlags, Verified};
 pub(super) fn examine(path: &Path, hashes: HashFlags, prompt: Option<PromptFile>) -> Result<Diagnosis> {
     let verified = Verified::play(path, hashes, Backend::new(BackendChoice::Cpu)?)?;
     let playback = &verified.playback;
-    let row = |track: &Track| {
-        let (stream, report) = (&track.stream, track.report());
-        let other = track.is_open().then(|| playback.fleet.sibling_with_other_hashes(stream)).flatten();
-        Row {
-            name: stream.worker().to_owned(),
-            state: report.state.name().to_owned(),
-            caveats: report
-                .caveats
-                .iter()
-                .map(|it| (it.name().to_owned(), it.explanation().to_owned()))
-                .collect(),
-            error: report.error,
-            gaps: report.counters.gaps,
-            unreadable_batches: report.counters.unreadable_batches,
-            hashes: Hashes {
-                mismatched: report.hashes.mismatched,
-                first_mismatched_batch: report.hashes.first_mismatch.map(|mismatch| mismatch.seq),
-                differ_from: other.map(|other| other.worker().to_owned()),
-                ..Hashes::default()
-            },
-            ..Row::default()
-        }
-    };
-    let findings = playback.tracks.iter().flat_map(|track| row(track).findings());
+    let findings = playback.tracks.iter().flat_map(|track| {
+        let fleet = track.is_open().then_some(&playback.fleet);
+        WorkerRow::default().with(&track.stream, track.report(), fleet).findings()
+    });
     let divergence = prompt.map(|prompt| explain(&verified, prompt)).transpose()?.flatten();
     Ok(Diagnosis {
         streams: playback.tracks.len(),

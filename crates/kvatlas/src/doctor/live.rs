@@ -1,26 +1,46 @@
 //! Examining a running service, or an engine through a service of our own.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use kvatlas_diagnosis::{Finding, Listing, Row, SAME_TOKENS};
+use kvatlas_diagnosis::{Finding, Group, SAME_TOKENS};
 use kvatlas_dispatcher::{Config, VerifyMode};
-use kvatlas_engines::{EngineApi, HttpUrl, ModelList, Quirks};
-use kvatlas_gateway::{Service, Settings};
-use reqwest::{Client, RequestBuilder, StatusCode, redirect};
+use kvatlas_engines::{EngineApi, HttpUrl, ModelList, Quirks, read_body};
+use kvatlas_gateway::Service;
+use reqwest::{Client, RequestBuilder, StatusCode};
+use serde::Deserialize;
 use serde_json::Value;
-use tokio::task::JoinSet;
 
 use super::Diagnosis;
 use crate::values::PromptFile;
 use crate::verified::HashFlags;
 
-const TIMEOUT: Duration = Duration::from_secs(5);
 const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(70);
 const MAX_ENGINES_ASKED: usize = 4;
 const MAX_ANSWER_BYTES: usize = 64 << 20;
+
+/// What doctor reads of `GET /v1/status`.
+#[derive(Deserialize)]
+struct Status {
+    workers: Vec<Row>,
+    groups: Vec<Group>,
+    findings: Vec<Finding>,
+}
+
+#[derive(Deserialize)]
+struct Row {
+    name: String,
+    model: Option<String>,
+    block_size: Option<usize>,
+    registration: Registration,
+}
+
+#[derive(Deserialize)]
+struct Registration {
+    url: Option<HttpUrl>,
+}
 
 struct Api {
     client: Client,
@@ -35,7 +55,7 @@ pub(super) async fn examine(
     hashes: HashFlags,
     prompt: Option<PromptFile>,
 ) -> Result<Diagnosis> {
-    let client = Client::builder().no_proxy().redirect(redirect::Policy::none()).timeout(TIMEOUT).build()?;
+    let client = kvatlas_engines::url::client()?;
     // Without the token, which an engine must not be sent.
     let (status, body) = fetch(client.get(format!("{url}/v1/workers"))).await.map_err(|error| {
         anyhow!(
@@ -63,29 +83,16 @@ pub(super) async fn examine(
     let mut config = Config::default();
     config.verify = VerifyMode::All;
     config.workers.insert(url.to_string(), hashes.spec_for(url));
-    let listen = Some((Ipv4Addr::LOCALHOST, 0).into());
-    let service = Service::start(config, Settings { listen, ..Settings::default() }).await?;
+    let service = Service::on_loopback(config, (Ipv4Addr::LOCALHOST, 0).into()).await?;
     tokio::time::sleep(wait).await;
-    Api {
-        client,
-        url: format!("http://{}", service.address().context("the service has no API")?),
-        token: None,
-    }
-    .examine(prompt)
-    .await
+    Api { client, url: service.url(), token: None }.examine(prompt).await
 }
 
 async fn fetch(request: RequestBuilder) -> Result<(StatusCode, Vec<u8>)> {
-    let (mut response, mut body) = (request.send().await?, Vec::new());
-    while let Some(chunk) = response.chunk().await? {
-        body.extend_from_slice(&chunk);
-        ensure!(
-            body.len() <= MAX_ANSWER_BYTES,
-            "{} answers with more than {MAX_ANSWER_BYTES} bytes",
-            response.url()
-        );
-    }
-    Ok((response.status(), body))
+    let response = request.send().await?;
+    let status = response.status();
+    let body = read_body(response, MAX_ANSWER_BYTES).await?;
+    Ok((status, body.with_context(|| format!("the answer is longer than {MAX_ANSWER_BYTES} bytes"))?))
 }
 
 impl Api {
@@ -101,16 +108,17 @@ impl Api {
     }
 
     async fn examine(&self, prompt: Option<PromptFile>) -> Result<Diagnosis> {
-        let list = self.call(self.client.get(format!("{}/v1/workers", self.url))).await?;
-        let listing: Listing = serde_json::from_value(list)?;
-        let (mut findings, Listing { workers: rows, groups, .. }) = (listing.findings(), listing);
+        let status = self.call(self.client.get(format!("{}/v1/status", self.url))).await?;
+        let Status { workers: rows, groups, mut findings } = serde_json::from_value(status)?;
         // An engine that has stored a block has prefix caching on.
         let silent = rows.iter().filter(|row| row.block_size.is_none());
-        let engines: BTreeSet<_> =
-            silent.filter_map(|row| Some((row.name.clone(), row.registration.url.clone()?))).collect();
-        let probes: JoinSet<_> =
-            engines.into_iter().map(|(name, url)| probe(self.client.clone(), name, url)).collect();
-        findings.extend(probes.join_all().await.into_iter().flatten());
+        let engines: BTreeMap<_, _> =
+            silent.filter_map(|row| Some((&row.name, row.registration.url.as_ref()?))).collect();
+        let probes = engines.into_iter().map(async |(name, url)| {
+            let fix = EngineApi { url, client: &self.client }.caching_fix().await?;
+            Some(Finding::new("prefix_caching_off", "the engine caches no prefixes", fix).on(name))
+        });
+        findings.extend(futures_util::future::join_all(probes).await.into_iter().flatten());
         if let Some(prompt) = prompt {
             findings.extend(self.try_prompt(prompt, &rows).await?);
         }
@@ -140,9 +148,7 @@ impl Api {
                 [ours, theirs].map(|ids| ids.get(at).map_or("the end".into(), Value::to_string));
             let cause = format!("token {at} (from 0) is {here} for kvatlas, but {there} for the engine");
             let fix = "give --tokenizer MODEL=FOLDER with the engine's own tokenizer and chat template";
-            let finding =
-                Finding { worker: Some(row.name.clone()), ..Finding::new("tokens_differ", cause, fix) };
-            return Ok((ours != theirs).then_some(finding));
+            return Ok((ours != theirs).then(|| Finding::new("tokens_differ", cause, fix).on(&row.name)));
         }
         let fix = "register the workers with their `url`, and check that /tokenize needs no key";
         Ok(Some(Finding::new("tokens_unchecked", "no engine answers at /tokenize", fix)))
@@ -174,26 +180,4 @@ impl Api {
         );
         Ok((end < length).then(|| Finding::new("prompt_diverges", cause, SAME_TOKENS)))
     }
-}
-
-/// Whether the engine says that prefix caching is off.
-async fn probe(client: Client, worker: String, url: String) -> Option<Finding> {
-    let page =
-        async |route| fetch(client.get(format!("{url}{route}"))).await.map(|it| it.1).unwrap_or_default();
-    let is_off = |line: &str| {
-        line.starts_with("vllm:cache_config_info") && line.contains("enable_prefix_caching=\"False\"")
-    };
-    let fix = if String::from_utf8_lossy(&page("/metrics").await).lines().any(is_off) {
-        "start vLLM with --enable-prefix-caching"
-    } else if serde_json::from_slice::<Value>(&page("/server_info").await).ok()?["disable_radix_cache"]
-        == true
-    {
-        "start SGLang without --disable-radix-cache"
-    } else {
-        return None;
-    };
-    Some(Finding {
-        worker: Some(worker),
-        ..Finding::new("prefix_caching_off", "the engine caches no prefixes", fix)
-    })
 }

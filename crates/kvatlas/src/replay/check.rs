@@ -106,8 +106,8 @@ impl Check {
 }
 
 fn score(playback: &Playback, query: &Query) -> Result<BTreeMap<StreamId, usize>> {
-    let (model, row) =
-        (playback.model_for(query.model.as_deref())?, |it: &Score| (it.stream.id(), it.hit.total()));
+    let model = playback.model_for(query.model.as_deref())?;
+    let row = |it: &Score| (it.stream.id(), it.hit.total());
     if playback.open_tracks().all(|track| track.stream.model() != model) {
         return Ok(BTreeMap::new());
     }

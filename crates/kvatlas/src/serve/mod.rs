@@ -2,9 +2,7 @@
 
 mod file;
 mod flags;
-mod picker;
 mod pods;
-mod proxy;
 mod reload;
 mod workers;
 
@@ -32,7 +30,7 @@ pub(crate) async fn run(flags: Flags, given: &ArgMatches) -> anyhow::Result<Exit
     // These two are one setting. A value from the file has no source here, which ranks lowest.
     match given.value_source("token").cmp(&given.value_source("token_file")) {
         Ordering::Greater => flags.token_file = None,
-        Ordering::Less => flags.token = None,
+        Ordering::Less => flags.dispatcher.token = None,
         Ordering::Equal => {}
     }
     crate::logging::start(flags.log_level, flags.log_format);

@@ -62,10 +62,8 @@ pub(super) fn shares(title: &str, series: &[Series], ticks: &[(f64, String)]) ->
     for (number, Series { name, points }) in series.iter().enumerate().rev() {
         let points: String =
             points.iter().map(|point| format!("{:.1},{:.1} ", x(point.0), y(point.1))).collect();
-        let (stroke, level) = (
-            format!("fill='none' stroke-width='2' stroke='{}'", colour(number)),
-            top + 6.0 + 20.0 * number as f64,
-        );
+        let stroke = format!("fill='none' stroke-width='2' stroke='{}'", colour(number));
+        let level = top + 6.0 + 20.0 * number as f64;
         body += &format!(
             "<polyline points='{points}' {stroke}/><path d='M{} {level}h16' {stroke}/>",
             right + 14.0

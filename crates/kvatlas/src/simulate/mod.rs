@@ -149,8 +149,8 @@ impl Comparison {
     ];
 
     fn caption(&self) -> String {
-        let (Setup { workers, cache_tokens, .. }, pooled) =
-            (self.setup, table::percent(self.pooled_hit_rate));
+        let Setup { workers, cache_tokens, .. } = self.setup;
+        let pooled = table::percent(self.pooled_hit_rate);
         format!("{workers} workers of {cache_tokens} tokens. One pooled cache would hit {pooled}.")
     }
 

@@ -128,7 +128,7 @@ fn a_lease_frees_its_load_once_and_only_on_its_own_incarnation() {
 fn replicas_break_ties_differently_and_see_each_other_through_the_engines() {
     for policy in Policy::ALL {
         let firsts = (0..16).map(|seed| worker(&Rig::with(8, policy, seed).route(&prompt(&[(0, 1)]))));
-        assert!(firsts.collect::<HashSet<_>>().len() >= 4, "{policy}");
+        assert!(firsts.collect::<HashSet<_>>().len() >= 4, "{policy:?}");
     }
     let replicas = [0, 1, 2].map(|seed| Rig::with(6, Policy::Default, seed));
     let mut running = [0; 6];

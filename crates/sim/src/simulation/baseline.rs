@@ -138,8 +138,8 @@ impl Dispatcher for Rival {
         let worker =
             order.into_iter().reduce(|best, other| if costs[other] < costs[best] { other } else { best })?;
 
-        let (books, uncached_tokens) =
-            (&mut self.workers[worker], length - self.baseline.hit(&views[worker]) as usize);
+        let books = &mut self.workers[worker];
+        let uncached_tokens = length - self.baseline.hit(&views[worker]) as usize;
         books.queued_tokens += uncached_tokens;
         books.requests += 1;
         blocks.iter().for_each(|&block| *books.active_blocks.entry(block).or_default() += 1);

@@ -106,8 +106,8 @@ pub struct Simulation {
 
 impl Simulation {
     pub fn new(setup: Setup, rule: Rule) -> Self {
-        let (fleet, start) =
-            (Fleet::new(Limits { memory_bytes: usize::MAX, ..Limits::default() }), Instant::now());
+        let fleet = Fleet::new(Limits { memory_bytes: usize::MAX, ..Limits::default() });
+        let start = Instant::now();
         let start_worker = |number: usize| {
             let stream = fleet.open(&number.to_string(), 0, MODEL, StreamOptions::default());
             fleet.handle(&stream, Signal::Connected { can_replay: false }, start);
@@ -168,8 +168,8 @@ impl Simulation {
             self.dispatcher.upkeep(then);
             if after / UPKEEPS_PER_REPORT > before / UPKEEPS_PER_REPORT {
                 for Worker { stream, queue, decoding, .. } in &self.workers {
-                    let (running, waiting) =
-                        (decoding + u32::from(!queue.is_empty()), queue.len().saturating_sub(1));
+                    let running = decoding + u32::from(!queue.is_empty());
+                    let waiting = queue.len().saturating_sub(1);
                     let load = EngineLoad { running, waiting: waiting as u32, waiting_tokens: None };
                     self.dispatcher.report_load(stream, load, then);
                 }

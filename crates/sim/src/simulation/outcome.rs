@@ -6,7 +6,6 @@ use serde::Serialize;
 
 /// Times are in seconds.
 #[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
 pub struct Outcome {
     /// The share of all prompt tokens that came from cache.
     pub hit_rate: f64,

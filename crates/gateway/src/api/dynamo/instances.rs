@@ -39,25 +39,20 @@ pub(in crate::api) async fn register(
     State(shared): State<Arc<Shared>>,
     body: Body,
 ) -> Result<(StatusCode, Json<Value>), Refusal> {
-    let Registration {
-        instance_id,
-        endpoint,
-        model_name: model,
-        block_size,
-        routing_group,
-        dp_rank,
-        replay_endpoint,
-    } = parse(&shared.bodies.read(body, MAX_SPEC_BYTES).await?)?;
+    let given: Registration = parse(&shared.bodies.read(body, MAX_SPEC_BYTES).await?)?;
+    let Registration { instance_id, model_name: model, block_size, .. } = given;
     let address = |field, text: &str| {
         text.parse::<Endpoint>().map_err(|error| Code::InvalidRequest.with(format!("`{field}`: {error}")))
     };
-    let (group, dp_rank) = (routing_group.unwrap_or(DEFAULT_GROUP.into()), dp_rank.unwrap_or(0));
+    let group = given.routing_group.unwrap_or(DEFAULT_GROUP.into());
+    let dp_rank = given.dp_rank.unwrap_or(0);
     let mut spec = WorkerSpec::default();
     spec.model = Some(model.clone());
-    spec.events = Some(address("endpoint", &endpoint)?);
-    spec.replay = replay_endpoint.map(|text| address("replay_endpoint", &text)).transpose()?;
+    spec.events = Some(address("endpoint", &given.endpoint)?);
+    spec.replay = given.replay_endpoint.map(|text| address("replay_endpoint", &text)).transpose()?;
     spec.dynamo = Some(DynamoRank { instance_id, dp_rank, routing_group: group.clone(), block_size });
-    let (registry, name) = (&shared.registry, format!("dynamo-{instance_id}-{dp_rank}"));
+    let registry = &shared.registry;
+    let name = format!("dynamo-{instance_id}-{dp_rank}");
     let _turn = shared.dynamo.changing.lock();
     let ranks = shared.dynamo.ranks(registry);
     let mut siblings = ranks.all.values().filter(|(_, rank)| rank.instance_id == instance_id);
@@ -99,7 +94,7 @@ pub(in crate::api) async fn unregister(
 ) -> Result<Json<Value>, Refusal> {
     let Removal { instance_id, model_name, routing_group, dp_rank } =
         parse(&shared.bodies.read(body, MAX_SPEC_BYTES).await?)?;
-    shared.registry.restored().await;
+    shared.registry.readiness.restored().await;
     let _turn = shared.dynamo.changing.lock();
     let is_meant = |(model, rank): &(String, DynamoRank)| {
         let is_in_group =

@@ -67,7 +67,8 @@ struct Ranks {
 
 impl Directory {
     fn ranks(&self, registry: &Registry) -> Arc<Ranks> {
-        let (generation, cached) = (registry.generation(), self.cached.read().clone());
+        let generation = registry.generation();
+        let cached = self.cached.read().clone();
         if cached.generation == generation {
             return cached;
         }

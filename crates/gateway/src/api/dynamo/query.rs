@@ -8,14 +8,14 @@ use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
 use kvatlas_fleet::{BlockKey, Hit, Prompt, Score};
+use kvatlas_wire::token_json;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{DEFAULT_GROUP, Ranks, Refusal, parse};
 use crate::api::Shared;
-use crate::body::{MAX_JSON_BYTES, MAX_TOKENS, parse_object};
+use crate::body::{MAX_JSON_BYTES, parse_object};
 use crate::error::{ApiError, Code};
-use crate::token_json;
 
 /// Dynamo's own limit. A parsed hash takes up to four times the bytes of its JSON.
 const MAX_HASHES_BYTES: usize = 8 << 20;
@@ -65,11 +65,11 @@ struct Scope {
 
 impl Scope {
     fn find(shared: &Shared, model: String, group: Option<String>) -> Result<Self, ApiError> {
-        let (ranks, key) =
-            (shared.dynamo.ranks(&shared.registry), (model, group.unwrap_or(DEFAULT_GROUP.into())));
+        let ranks = shared.dynamo.ranks(&shared.registry);
+        let key = (model, group.unwrap_or(DEFAULT_GROUP.into()));
         match ranks.block_sizes.get(&key) {
             Some(&block_size) => Ok(Self { ranks, key, block_size }),
-            None if !shared.registry.is_restored() => Err(ApiError::warming_up()),
+            None if !shared.registry.readiness.is_restored() => Err(ApiError::warming_up()),
             None => Err(Code::UnknownModel
                 .with(format!("no instance has the model {:?} and the group {:?}", key.0, key.1))),
         }
@@ -113,10 +113,11 @@ pub(in crate::api) async fn by_tokens(
     body: Body,
 ) -> Result<Json<Overlap>, Refusal> {
     let body = shared.bodies.read(body, MAX_JSON_BYTES).await?;
-    let (began, mut ids) = (Instant::now(), Vec::new());
-    let quick = token_json::extract(&body, br#""token_ids""#, &mut ids, MAX_TOKENS);
+    let began = Instant::now();
+    let mut ids = Vec::new();
+    let quick = token_json::extract(&body, "token_ids", &mut ids);
     let TokenQuery { token_ids: mut tokens, model_name, routing_group, lora_name, cache_salt } =
-        match quick.and_then(|rest| parse_object(&rest).ok()) {
+        match quick.and_then(|(rest, _)| parse_object(&rest).ok()) {
             Some(query) => TokenQuery { token_ids: ids, ..query },
             None => parse(&body)?,
         };

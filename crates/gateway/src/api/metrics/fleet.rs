@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use kvatlas_dispatcher::registry::Registry;
+use kvatlas_dispatcher::reuse::Reuse;
 use kvatlas_dispatcher::worker::Slot;
 use kvatlas_events::SkipReason;
 use kvatlas_fleet::Report;
 use kvatlas_route::{Health, Load};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, MetricEncoder};
-use prometheus_client::metrics::MetricType;
+use prometheus_client::metrics::MetricType::{self, Counter, Gauge};
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
 use strum::VariantArray;
@@ -88,14 +89,37 @@ const TARGET_GAUGES: &[TargetMetric] = &[
     ("stream_queued_tokens", "An estimate of the prefill that is left", |_, load| (None, load.queued_tokens)),
 ];
 
+type ReuseMetric = (&'static str, &'static str, &'static str, fn(Reuse) -> [(&'static str, u64); 4]);
+
+const REUSE_COUNTERS: &[ReuseMetric] = &[
+    ("predictions", "Requests by how their prediction compared", "result", |it| {
+        [
+            ("exact", it.exact),
+            ("too_high", it.too_high),
+            ("too_low", it.too_low),
+            ("other_length", it.other_length),
+        ]
+    }),
+    ("reuse_tokens", "The tokens of those requests", "kind", |it| {
+        [
+            ("prompt", it.prompt_tokens),
+            ("available", it.available_tokens),
+            ("chosen", it.chosen_tokens),
+            ("delivered", it.delivered_tokens),
+        ]
+    }),
+];
+
 #[derive(Debug)]
 pub(super) struct FleetMetrics(pub(super) Arc<Registry>);
 
 impl Collector for FleetMetrics {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
-        let (workers, fleet) = (self.0.workers(), &self.0.fleet);
+        let workers = self.0.workers();
+        let fleet = &self.0.fleet;
         let views: Vec<_> = workers.iter().map(|worker| worker.view()).collect();
-        let (routed, recorded) = (self.0.router.totals(), self.0.recorder.as_ref().map(|it| it.tally()));
+        let routed = self.0.router.totals();
+        let recorded = self.0.recorder.as_ref().map(|it| it.tally());
         let slots = || views.iter().flat_map(|view| &view.slots);
         for (name, help, value) in [
             ("workers", "Workers known", workers.len()),
@@ -120,15 +144,10 @@ impl Collector for FleetMetrics {
             ("index_bytes", "Heap that all blocks take, at most", fleet.memory_bytes()),
             ("index_limit_bytes", "The memory limit", fleet.limits().memory_bytes),
         ] {
-            ConstGauge::new(value as u64).encode(encoder.encode_descriptor(
-                name,
-                help,
-                None,
-                MetricType::Gauge,
-            )?)?;
+            ConstGauge::new(value as u64).encode(encoder.encode_descriptor(name, help, None, Gauge)?)?;
         }
         let help = "0 while something that the service relies on has a fault";
-        let mut family = encoder.encode_descriptor("dependency_up", help, None, MetricType::Gauge)?;
+        let mut family = encoder.encode_descriptor("dependency_up", help, None, Gauge)?;
         for (name, fault) in self.0.dependencies.all() {
             ConstGauge::new(u64::from(fault.is_none()))
                 .encode(family.encode_family(&[("dependency", name)])?)?;
@@ -144,46 +163,46 @@ impl Collector for FleetMetrics {
             ("expired_leases", "Leases that nobody released", routed.expired_leases),
             ("record_losses", "Times that the capture lost records", recorded.map_or(0, |it| it.losses)),
         ] {
-            ConstCounter::new(value).encode(encoder.encode_descriptor(
-                name,
-                help,
-                None,
-                MetricType::Counter,
-            )?)?;
+            ConstCounter::new(value).encode(encoder.encode_descriptor(name, help, None, Counter)?)?;
         }
-        let reports: Vec<_> = slots().map(|(&number, slot)| (number, slot, slot.stream.report())).collect();
-        for (kind, table) in [(MetricType::Gauge, GAUGES), (MetricType::Counter, COUNTERS)] {
-            for (name, help, samples) in table {
-                let mut family = encoder.encode_descriptor(name, help, None, kind)?;
-                for (number, slot, report) in &reports {
-                    let mut samples = samples(report).into_iter();
-                    samples
-                        .try_for_each(|sample| encode_sample(&mut family, kind, (*number, slot), sample))?;
+        let reuses: Vec<_> = workers.iter().map(|it| (&*it.name, *it.reuse.lock())).collect();
+        for &(name, help, label, counts) in REUSE_COUNTERS {
+            let mut family = encoder.encode_descriptor(name, help, None, Counter)?;
+            for &(worker, reuse) in reuses.iter().filter(|(_, it)| it.prompt_tokens + it.other_length > 0) {
+                for (value, count) in counts(reuse) {
+                    ConstCounter::new(count)
+                        .encode(family.encode_family(&[("worker", worker), (label, value)])?)?;
                 }
             }
         }
-        let standing = |(&number, slot): (&u32, _)| Some((number, slot, self.standing(slot)?));
-        let standings: Vec<_> = slots().filter_map(standing).collect();
+        let reports: Vec<_> = slots().map(|(&number, slot)| (number, slot, slot.stream.report())).collect();
+        for (kind, table) in [(Gauge, GAUGES), (Counter, COUNTERS)] {
+            for (name, help, samples) in table {
+                let mut family = encoder.encode_descriptor(name, help, None, kind)?;
+                for (number, slot, report) in &reports {
+                    for sample in samples(report) {
+                        encode_sample(&mut family, kind, *number, slot, sample)?;
+                    }
+                }
+            }
+        }
+        let standing = |slot: &Slot| self.0.router.standing(&slot.stream, Instant::now());
+        let standings: Vec<_> = slots().filter_map(|(&rank, it)| Some((rank, it, standing(it)?))).collect();
         for (name, help, sample) in TARGET_GAUGES {
-            let mut family = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
+            let mut family = encoder.encode_descriptor(name, help, None, Gauge)?;
             for &(number, slot, (health, load)) in &standings {
-                encode_sample(&mut family, MetricType::Gauge, (number, slot), sample(health, load))?;
+                encode_sample(&mut family, Gauge, number, slot, sample(health, load))?;
             }
         }
         Ok(())
     }
 }
 
-impl FleetMetrics {
-    fn standing(&self, slot: &Slot) -> Option<(Health, Load)> {
-        self.0.router.standing(&slot.stream, Instant::now())
-    }
-}
-
 fn encode_sample(
     family: &mut MetricEncoder,
     kind: MetricType,
-    (rank, Slot { stream, .. }): (u32, &Slot),
+    rank: u32,
+    Slot { stream, .. }: &Slot,
     (label, value): Sample,
 ) -> fmt::Result {
     let rank = rank.to_string();
@@ -191,7 +210,7 @@ fn encode_sample(
     labels.extend(label);
     let series = family.encode_family(&labels)?;
     match kind {
-        MetricType::Gauge => ConstGauge::new(value).encode(series),
+        Gauge => ConstGauge::new(value).encode(series),
         _ => ConstCounter::new(value).encode(series),
     }
 }

@@ -10,8 +10,7 @@ use axum::http::{HeaderMap, header};
 use axum::response::IntoResponse;
 use kvatlas_dispatcher::counters::{Counters, Page};
 use kvatlas_dispatcher::registry::Registry;
-use kvatlas_dispatcher::reuse::ReuseMetrics;
-use prometheus_client::encoding::text;
+use prometheus_client::encoding::{prometheus_text, text};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 
@@ -38,7 +37,6 @@ impl Metrics {
         all.register("score_prompt_tokens", "Tokens of the prompts scored", prompt_tokens.clone());
         all.register("score_cached_tokens", "Those that the best worker had cached", cached_tokens.clone());
         let errors = Counters::register(&mut all, "api_errors", "Requests refused", "code");
-        all.register_collector(Box::new(ReuseMetrics(registry.clone())));
         all.register_collector(Box::new(FleetMetrics(registry)));
         Self { all, score_seconds, route_seconds, prompt_tokens, cached_tokens, errors }
     }
@@ -71,29 +69,10 @@ pub(super) async fn metrics(
     // A large fleet takes milliseconds, for which scoring should not wait.
     let encoded = tokio::task::spawn_blocking(move || {
         let mut page = String::new();
-        text::encode(&mut page, &shared.metrics.all)
-            .map(|()| if is_open { page } else { in_older_format(&page) })
+        let encode = if is_open { text::encode } else { prometheus_text::encode };
+        encode(&mut page, &shared.metrics.all).map(|()| page).map_err(|error| Code::Internal.with(error))
     });
-    let page = encoded
-        .await
-        .map_err(|error| Code::Internal.with(error))?
-        .map_err(|error| Code::Internal.with(error))?;
-    let kind =
-        if is_open { "application/openmetrics-text; version=1.0.0" } else { "text/plain; version=0.0.4" };
-    Ok(([(header::CONTENT_TYPE, format!("{kind}; charset=utf-8"))], page))
-}
-
-/// There a counter is described under the name of its samples.
-fn in_older_format(page: &str) -> String {
-    let (mut older, mut lines) = (String::with_capacity(page.len()), page.split_inclusive('\n').peekable());
-    while let Some(line) = lines.next().filter(|&line| line != "# EOF\n") {
-        let is_counter = |next: &&str| next.starts_with("# TYPE ") && next.ends_with(" counter\n");
-        match line.strip_prefix("# HELP ").and_then(|rest| rest.split_once(' ')) {
-            Some((name, help)) if lines.next_if(is_counter).is_some() => {
-                older += &format!("# HELP {name}_total {help}# TYPE {name}_total counter\n");
-            }
-            _ => older += line,
-        }
-    }
-    older
+    let page = encoded.await.map_err(|error| Code::Internal.with(error))??;
+    let open = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+    Ok(([(header::CONTENT_TYPE, if is_open { open } else { prometheus_text::CONTENT_TYPE })], page))
 }

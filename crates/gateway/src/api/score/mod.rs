@@ -7,12 +7,12 @@ use std::cell::RefCell;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use axum::body::Bytes;
 use axum::extract::{Request, State};
 use axum::http::{HeaderValue, header};
 use axum::response::Response;
 use kvatlas_fleet::{Prompt, Scores};
-use kvatlas_prompt::{Form, Reason, Shortfall, Tokenized};
+use kvatlas_prompt::{Reason, Shortfall, Tokenized};
+use kvatlas_wire::{Members, Route};
 
 use self::answer::ScoreAnswer;
 pub(super) use self::request::{RawOptions, ScoreRequest};
@@ -83,35 +83,32 @@ pub(super) async fn with_prompt(
             "a query goes with Content-Type: application/octet-stream; for JSON, put its fields in the body",
         ));
     }
-    let (began, mut ids) = (Instant::now(), TOKENS.take());
-    let request = if is_raw {
-        ScoreRequest::from_raw(&head.uri, &body, &mut ids)
+    let mut began = Instant::now();
+    let mut ids = TOKENS.take();
+    let (request, members) = if is_raw {
+        (ScoreRequest::from_raw(&head.uri, &body, &mut ids)?, Members::default())
     } else {
-        ScoreRequest::from_json(&body, &mut ids)
-    }?;
+        ScoreRequest::from_json(body, &mut ids)?
+    };
     if request.hides_its_scope() {
         shared.registry.fleet.expect_extra_key(&request.model);
     }
-    let question = Question {
+    let mut tokenized = Tokenized { ids, ..Tokenized::default() };
+    if let Some(route) = request.text_route()? {
+        tokenized = Box::pin(tokenize_text(shared, &request.model, route, members, None)).await?;
+        began = Instant::now();
+    }
+    let Tokenized { ids, unscored_tokens, shortfall } = tokenized;
+    let media = request.media(ids.len())?;
+    let (tokens, media) = if request.is_cached() { (&ids[..], &media[..]) } else { Default::default() };
+    let json = write(Question {
         request: &request,
-        prompt: Prompt::default(),
-        prompt_tokens: 0,
-        shortfall: None,
-        unscored_tokens: 0,
+        prompt: Prompt::new(tokens, request.lora_name.as_deref(), request.cache_salt.as_deref(), media),
+        prompt_tokens: ids.len(),
+        shortfall: shortfall.as_ref(),
+        unscored_tokens: unscored_tokens + ids.len() - tokens.len(),
         began,
-    };
-    let json = if let Some(form) = request.text_form()? {
-        let patience = shared.text.settings.timeout;
-        let Tokenized { ids, unscored_tokens, shortfall } =
-            Box::pin(tokenize_text(shared, &request, form, Bytes::from_owner(body), patience)).await?;
-        answer(
-            Question { shortfall: shortfall.as_ref(), unscored_tokens, began: Instant::now(), ..question },
-            &ids,
-            write,
-        )
-    } else {
-        answer(question, &ids, write)
-    }?;
+    })?;
     if ids.capacity() <= KEPT_TOKENS {
         TOKENS.set(ids);
     }
@@ -121,34 +118,20 @@ pub(super) async fn with_prompt(
 }
 
 pub(super) async fn tokenize_text(
-    shared: &Shared,
-    request: &ScoreRequest,
-    form: Form,
-    body: Bytes,
-    patience: Duration,
+    Shared { registry, .. }: &Shared,
+    model: &str,
+    route: Route,
+    members: Members,
+    patience: Option<Duration>,
 ) -> Result<Tokenized, ApiError> {
-    let model = match shared.registry.fleet.base_model(&request.model) {
-        Err(_) if shared.text.settings.tokenizers.contains_key(&request.model) => request.model.clone(),
-        known => known.map_err(|error| ApiError::of_model(error, &shared.registry))?,
+    let model = match registry.fleet.base_model(model) {
+        Err(_) if registry.text.sources.contains_key(model) => model.to_owned(),
+        known => known.map_err(|error| ApiError::of_model(error, registry))?,
     };
-    match shared.text.tokenize(&model, form, body, patience).await {
+    match registry.tokenize(&model, route, members, patience).await {
         Tokenized { shortfall: Some(Shortfall { reason: Reason::Invalid, message }), .. } => {
             Err(Code::InvalidRequest.with(message))
         }
         tokenized => Ok(tokenized),
     }
-}
-
-fn answer(
-    question: Question,
-    tokens: &[u32],
-    write: impl FnOnce(Question) -> Result<Vec<u8>, ApiError>,
-) -> Result<Vec<u8>, ApiError> {
-    let request = question.request;
-    let media = request.media(tokens.len())?;
-    let mut question = Question { prompt_tokens: tokens.len(), ..question };
-    let (tokens, media) = if request.is_cached() { (tokens, media) } else { (&[][..], Vec::new()) };
-    question.unscored_tokens += question.prompt_tokens - tokens.len();
-    let prompt = Prompt::new(tokens, request.lora_name.as_deref(), request.cache_salt.as_deref(), &media);
-    write(Question { prompt, ..question })
 }

@@ -2,19 +2,18 @@
 
 use std::collections::HashSet;
 
+use axum::body::Bytes;
 use axum::extract::Query;
 use axum::http::Uri;
 use kvatlas_fleet::{MediaItem, Scores};
-use kvatlas_prompt::Form;
-use serde::de::{IgnoredAny, Visitor};
-use serde::{Deserialize, Deserializer};
+use kvatlas_wire::{Members, Route, token_json};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
 use utoipa::{IntoParams, ToSchema};
 
-use crate::body::{MAX_TOKENS, bounded, check_tokens, parse_object};
+use crate::body::{WholeBody, bounded, check_tokens, parse_object, unreadable};
 use crate::error::{ApiError, Code};
-use crate::token_json;
 
-const IDS_KEY: &[u8] = br#""token_ids""#;
 const MAX_MEDIA_HASH_BYTES: usize = 512;
 
 #[derive(Debug, Default, PartialEq, Deserialize, ToSchema)]
@@ -24,9 +23,8 @@ pub(in crate::api) struct ScoreRequest {
     pub(in crate::api) model: String,
     /// One of this, `prompt` and `messages` is needed.
     token_ids: Option<Vec<u32>>,
-    // The tokenizer's threads read these.
     #[schema(value_type = Option<String>)]
-    prompt: Option<AnyText>,
+    prompt: Option<IgnoredAny>,
     #[schema(value_type = Option<Vec<Object>>)]
     messages: Option<IgnoredAny>,
     #[schema(value_type = Option<Vec<Object>>)]
@@ -59,28 +57,6 @@ pub(in crate::api) struct ScoreRequest {
     explain: Option<bool>,
 }
 
-/// A string that is not kept.
-#[derive(Clone, Copy, Debug, PartialEq)]
-struct AnyText;
-
-impl<'de> Deserialize<'de> for AnyText {
-    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        from.deserialize_str(Self)
-    }
-}
-
-impl Visitor<'_> for AnyText {
-    type Value = Self;
-
-    fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.write_str("a string; ids go in `token_ids`")
-    }
-
-    fn visit_str<E>(self, _: &str) -> Result<Self, E> {
-        Ok(self)
-    }
-}
-
 #[derive(Debug, PartialEq, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct Media {
@@ -106,21 +82,30 @@ pub(in crate::api) struct RawOptions {
 }
 
 impl ScoreRequest {
-    /// The ids go to `tokens`.
-    pub(super) fn from_json(json: &[u8], tokens: &mut Vec<u32>) -> Result<Self, ApiError> {
-        let quick = token_json::extract(json, IDS_KEY, tokens, MAX_TOKENS);
-        // Serde has the last word on whatever the quick path does not take, and words the error.
-        let request = match quick.and_then(|rest| parse_object(&rest).ok()) {
-            Some(request) => request,
-            None if tokens.len() > MAX_TOKENS => Self::default(),
-            None => {
-                let mut request: Self = parse_object(json)?;
-                *tokens = request.token_ids.as_mut().map(std::mem::take).unwrap_or_default();
-                request
-            }
-        };
+    /// The ids go to `tokens`. A request with text also gives its members, for the tokenizer.
+    pub(in crate::api) fn from_json(
+        json: WholeBody,
+        tokens: &mut Vec<u32>,
+    ) -> Result<(Self, Members), ApiError> {
+        let quick = token_json::extract(&json, "token_ids", tokens);
         check_tokens("token_ids", tokens.len())?;
-        Ok(request)
+        if let Some(request) = quick.and_then(|(rest, _)| parse_object(&rest).ok()) {
+            return Ok((request, Members::default()));
+        }
+        // Serde has the last word on whatever the quick path does not take, and words the error.
+        let json = Bytes::from_owner(json);
+        let members = Members::parse(json.clone())
+            .map_err(|error| parse_object::<Self>(&json).err().unwrap_or_else(|| unreadable(error)))?;
+        if members.raw("prompt").is_some_and(|json| !json.starts_with('"')) {
+            return Err(Code::InvalidRequest.with("`prompt` must be a string; ids go in `token_ids`"));
+        }
+        // These are long, and only the tokenizer's threads read them.
+        let texts = ["prompt", "messages", "tools", "documents"].into_iter().filter(|name| members.has(name));
+        let rest = members.rewrite(|_| false, &texts.map(|name| (name, true.into())).collect::<Vec<_>>());
+        let mut request: Self = parse_object(&rest.to_bytes())?;
+        *tokens = request.token_ids.as_mut().map(std::mem::take).unwrap_or_default();
+        check_tokens("token_ids", tokens.len())?;
+        Ok((request, members))
     }
 
     pub(super) fn from_raw(uri: &Uri, body: &[u8], tokens: &mut Vec<u32>) -> Result<Self, ApiError> {
@@ -159,11 +144,11 @@ impl ScoreRequest {
     }
 
     /// `None` for ids.
-    pub(in crate::api) fn text_form(&self) -> Result<Option<Form>, ApiError> {
+    pub(in crate::api) fn text_route(&self) -> Result<Option<Route>, ApiError> {
         match (&self.token_ids, self.prompt, self.messages) {
             (Some(_), None, None) => Ok(None),
-            (None, Some(_), None) => Ok(Some(Form::Text)),
-            (None, None, Some(_)) => Ok(Some(Form::Chat)),
+            (None, Some(_), None) => Ok(Some(Route::Completions)),
+            (None, None, Some(_)) => Ok(Some(Route::Chat)),
             _ => Err(Code::InvalidRequest.with("give exactly one of `token_ids`, `prompt` and `messages`")),
         }
     }
@@ -245,11 +230,11 @@ mod tests {
         #[test]
         fn the_quick_path_agrees_with_serde(json in bodies()) {
             let mut token_ids = vec![7];
-            let quick = ScoreRequest::from_json(&json, &mut token_ids).ok();
+            let quick = ScoreRequest::from_json(Bytes::from(json.clone()).into(), &mut token_ids).ok();
             let plain = parse_object::<ScoreRequest>(&json).ok();
-            prop_assert_eq!(&quick.map(|request| ScoreRequest { token_ids: request.token_ids.as_ref().map(|_| token_ids), ..request }), &plain);
+            prop_assert_eq!(&quick.map(|(request, _)| ScoreRequest { token_ids: request.token_ids.as_ref().map(|_| token_ids), ..request }), &plain);
             if plain.is_some_and(|request| request.token_ids.is_some()) {
-                prop_assert!(token_json::extract(&json, IDS_KEY, &mut Vec::new(), MAX_TOKENS).is_some());
+                prop_assert!(token_json::extract(&json, "token_ids", &mut Vec::new()).is_some());
             }
         }
     }

@@ -7,14 +7,13 @@ use axum::extract::State;
 use axum::http::header;
 use axum::response::{Html, IntoResponse};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use kvatlas_diagnosis::{Finding, Listing};
+use kvatlas_diagnosis::{Finding, WorkerList};
 use kvatlas_dispatcher::history::Sample;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use sha2::{Digest, Sha256};
 use utoipa::ToSchema;
 
 use super::Shared;
-use super::workers::WorkerList;
 use crate::error::{ApiError, Code};
 
 const STYLE: &str = include_str!("page.css");
@@ -61,23 +60,21 @@ pub(super) struct Status {
 /// All that the status page shows.
 #[utoipa::path(get, path = "/v1/status", responses((status = 200, description = "The status", body = Status), ApiError))]
 pub(super) async fn status(State(shared): State<Arc<Shared>>) -> Result<Json<Status>, ApiError> {
-    let gather = move || -> serde_json::Result<_> {
-        let (registry, totals) = (&shared.registry, shared.registry.router.totals());
+    let gather = move || {
+        let registry = &shared.registry;
+        let totals = registry.router.totals();
         let list = WorkerList::of(registry);
-        let findings = Listing::deserialize(serde_json::to_value(&list)?)?.findings();
-        let (not_ready, history) = (registry.obstacle(), registry.history.lock().samples(totals));
-        Ok(Json(Status {
+        Json(Status {
             version: env!("CARGO_PKG_VERSION"),
-            not_ready,
+            not_ready: registry.readiness.obstacle(),
             index_bytes: registry.fleet.memory_bytes(),
             index_limit_bytes: registry.fleet.limits().memory_bytes,
             other_replicas: totals.other_replicas,
+            findings: list.findings(),
             list,
-            findings,
-            history,
-        }))
+            history: registry.history.lock().samples(totals),
+        })
     };
     // A large fleet takes milliseconds, for which scoring should not wait.
-    let gathered = tokio::task::spawn_blocking(gather).await.map_err(|error| Code::Internal.with(error))?;
-    gathered.map_err(|error| Code::Internal.with(error))
+    tokio::task::spawn_blocking(gather).await.map_err(|error| Code::Internal.with(error))
 }

@@ -7,15 +7,15 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kvatlas_dispatcher::leg::Leg;
+use kvatlas_dispatcher::Leg;
 use kvatlas_dispatcher::registry::Registry;
 use kvatlas_engines::scope::Scope;
-use kvatlas_openai::Turn;
 use kvatlas_route::{Contact, Profile};
+use kvatlas_wire::Turn;
 use serde_json::Value;
 
 use super::Skip;
-use crate::proxy::incoming::ClientRequest;
+use crate::proxy::client::ClientRequest;
 
 /// The engine keeps the blocks for 480 s.
 const LIFETIME: Duration = Duration::from_secs(400);
@@ -40,19 +40,15 @@ pub(super) struct Handles {
 }
 
 impl Handles {
-    pub(super) fn keep(
-        &mut self,
-        incoming: &ClientRequest,
-        mut turn: Turn,
-        decode: &Leg,
-    ) -> Result<(), Skip> {
-        let (params, mut tokens) = (turn.handle().ok_or(Skip::Unsupported)?, turn.ids);
+    pub(super) fn keep(&mut self, request: &ClientRequest, mut turn: Turn, decode: &Leg) -> Result<(), Skip> {
+        let params = turn.handle().ok_or(Skip::Unsupported)?;
+        let mut tokens = turn.ids;
         // The last token has no KV.
         let covered =
             params["remote_num_tokens"].as_u64().map_or(tokens.len().saturating_sub(1), |it| it as usize);
-        if incoming.parsed.prompt.shortfall.is_some()
-            || incoming.parsed.scope.is_uncached
-            || !tokens.starts_with(&incoming.parsed.prompt.ids)
+        if request.parsed.prompt.shortfall.is_some()
+            || request.parsed.scope.is_uncached
+            || !tokens.starts_with(&request.parsed.prompt.ids)
             || !(1..=tokens.len()).contains(&covered)
         {
             return Err(Skip::NotTokenized);
@@ -60,8 +56,8 @@ impl Handles {
         tokens.truncate(covered);
         self.tokens += covered;
         self.oldest_first.push_back(Handle {
-            model: incoming.parsed.model.clone(),
-            scope: incoming.parsed.scope.clone(),
+            model: request.parsed.model.clone(),
+            scope: request.parsed.scope.clone(),
             tokens,
             params,
             worker: decode.worker().into(),
@@ -84,14 +80,14 @@ impl Handles {
         }
     }
 
-    pub(super) fn take(&mut self, incoming: &ClientRequest) -> Option<Handle> {
+    pub(super) fn take(&mut self, request: &ClientRequest) -> Option<Handle> {
         self.trim();
-        let ids = &incoming.parsed.prompt.ids;
+        let ids = &request.parsed.prompt.ids;
         let is_extended = |Handle { model, scope, tokens, .. }: &Handle| {
             // Chats share their starts, so the end tells them apart sooner.
             ids.len() > tokens.len()
                 && ids.get(tokens.len() - 1) == tokens.last()
-                && (model, scope) == (&incoming.parsed.model, &incoming.parsed.scope)
+                && (model, scope) == (&request.parsed.model, &request.parsed.scope)
                 && ids.starts_with(tokens)
         };
         let handle = self.oldest_first.remove(self.oldest_first.iter().rposition(is_extended)?)?;

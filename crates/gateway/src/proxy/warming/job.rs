@@ -3,22 +3,22 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
-use kvatlas_dispatcher::dispatch::{DispatchError, Ticket};
-use kvatlas_dispatcher::leg::Leg;
+use kvatlas_dispatcher::Leg;
+use kvatlas_dispatcher::Ticket;
+use kvatlas_dispatcher::registry::DispatchError;
 use kvatlas_engines::transfer::Outgoing;
 use kvatlas_engines::trtllm;
 use kvatlas_fleet::{Scores, Stream};
-use kvatlas_openai::{Operation, Turn};
-use kvatlas_prompt::{Form, Tokenized};
+use kvatlas_prompt::Tokenized;
 use kvatlas_route::{Demand, Profile, Purpose, Role, RouteError};
+use kvatlas_wire::{Members, Turn};
 use serde_json::json;
 use tokio::time::sleep;
 
 use super::Skip;
-use crate::proxy::incoming::ClientRequest;
-use crate::proxy::sending;
-use crate::proxy::{Proxy, WarmBy};
+use crate::proxy::client::ClientRequest;
+use crate::proxy::settings::WarmBy;
+use crate::proxy::{Proxy, upstream};
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(50);
 const IDLE_PATIENCE: Duration = Duration::from_secs(10);
@@ -26,7 +26,7 @@ const EVENT_PATIENCE: Duration = Duration::from_secs(2);
 
 pub(super) struct Job {
     pub(super) proxy: Arc<Proxy>,
-    pub(super) incoming: Arc<ClientRequest>,
+    pub(super) request: Arc<ClientRequest>,
     pub(super) way: WarmBy,
     pub(super) turn: Turn,
     /// The decode worker.
@@ -38,63 +38,48 @@ pub(super) struct Job {
 
 impl Job {
     pub(super) async fn run(&self) -> Result<(), Skip> {
-        if self.incoming.parsed.scope.is_uncached {
+        if self.request.parsed.scope.is_uncached {
             return Err(Skip::Unsupported);
         }
-        let (request, next) = self.next_prompt().await?;
+        let (members, next) = self.next_prompt().await?;
         let ids = match self.way {
             WarmBy::Request => &next.ids,
             WarmBy::Transfer => self.held_by_source(&next).await?,
         };
         let mut leg = self.book_when_idle(ids, next.unscored_tokens).await?;
         let outgoing = match self.way {
-            WarmBy::Request if leg.identity().prefill_waits_for_decode => {
-                return Err(Skip::Unsupported);
-            }
-            WarmBy::Request => Outgoing::new(self.incoming.operation, request),
+            WarmBy::Request if leg.identity().prefill_waits_for_decode => return Err(Skip::Unsupported),
+            WarmBy::Request => Outgoing::new(self.request.route, members),
             WarmBy::Transfer => self.transfer_request(&leg, ids)?,
         };
-        let answered = async {
-            let (head, reply) = sending::send(&leg, outgoing, &self.incoming.headers).await.ok()?;
-            reply.whole().await.ok().filter(|_| head.status.is_success())
-        };
-        if answered.await.is_none() {
-            if let Some(source) =
-                self.proxy.registry.get(self.source.worker()).filter(|_| self.way == WarmBy::Transfer)
-            {
-                source.doubt_identity();
-            }
-            return Err(Skip::Failed);
+        let sent = upstream::send(&leg, outgoing, &self.request.headers, super::JOB_TIMEOUT).await;
+        if let Ok((_, reply)) = sent
+            && reply.whole().await.is_ok()
+        {
+            leg.note_first_token();
+            return Ok(());
         }
-        leg.note_first_token();
-        Ok(())
+        if self.way == WarmBy::Transfer {
+            self.proxy.registry.get(self.source.worker()).inspect(|source| source.doubt_identity());
+        }
+        Err(Skip::Failed)
     }
 
     /// A one-token request for it, and its ids as far as they are known.
-    async fn next_prompt(&self) -> Result<(Bytes, Tokenized), Skip> {
-        let (Self { incoming, turn, .. }, text) = (self, &self.proxy.text);
-        let tokenize = |form, body| text.tokenize(self.source.model(), form, body, text.settings.timeout);
-        let members = incoming.members().map_err(|_| Skip::NoReply)?;
-        if incoming.parsed.has_ids {
-            let reply = tokenize(
-                Form::Text,
-                json!({"prompt": turn.text(), "add_special_tokens": false}).to_string().into(),
-            )
-            .await;
-            let ids = reply.shortfall.is_none().then_some(reply.ids).ok_or(Skip::NotTokenized)?;
-            let request =
-                turn.one_token_request(incoming.operation, &members, Some(&ids)).ok_or(Skip::NoReply)?;
-            return Ok((
-                request.into(),
-                Tokenized { ids: [&incoming.parsed.prompt.ids[..], &ids].concat(), ..Tokenized::default() },
-            ));
+    async fn next_prompt(&self) -> Result<(Members, Tokenized), Skip> {
+        let ClientRequest { route, parsed, .. } = &*self.request;
+        let tokenize = |members| self.proxy.registry.tokenize(self.source.model(), *route, members, None);
+        let extend = |ids| self.turn.one_token_request(*route, &parsed.members, ids).ok_or(Skip::NoReply);
+        if !parsed.has_ids {
+            let members = extend(None)?;
+            return Ok((members.clone(), tokenize(members).await));
         }
-        let request =
-            Bytes::from(turn.one_token_request(incoming.operation, &members, None).ok_or(Skip::NoReply)?);
+        let text = [("prompt", self.turn.text.as_str().into()), ("add_special_tokens", false.into())];
+        let reply = tokenize(Members::default().rewrite(|_| false, &text)).await;
+        let ids = reply.shortfall.is_none().then_some(reply.ids).ok_or(Skip::NotTokenized)?;
         Ok((
-            request.clone(),
-            tokenize(if incoming.operation == Operation::Chat { Form::Chat } else { Form::Text }, request)
-                .await,
+            extend(Some(&ids))?,
+            Tokenized { ids: [&parsed.prompt.ids[..], &ids].concat(), ..Tokenized::default() },
         ))
     }
 
@@ -103,18 +88,17 @@ impl Job {
         if next.shortfall.is_some() {
             return Err(Skip::NotTokenized);
         }
-        let (began, mut before) = (Instant::now(), 0);
+        let parsed = &self.request.parsed;
+        let began = Instant::now();
+        let mut before = 0;
         loop {
             let of_source = |scores: Scores| {
                 scores.rows.iter().find(|it| it.stream.id() == self.source.id()).map_or(0, |it| it.hit.gpu)
             };
-            let held = self
-                .proxy
-                .registry
-                .fleet
-                .score(&self.incoming.parsed.model, self.incoming.parsed.with_tokens(&next.ids), of_source)
-                .map_err(|_| Skip::NoWorker)?;
-            if held > self.incoming.parsed.prompt.ids.len() && held == std::mem::replace(&mut before, held) {
+            let held =
+                self.proxy.registry.fleet.score(&parsed.model, parsed.with_tokens(&next.ids), of_source);
+            let held = held.map_err(|_| Skip::NoWorker)?;
+            if held > parsed.prompt.ids.len() && held == std::mem::replace(&mut before, held) {
                 return Ok(&next.ids[..held]);
             }
             if began.elapsed() > EVENT_PATIENCE {
@@ -126,7 +110,8 @@ impl Job {
 
     /// Real requests come first: it waits until the worker has none to prefill.
     async fn book_when_idle(&self, ids: &[u32], unscored_tokens: usize) -> Result<Leg, Skip> {
-        let (registry, began) = (&self.proxy.registry, Instant::now());
+        let registry = &self.proxy.registry;
+        let began = Instant::now();
         let admits = |stream: &Stream, profile: &Profile| {
             let is_partner = self.prefill.as_ref().map_or_else(
                 || registry.router.may_pair(profile, &self.source_profile),
@@ -137,7 +122,7 @@ impl Job {
         let demand =
             || Demand { purpose: Purpose::Warm, admits: Some(&admits), unscored_tokens, explain: false };
         loop {
-            let booked = self.incoming.parsed.dispatch(registry, Some(ids), demand());
+            let booked = self.request.parsed.dispatch(registry, Some(ids), demand());
             match booked {
                 Ok(Ticket { answers: leg, .. }) => {
                     let missing = ids.len() + unscored_tokens - leg.decision.cached_tokens;
@@ -157,11 +142,10 @@ impl Job {
     fn transfer_request(&self, target: &Leg, ids: &[u32]) -> Result<Outgoing, Skip> {
         let source =
             self.proxy.registry.get(self.source.worker()).ok_or(Skip::NoWorker)?.identity_and_ranks().0;
-        let mut body = json!({"model": self.incoming.parsed.model, "prompt": ids});
-        if let Some(salt) = &self.incoming.parsed.scope.salt {
-            body["cache_salt"] = salt.as_str().into();
-        }
-        trtllm::fetch_request(&source, target.identity(), &self.proxy.settings.transfer, body)
+        let parsed = &self.request.parsed;
+        let prompt = [("model", json!(parsed.model)), ("prompt", json!(ids))];
+        let body = parsed.members.rewrite(|name| name != "cache_salt", &prompt);
+        trtllm::fetch_request(&source, target.identity(), self.proxy.settings.transfer(), &body)
             .ok_or(Skip::Unsupported)
     }
 }

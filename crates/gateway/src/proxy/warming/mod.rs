@@ -6,9 +6,9 @@ mod job;
 use std::sync::Arc;
 use std::time::Duration;
 
+use kvatlas_dispatcher::Leg;
 use kvatlas_dispatcher::counters::{Counters, Page};
-use kvatlas_dispatcher::leg::Leg;
-use kvatlas_openai::Turn;
+use kvatlas_wire::Turn;
 use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::sync::Semaphore;
@@ -16,8 +16,9 @@ use tokio::time::timeout;
 
 use self::handles::Handles;
 use self::job::Job;
-use super::incoming::ClientRequest;
-use super::{Proxy, WarmBy};
+use super::Proxy;
+use super::client::ClientRequest;
+use super::settings::WarmBy;
 
 const MAX_JOBS: usize = 256;
 const JOB_TIMEOUT: Duration = Duration::from_secs(60);
@@ -63,29 +64,27 @@ impl Warming {
     pub(super) fn after_turn(
         &self,
         proxy: &Arc<Proxy>,
-        incoming: &Arc<ClientRequest>,
+        request: &Arc<ClientRequest>,
         turn: Option<(Turn, &Leg)>,
-        prefill: Option<String>,
     ) {
-        let Some(way) = proxy.settings.warm_by else { return };
+        let Some(way) = proxy.settings.warming() else { return };
         let Some((turn, decode)) = turn else { return self.results.count(Skip::NotPaired.name()) };
         if way == WarmBy::Transfer && decode.identity().quirks().keeps_turns {
-            return self.results.count(
-                self.handles.lock().keep(incoming, turn, decode).map_or_else(Skip::name, |()| "kept"),
-            );
+            return self
+                .results
+                .count(self.handles.lock().keep(request, turn, decode).map_or_else(Skip::name, |()| "kept"));
         }
         let Ok(permit) = self.jobs.clone().try_acquire_owned() else {
             return self.results.count(Skip::Overloaded.name());
         };
-        let (source, source_profile) = (decode.decision.stream.clone(), decode.decision.profile.clone());
         let job = Job {
             proxy: proxy.clone(),
-            incoming: incoming.clone(),
+            request: request.clone(),
             way,
             turn,
-            source,
-            source_profile,
-            prefill,
+            source: decode.decision.stream.clone(),
+            source_profile: decode.decision.profile.clone(),
+            prefill: decode.prefilled_by.clone().map(|(worker, _)| worker),
         };
         tokio::spawn(async move {
             let outcome = timeout(JOB_TIMEOUT, job.run()).await.unwrap_or(Err(Skip::Failed));
@@ -102,11 +101,11 @@ impl Warming {
     pub(super) fn earlier_turn(
         &self,
         proxy: &Proxy,
-        incoming: &ClientRequest,
+        request: &ClientRequest,
         prefill: &mut Leg,
     ) -> Option<Value> {
-        let handle = (proxy.settings.warm_by == Some(WarmBy::Transfer))
-            .then(|| self.handles.lock().take(incoming))??;
+        let handle = (proxy.settings.warming() == Some(WarmBy::Transfer))
+            .then(|| self.handles.lock().take(request))??;
         let params = handle.into_params_for(prefill, &proxy.registry)?;
         prefill.expect_more();
         Some(params)

@@ -70,7 +70,8 @@ mod tests {
     fn events_are_the_same_however_their_bytes_arrive() {
         let stream = b": ping\n\ndata: a\r\n\r\nevent: x\ndata:b\ndata: c\n\ndata: half\n";
         for size in 1..=stream.len() {
-            let (mut events, mut seen) = (Events::default(), Vec::new());
+            let mut events = Events::default();
+            let mut seen = Vec::new();
             for piece in stream.chunks(size) {
                 events.push(piece).unwrap();
                 while let Some(event) = events.pop() {
@@ -83,7 +84,8 @@ mod tests {
 
     #[test]
     fn an_endless_event_is_a_fault() {
-        let (mut events, piece) = (Events::default(), vec![b'x'; 1 << 20]);
+        let mut events = Events::default();
+        let piece = vec![b'x'; 1 << 20];
         let fault = (0..40).find_map(|_| events.push(&piece).err().or_else(|| events.pop().and(None)));
         assert_eq!(fault.unwrap().fault, Fault::Malformed);
     }

@@ -3,30 +3,35 @@
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 
+use std::ops::Range;
+
 /// After the vector path gives up, this many ids are read singly before it is tried again.
 const SINGLE_IDS: usize = 8;
 
-/// Parses the ids into `tokens`, and returns the body with that array emptied. Gives up on anything
-/// unusual, and soon after `limit` ids. The rest of the body is not checked.
-pub(crate) fn extract(json: &[u8], key: &[u8], tokens: &mut Vec<u32>, limit: usize) -> Option<Vec<u8>> {
+/// Parses the field's ids into `tokens`. Returns the body with that array emptied, and where the array was.
+/// Gives up on anything unusual, and soon after the most ids that a prompt may have. The rest is not checked.
+pub fn extract(json: &[u8], name: &str, tokens: &mut Vec<u32>) -> Option<(Vec<u8>, Range<usize>)> {
     tokens.clear();
     #[cfg(target_arch = "x86_64")]
     let read_many = avx2::read_ids;
     #[cfg(not(target_arch = "x86_64"))]
     let read_many = |_, at, _: &mut _, _| at;
-    let start = find_array(json, key)?;
-    Some([&json[..start], read_ids(json, start, tokens, limit, read_many)?].concat())
+    let start = find_array(json, name.as_bytes())?;
+    let after = read_ids(json, start, tokens, crate::MAX_TOKENS, read_many)?;
+    Some(([&json[..start], after].concat(), start - 1..json.len() - after.len() + 1))
 }
 
-/// The position after the opening bracket of the outermost object's `key`, which has its quotes.
+/// The position after the opening bracket of the outermost object's `key`.
 fn find_array(json: &[u8], key: &[u8]) -> Option<usize> {
-    let (mut at, mut depth) = (0, 0_usize);
+    let mut at = 0;
+    let mut depth = 0_usize;
     loop {
         match json.get(at)? {
             b'{' | b'[' => depth += 1,
             b'}' | b']' => depth = depth.checked_sub(1)?,
             b'"' => {
-                let value = json[at..].strip_prefix(key).and_then(|rest| skip_space(rest).strip_prefix(b":"));
+                let rest = json[at + 1..].strip_prefix(key).and_then(|rest| rest.strip_prefix(b"\""));
+                let value = rest.and_then(|rest| skip_space(rest).strip_prefix(b":"));
                 if let (1, Some(value)) = (depth, value) {
                     return Some(json.len() - skip_space(value).strip_prefix(b"[")?.len());
                 }
@@ -126,8 +131,8 @@ mod tests {
     #[test]
     fn the_vector_path_takes_what_encoders_write_where_the_processor_can() {
         for separator in [",", ", "] {
-            let (json, mut tokens) =
-                ([HEAD, format!("151643{separator}").repeat(2000).as_bytes()].concat(), Vec::new());
+            let json = [HEAD, format!("151643{separator}").repeat(2000).as_bytes()].concat();
+            let mut tokens = Vec::new();
             avx2::read_ids(&json, HEAD.len(), &mut tokens, usize::MAX);
             assert_eq!(tokens.len() > 1980, is_x86_feature_detected!("avx2"));
         }

@@ -6,11 +6,11 @@
 
 mod chunks;
 
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
 use crate::resumable::SamplingParams;
 use crate::stop::StopFilter;
-use crate::{Flow, Members, Operation, Usage};
+use crate::{Flow, Members, Route, Usage};
 
 /// Enough for a decoder to know the spacing and the character that the next id belongs to.
 const CONTEXT_IDS: usize = 8;
@@ -26,7 +26,7 @@ pub struct Continuation {
     pub usage: Option<Usage>,
     /// The worker has sent all but `[DONE]`.
     pub has_usage: bool,
-    operation: Operation,
+    route: Route,
     params: SamplingParams,
     /// A chunk with one id and some text ends at a whole character, as in vLLM.
     trusts_single_ids: bool,
@@ -52,15 +52,11 @@ pub struct Continuation {
 
 impl Continuation {
     /// The error names the field for which the request could not be continued.
-    pub fn new(
-        operation: Operation,
-        request: &Members,
-        trusts_single_ids: bool,
-    ) -> Result<Self, &'static str> {
+    pub fn new(route: Route, request: &Members, trusts_single_ids: bool) -> Result<Self, &'static str> {
         Ok(Self {
             usage: None,
-            operation,
-            params: SamplingParams::of(operation, request)?,
+            route,
+            params: SamplingParams::of(route, request)?,
             trusts_single_ids,
             ids: Vec::new(),
             prompt_tokens: 0,
@@ -120,15 +116,15 @@ impl Continuation {
         &mut self,
         request: &Members,
         context_tokens: Option<usize>,
-    ) -> Result<(Operation, Vec<u8>), &'static str> {
+    ) -> Result<(Route, Members), &'static str> {
         (self.inherited, self.awaits_first_chunk) = (self.committed, true);
         let mut options = request.small("stream_options");
         options["include_usage"] = true.into();
         let mut set = vec![("return_token_ids", true.into()), ("stream_options", options)];
         if self.committed == 0 {
-            return Ok((self.operation, request.rewrite(|name| name == "stop", &set)));
+            return Ok((self.route, request.rewrite(|name| name == "stop", &set)));
         }
-        let operation = if self.avoids_chat_route { Operation::Completions } else { self.operation };
+        let route = if self.avoids_chat_route { Route::Completions } else { self.route };
         let mut left = self.params.max_tokens.map(|most| most - self.committed);
         if self.avoids_chat_route {
             if self.has_reasoned {
@@ -141,16 +137,13 @@ impl Continuation {
                     .ok_or("the worker cannot continue a chat, and its context length is unknown")?,
             );
         }
-        set.push(match operation {
-            Operation::Completions => ("prompt", json!(self.ids)),
-            Operation::Chat => ("kv_transfer_params", json!({"prompt_token_ids": self.ids})),
-        });
+        set.push(route.schema().continuing_from(&self.ids));
         set.extend(left.map(|left| ("max_tokens", left.into())));
         set.push(("min_tokens", self.params.min_tokens.saturating_sub(self.committed).into()));
         let is_dropped = |name: &str| {
             matches!(name, "stop" | "max_completion_tokens")
                 || (self.avoids_chat_route && CHAT_FIELDS.contains(&name))
         };
-        Ok((operation, request.rewrite(is_dropped, &set)))
+        Ok((route, request.rewrite(is_dropped, &set)))
     }
 }

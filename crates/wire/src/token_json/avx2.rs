@@ -51,9 +51,11 @@ fn read_window(bytes: &[u8; LOOK_BACK + WINDOW], ids: &mut [u32; 8]) -> Option<(
     let equal = |byte| bits(_mm256_cmpeq_epi8(low, splat(byte)), _mm256_cmpeq_epi8(high, splat(byte)));
     // Shifted so that the digits are the ten lowest signed values.
     let is_digit = |text| _mm256_cmpgt_epi8(splat(0x80 + 10), _mm256_add_epi8(text, splat(0x80 - b'0')));
-    let (commas, digits) = (equal(b','), bits(is_digit(low), is_digit(high)));
+    let commas = equal(b',');
+    let digits = bits(is_digit(low), is_digit(high));
 
-    let (mut later_commas, mut words) = (commas, [0_u64; 8]);
+    let mut later_commas = commas;
+    let mut words = [0_u64; 8];
     for word in &mut words {
         *word = pod_read_unaligned(&bytes[later_commas.trailing_zeros() as usize..][..LOOK_BACK]);
         later_commas &= later_commas.wrapping_sub(1);

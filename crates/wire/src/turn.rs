@@ -1,10 +1,10 @@
 //! A turn's reply, gathered from the chunks as they pass, and the prompt that the next turn will begin with.
 
 use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
 use crate::sse::{self, write_event};
-use crate::{Members, Operation};
+use crate::{Members, Route};
 
 const MAX_REPLY_BYTES: usize = 4 << 20;
 const MAX_TOOL_CALLS: usize = 128;
@@ -33,9 +33,9 @@ pub struct Turn {
     pub ids: Vec<u32>,
     /// With which a prefill worker can fetch them from this one.
     kv_transfer_params: Option<Value>,
-    text: String,
+    pub text: String,
     /// Each with its id, name and arguments.
-    calls: Vec<[String; 3]>,
+    pub(crate) calls: Vec<[String; 3]>,
     bytes: usize,
     has_other_choices: bool,
 }
@@ -99,72 +99,38 @@ impl Turn {
         self.kv_transfer_params.take().filter(|_| !self.has_other_choices)
     }
 
-    pub fn text(&self) -> &str {
-        &self.text
-    }
-
     /// A request for one token after the prompt and this reply. `reply_ids` are for a prompt that came as ids.
     pub fn one_token_request(
         &self,
-        operation: Operation,
+        route: Route,
         request: &Members,
         reply_ids: Option<&[u32]>,
-    ) -> Option<Vec<u8>> {
+    ) -> Option<Members> {
         if self.has_other_choices
             || self.bytes > MAX_REPLY_BYTES
             || (self.text.is_empty() && self.calls.is_empty())
         {
             return None;
         }
-        let (name, json) = match (operation, reply_ids) {
-            (Operation::Chat, _) if request.small("continue_final_message") == true => return None,
-            (Operation::Chat, _) => {
-                ("messages", extend_array(request.raw("messages")?, &json!(self.following_messages()))?)
-            }
-            (Operation::Completions, Some(ids)) => {
-                ("prompt", extend_array(request.raw("prompt")?, &json!(ids))?)
-            }
-            (Operation::Completions, None) => {
-                ("prompt", Value::from(request.get::<String>("prompt")? + &self.text).to_string())
-            }
-        };
+        let (name, json) = route.schema().with_reply(request, self, reply_ids)?;
         let hides_tools = request.small("tool_choice") == "none";
-        let is_dropped =
-            |field: &str| !(PROMPT_FIELDS.contains(&field) || (hides_tools && field == "tool_choice"));
-        let mut body = request.rewrite(is_dropped, &[("max_tokens", 1.into())]);
-        body.pop();
-        body.extend(format!(r#","{name}":{json}}}"#).bytes());
-        Some(body)
+        let is_kept = |field: &str| PROMPT_FIELDS.contains(&field) || (hides_tools && field == "tool_choice");
+        let kept =
+            request.entries().filter(|(field, _)| is_kept(field)).map(|(field, json)| (field, json.clone()));
+        Some(kept.chain([("max_tokens", "1".into()), (name, json.into())]).collect())
     }
-
-    /// Templates write a reply otherwise once something follows it, so something must.
-    fn following_messages(&self) -> Vec<Value> {
-        if self.calls.is_empty() {
-            return vec![
-                json!({"role": "assistant", "content": self.text}),
-                json!({"role": "user", "content": "."}),
-            ];
-        }
-        let call = |[id, name, arguments]: &[String; 3]| json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
-        let reply = json!({"role": "assistant", "content": self.text, "tool_calls": self.calls.iter().map(call).collect::<Value>()});
-        let results =
-            self.calls.iter().map(|[id, ..]| json!({"role": "tool", "tool_call_id": id, "content": "."}));
-        [reply].into_iter().chain(results).collect()
-    }
-}
-
-/// The items that are there keep their bytes.
-fn extend_array(json: &str, more: &Value) -> Option<String> {
-    Some(format!("{},{}", json.strip_suffix(']')?, more.to_string().strip_prefix('[')?))
 }
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     #[test]
     fn a_streamed_tool_call_is_put_together_and_bad_events_pass() {
-        let (mut turn, mut out) = (Turn::default(), Vec::new());
+        let mut turn = Turn::default();
+        let mut out = Vec::new();
         let call =
             |call: Value| format!("data: {}\n\n", json!({"choices": [{"delta": {"tool_calls": [call]}}]}));
         let events = [
@@ -175,10 +141,9 @@ mod tests {
         ];
         events.iter().for_each(|event| turn.pass_event(event.as_bytes(), &mut out));
         assert_eq!(out, events.concat().as_bytes());
-        let request =
-            serde_json::from_str(r#"{"model":"m","stream":true,"messages":[ {"z":1.0} ]}"#).unwrap();
+        let request = Members::parse(r#"{"model":"m","stream":true,"messages":[ {"z":1.0} ]}"#).unwrap();
         assert_eq!(
-            String::from_utf8(turn.one_token_request(Operation::Chat, &request, None).unwrap()).unwrap(),
+            turn.one_token_request(Route::Chat, &request, None).unwrap().to_string(),
             concat!(
                 r#"{"model":"m","max_tokens":1,"messages":[ {"z":1.0} ,{"role":"assistant","content":"","tool_calls":"#,
                 r#"[{"id":"c","type":"function","function":{"name":"f","arguments":"{\"a\":1}"}}]},"#,

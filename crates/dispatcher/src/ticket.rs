@@ -1,15 +1,51 @@
-//! A lease that ends with its owner, however the request does.
+//! Leases that end with their owner, however the request does.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use kvatlas_engines::Identity;
-use kvatlas_openai::Usage;
-use kvatlas_route::{Decision, Ending, LeaseId, Role};
+use kvatlas_route::{Decision, Ending, LeaseId};
+use kvatlas_wire::Usage;
 
 use crate::registry::Registry;
 
+/// The workers of one request. Their leases end when it is dropped.
+#[derive(Debug)]
+#[must_use]
+pub struct Ticket {
+    #[doc(hidden)]
+    pub answers: Leg,
+    #[doc(hidden)]
+    pub prefill: Option<Leg>,
+}
+
+impl Ticket {
+    /// The worker that gives the answer.
+    pub fn worker(&self) -> &Leg {
+        &self.answers
+    }
+
+    /// The worker that is to compute the prompt for it, until the first token.
+    pub fn prefill_worker(&self) -> Option<&Leg> {
+        self.prefill.as_ref()
+    }
+
+    /// Says that the prefill is over. Call it at the first token, or at an answer that is not streamed.
+    /// A ticket that is dropped without it counts as a failure, which leaves nothing in the cache.
+    pub fn first_token(&mut self) {
+        self.answers.note_first_token();
+        self.prefill.take().iter_mut().for_each(Leg::note_first_token);
+    }
+
+    #[doc(hidden)]
+    pub fn legs(&mut self) -> impl Iterator<Item = &mut Leg> {
+        self.prefill.iter_mut().chain([&mut self.answers])
+    }
+}
+
 /// One worker's part in a request.
+#[derive(derive_more::Debug)]
+#[debug("Leg({:?})", self.worker())]
 pub struct Leg {
     #[doc(hidden)]
     pub registry: Arc<Registry>,
@@ -27,36 +63,6 @@ pub struct Leg {
 }
 
 impl Leg {
-    pub(crate) fn new(registry: &Arc<Registry>, decision: Decision) -> Self {
-        Self {
-            registry: registry.clone(),
-            decision,
-            identity: OnceLock::new(),
-            prefilled_by: None,
-            has_computed: false,
-            has_first_token: false,
-            owns_lease: true,
-        }
-    }
-
-    /// Leaves the lease to a caller that will release it by its id.
-    #[doc(hidden)]
-    pub fn hand_out(&mut self) -> LeaseId {
-        self.owns_lease = false;
-        self.decision.lease
-    }
-
-    fn identity_and_ranks(&self) -> &(Arc<Identity>, usize) {
-        let look_up =
-            || self.registry.get(self.worker()).map(|it| it.identity_and_ranks()).unwrap_or_default();
-        self.identity.get_or_init(look_up)
-    }
-
-    #[doc(hidden)]
-    pub fn identity(&self) -> &Arc<Identity> {
-        &self.identity_and_ranks().0
-    }
-
     /// Its HTTP address, unless it was registered without one.
     pub fn url(&self) -> Option<&str> {
         self.decision.profile.url.as_deref()
@@ -72,17 +78,42 @@ impl Leg {
         self.decision.stream.worker()
     }
 
-    #[doc(hidden)]
-    pub fn role(&self) -> Role {
-        self.decision.role
-    }
-
     /// The value for the header `x-data-parallel-rank`. `None` for an engine with a single rank, which may refuse it.
     pub fn rank(&self) -> Option<u32> {
         (self.identity_and_ranks().1 > 1).then(|| self.decision.stream.rank())
     }
+}
 
-    #[doc(hidden)]
+#[doc(hidden)]
+impl Leg {
+    pub(crate) fn new(registry: &Arc<Registry>, decision: Decision) -> Self {
+        Self {
+            registry: registry.clone(),
+            decision,
+            identity: OnceLock::new(),
+            prefilled_by: None,
+            has_computed: false,
+            has_first_token: false,
+            owns_lease: true,
+        }
+    }
+
+    /// Leaves the lease to a caller that will release it by its id.
+    pub fn hand_out(&mut self) -> LeaseId {
+        self.owns_lease = false;
+        self.decision.lease
+    }
+
+    fn identity_and_ranks(&self) -> &(Arc<Identity>, usize) {
+        let look_up =
+            || self.registry.get(self.worker()).map(|it| it.identity_and_ranks()).unwrap_or_default();
+        self.identity.get_or_init(look_up)
+    }
+
+    pub fn identity(&self) -> &Arc<Identity> {
+        &self.identity_and_ranks().0
+    }
+
     pub fn note_first_token(&mut self) {
         self.has_computed = true;
         if !std::mem::replace(&mut self.has_first_token, true) {
@@ -90,7 +121,6 @@ impl Leg {
         }
     }
 
-    #[doc(hidden)]
     pub fn compare(&self, usage: Option<Usage>) {
         if let (Some(forecast), Some(usage)) = (self.decision.forecast, usage) {
             let delivered = usage.cached_tokens().or(self.identity().tells_hits.then_some(0));
@@ -99,15 +129,8 @@ impl Leg {
     }
 
     /// For a worker that will fetch blocks which it is not predicted to have.
-    #[doc(hidden)]
     pub fn expect_more(&mut self) {
         self.decision.forecast = None;
-    }
-}
-
-impl std::fmt::Debug for Leg {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.debug_struct("Leg").field("worker", &self.worker()).finish_non_exhaustive()
     }
 }
 

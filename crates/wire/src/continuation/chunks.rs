@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 
 use super::Continuation;
 use crate::sse::{self, DONE, write_event};
-use crate::{Failure, Fault, Flow, Operation, Usage};
+use crate::{Failure, Fault, Flow, Route, Usage};
 
 /// Of a chat's `delta`, in the order in which a model writes them.
 pub(super) const TEXT_FIELDS: [&str; 3] = ["reasoning", "reasoning_content", "content"];
@@ -110,7 +110,7 @@ impl Continuation {
             self.ids = told.unwrap_or_default();
             self.prompt_tokens = self.ids.len();
         } else if told.as_ref() != Some(&self.ids) {
-            self.avoids_chat_route = self.operation == Operation::Chat;
+            self.avoids_chat_route = self.route == Route::Chat;
             return Err(Fault::IgnoredIds.with("it did not continue from the tokens that it was given"));
         }
         Ok(())
@@ -160,7 +160,8 @@ impl Continuation {
     fn filter(&mut self, mut texts: Texts, has_finish: bool) -> (Texts, Option<String>) {
         // Without ids there is no counting, and a stop must not be missed for that.
         let may_stop = self.committed > self.params.min_tokens || self.committed == 0;
-        let (has_content, mut stop) = (!texts[CONTENT].is_empty(), None);
+        let has_content = !texts[CONTENT].is_empty();
+        let mut stop = None;
         for (field, (text, filter)) in texts.iter_mut().zip(&mut self.filters).enumerate() {
             if field == CONTENT && stop.is_some() {
                 text.clear();
@@ -177,7 +178,7 @@ impl Continuation {
     }
 
     fn with_texts(&self, mut choice: Object, texts: Texts) -> Object {
-        if self.operation == Operation::Completions {
+        if self.route == Route::Completions {
             choice.insert("text".into(), texts[CONTENT].as_str().into());
         } else if let Value::Object(delta) = choice.entry("delta").or_insert(json!({})) {
             for (field, text) in TEXT_FIELDS.into_iter().zip(texts) {

@@ -68,6 +68,12 @@ impl Watcher {
         Ok(())
     }
 
+    /// Of an answer that is not streamed.
+    pub fn usage_of(json: &[u8]) -> Result<Option<Usage>, Failure> {
+        let mut watcher = Self::default();
+        watcher.read(json).map(|()| watcher.usage)
+    }
+
     /// For a stream that is not ours to judge. Only the few events with a usage are parsed.
     pub fn note_usage(&mut self, event: &[u8]) {
         if let Some(json) = memchr::memmem::find(event, b"\"prompt_tokens\"").and_then(|_| sse::data(event)) {
