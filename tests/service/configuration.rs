@@ -35,6 +35,14 @@ fn a_name_is_taken_in_any_letter_case() {
 }
 
 #[test]
+fn it_starts_on_a_machine_without_certificates() {
+    let none = tempfile::tempdir().unwrap();
+    let mut serve = command(&["serve", "--listen=127.0.0.1:0"]);
+    let service = Kvatlas::spawn(serve.env("SSL_CERT_FILE", "/dev/null").env("SSL_CERT_DIR", none.path()));
+    assert_eq!(service.call("GET", "/readyz", "").0, 200);
+}
+
+#[test]
 fn a_flag_beats_a_variable_which_beats_the_file() {
     let file = file("listen = '127.0.0.1:0'\nmemory_limit = '1MiB'\n");
     for (flags, variable, limit) in

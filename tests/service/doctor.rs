@@ -114,3 +114,16 @@ fn a_capture_shows_mismatches_seeds_and_the_token_at_which_a_prompt_differs() {
     alter(&mut lines, 20);
     expect(&[&path(&file_of(&lines))], &["hash_mismatch"], "hash_seed");
 }
+
+#[test]
+fn an_sglang_that_cannot_be_asked_is_told_to_declare_its_kind_of_model() {
+    let service = Kvatlas::start(&[]);
+    let mut spec = json!({"model": "m", "events": "ipc:///nowhere", "hash_algorithm": "sglang_sha256"});
+    let is_asked =
+        || service.call("GET", "/v1/status", "").1["findings"].to_string().contains("model_kind_assumed");
+    service.register("a", spec.clone());
+    crate::eventually(is_asked, true);
+    spec["loses_state"] = false.into();
+    service.register("a", spec);
+    assert!(!is_asked());
+}

@@ -3,6 +3,7 @@
 use kvatlas_engines::WorkerSpec;
 use kvatlas_engines::discovery::DiscoveryFault;
 use kvatlas_fleet::{Caveat, ErrorKind, State};
+use kvatlas_hash::Algorithm;
 
 use crate::{Finding, WorkerRow, reuse};
 
@@ -69,7 +70,7 @@ impl WorkerRow {
 
     fn model_kind(&self) -> Option<Finding> {
         let WorkerSpec { url, loses_state, .. } = &self.registration;
-        let is_sglang = self.hashes.algorithm == Some("sglang");
+        let is_sglang = self.hashes.algorithm == Some(Algorithm::Sglang.name());
         let cause = "this SGLang cannot be asked whether its model has Mamba or sliding-window layers, so it is taken to have none";
         (is_sglang && self.rank == 0 && self.events.is_some() && url.is_none() && loses_state.is_none()).then(
             || Finding::new("model_kind_assumed", cause, "give the worker's `url`, or its `loses_state`"),

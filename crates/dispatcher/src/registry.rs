@@ -266,9 +266,11 @@ impl Registry {
 
     /// That of a registered worker of the model, and of one that has told it if there is any.
     fn identity_of(&self, model: &str) -> Option<Arc<Identity>> {
-        let mut identities = self.workers.iter().filter_map(|worker| worker.identity_for(model)).peekable();
-        let first = identities.peek().cloned();
-        identities.find(|identity| identity.root.is_some()).or(first)
+        let identities = self.workers.iter().filter_map(|it| Some((it.identity_for(model)?, it.clone())));
+        let first = identities.min_by(|(a, one), (b, other)| {
+            (a.root.is_none(), &one.name).cmp(&(b.root.is_none(), &other.name))
+        });
+        first.map(|(identity, _)| identity)
     }
 
     /// Each engine that serves the model, and `None` if some worker's is unknown.

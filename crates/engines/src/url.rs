@@ -85,6 +85,8 @@ impl fmt::Display for HttpUrl {
 pub fn client() -> reqwest::Result<Client> {
     Client::builder()
         .no_proxy()
+        // It speaks no TLS, and a machine without certificates would otherwise fail here.
+        .tls_certs_only([])
         .redirect(redirect::Policy::none())
         .connect_timeout(CONNECT_TIMEOUT)
         .timeout(ANSWER_TIMEOUT)

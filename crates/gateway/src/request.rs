@@ -40,8 +40,10 @@ impl ParsedRequest {
         check_tokens("prompt", ids.len())?;
         let members = members.map_err(unreadable)?;
         let mut members = steering::screen(&members, route).unwrap_or(members);
-        let named = if members.has("model") { members.get("model") } else { registry.only_model() };
-        let named = named.unwrap_or_default();
+        let named = members
+            .try_get::<String>("model")
+            .map(|it| it.filter(|it| !it.is_empty()).or_else(|| registry.only_model()));
+        let named = named.ok().flatten().unwrap_or_default();
         let presumed =
             || registry.presumed_base_of(&named).filter(|_| !named.is_empty()).map(|only| (only, true));
         let (model, is_adapter) =

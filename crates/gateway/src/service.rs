@@ -3,13 +3,11 @@
 use std::convert::Infallible;
 use std::io;
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use kvatlas_dispatcher::counters::Page;
+use clap::{Args, FromArgMatches};
 use kvatlas_dispatcher::lifecycle::Running;
-use kvatlas_dispatcher::registry::Registry;
 use kvatlas_dispatcher::{Config, StartError, flags};
 use tokio::task::JoinSet;
 use tracing::info;
@@ -109,7 +107,10 @@ impl Service {
             _tasks.spawn(reporting);
             request_paths.push(server);
         }
-        let api = serve_api(registry, page, listen, threads, access)?;
+        let api = Api::new(registry.clone(), page, access);
+        let api = HttpServer::start(listen, threads, api, registry.supervisor.clone())
+            .with_context(|| format!("cannot use --listen {listen}"))?;
+        info!(address = %api.address(), "listening");
         *registry.server_runtimes.lock() =
             request_paths.iter().chain([&api]).flat_map(|it| it.runtimes.clone()).collect();
         Ok(Self { dispatcher, api, request_paths, drain_timeout, _tasks })
@@ -118,21 +119,8 @@ impl Service {
     /// With only the API, which has no token.
     pub async fn on_loopback(config: Config, listen: SocketAddr) -> Result<Self> {
         ensure!(listen.ip().is_loopback(), "there is no token, so --listen must be on loopback");
-        let mut dispatcher = start_dispatcher(config).await?;
-        let api = serve_api(
-            &dispatcher.registry,
-            std::mem::take(&mut dispatcher.page),
-            listen,
-            1,
-            Access::Loopback,
-        )?;
-        Ok(Self {
-            dispatcher,
-            api,
-            request_paths: Vec::new(),
-            drain_timeout: Duration::ZERO,
-            _tasks: JoinSet::new(),
-        })
+        let defaults = Settings::augment_args(clap::Command::default()).try_get_matches_from([""])?;
+        Self::start(config, Settings { listen, ..Settings::from_arg_matches(&defaults)? }).await
     }
 
     /// Of the API.
@@ -148,16 +136,4 @@ impl Service {
         self.api.stop(API_DRAIN_TIMEOUT).await;
         self.dispatcher.stop().await
     }
-}
-
-fn serve_api(
-    registry: &Arc<Registry>,
-    page: Page,
-    listen: SocketAddr,
-    threads: usize,
-    access: Access,
-) -> Result<HttpServer> {
-    HttpServer::start(listen, threads, Api::new(registry.clone(), page, access), registry.supervisor.clone())
-        .inspect(|server| info!(address = %server.address(), "listening"))
-        .with_context(|| format!("cannot use --listen {listen}"))
 }

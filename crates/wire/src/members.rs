@@ -36,7 +36,8 @@ impl Members {
     pub fn parse_with_ids(json: Bytes, name: &str, ids: &mut Vec<u32>) -> Result<Self, Error> {
         let mut quick = || {
             let (rest, array) = token_json::extract(&json, name, ids)?;
-            let mut this = Self::parse(rest).ok()?;
+            // Keeping a long rest would double the body's memory.
+            let mut this = Self::parse(Some(rest).filter(|rest| rest.len() <= MAX_SMALL_BYTES)?).ok()?;
             let mut named = this.entries.iter_mut().filter(|(other, _)| other == name);
             named.next().filter(|_| named.next().is_none())?.1 = json.slice(array).try_into().ok()?;
             Some(Self { original: Some(json.clone()), ..this })

@@ -48,8 +48,8 @@ enum Carrier {
 
 enum Pending {
     Reply(Box<ProcessingResponse>),
-    /// What is left of the request's body, and whether it ends the request.
-    Body(Bytes, bool),
+    /// What is left of the request's body, whether it ends the request, and its share of the budget.
+    Body(Bytes, bool, Option<OwnedSemaphorePermit>),
 }
 
 pub(super) struct Conversation {
@@ -91,11 +91,11 @@ impl Conversation {
         loop {
             match self.pending.pop_front() {
                 Some(Pending::Reply(reply)) => return Ok(Some(*reply)),
-                Some(Pending::Body(mut body, is_last)) => {
+                Some(Pending::Body(mut body, is_last, share)) => {
                     let piece = body.split_to(body.len().min(PIECE_BYTES)).to_vec();
                     let echo = messages::echo(piece, is_last && body.is_empty());
                     if !body.is_empty() {
-                        self.pending.push_front(Pending::Body(body, is_last));
+                        self.pending.push_front(Pending::Body(body, is_last, share));
                     }
                     return Ok(Some(reply(Response::RequestBody(echo))));
                 }
@@ -245,10 +245,14 @@ impl Conversation {
             if self.request_mode == BodyMode::Buffered {
                 return Err(Code::InvalidRequest.with("the request has trailers and no body"));
             }
-            let body = std::mem::take(body);
+            let mut body = std::mem::take(body);
+            let share = body.take_share();
             let body = self.choose(body, true, Carrier::Headers).await?;
-            self.pending
-                .extend((ends_request || !body.is_empty()).then_some(Pending::Body(body, ends_request)));
+            self.pending.extend((ends_request || !body.is_empty()).then_some(Pending::Body(
+                body,
+                ends_request,
+                share,
+            )));
         }
         Ok(())
     }

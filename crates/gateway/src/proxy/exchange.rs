@@ -37,6 +37,7 @@ pub(super) async fn answer(proxy: Arc<Proxy>, request: ClientRequest) -> Result<
             client,
             relay: Relay::default(),
             head: None,
+            refusal: None,
             obstacle: String::new(),
             shunned: Vec::new(),
             suspects: Vec::new(),
@@ -56,6 +57,8 @@ struct Exchange {
     relay: Relay,
     /// A stream's head waits for its first event, so that until then another worker can be tried.
     head: Option<Parts>,
+    /// A worker's error stays here until another attempt does better.
+    refusal: Option<Box<Piece>>,
     /// Why the stream cannot be continued.
     obstacle: String,
     shunned: Vec<String>,
@@ -69,8 +72,6 @@ impl Exchange {
     async fn run(&mut self) -> Result<Piece, ApiError> {
         let mut ticket = self.book()?;
         let mut last_failure = String::new();
-        // A worker's error stays here until another attempt does better.
-        let mut refusal = None;
         let mut attempts = 0;
         let why = loop {
             attempts += 1;
@@ -80,10 +81,15 @@ impl Exchange {
                 Err(why) => break why.into(),
             };
             let Failed { worker, failure, answer } = match self.attempt(ticket, outgoing).await {
-                Ok(last) => return Ok(last),
+                Ok(Some(last)) => return Ok(last),
+                Ok(None) => {
+                    attempts -= 1;
+                    ticket = self.book()?;
+                    continue;
+                }
                 Err(failed) => failed,
             };
-            refusal = answer.or(refusal.filter(|_| self.head.is_none()));
+            self.refusal = answer.or(self.refusal.take());
             self.flush().await;
             self.head = None;
             let Failure { fault, detail } = failure;
@@ -91,9 +97,9 @@ impl Exchange {
             debug!(worker, fault = fault.name(), attempt = attempts, "an attempt failed");
             last_failure = format!("the worker {worker:?} failed ({}): {detail}", fault.name());
             if fault == Fault::Refused {
-                let last = match refusal {
+                let last = match self.refusal {
                     None if !self.relay.has_begun => Err(Code::InvalidRequest.with(detail)),
-                    _ => self.give_up(format!("{last_failure}; another would refuse it too"), refusal),
+                    _ => self.give_up(format!("{last_failure}; another would refuse it too")),
                 };
                 self.outcome = Some("refused");
                 return last;
@@ -117,7 +123,7 @@ impl Exchange {
                 Err(_) => break "no other worker is healthy".into(),
             }
         };
-        self.give_up(format!("{last_failure}; {why}"), refusal)
+        self.give_up(format!("{last_failure}; {why}"))
     }
 
     fn book(&self) -> Result<Ticket, ApiError> {
@@ -175,11 +181,13 @@ impl Exchange {
         Ok(Outgoing::new(route, members.clone()))
     }
 
-    async fn attempt(&mut self, ticket: Ticket, outgoing: Outgoing) -> Result<Piece, Failed> {
+    /// `None` if the attempt is not to count.
+    async fn attempt(&mut self, ticket: Ticket, outgoing: Outgoing) -> Result<Option<Piece>, Failed> {
         let Ticket { answers: leg, prefill } = ticket;
-        let Some(prefill) = prefill else { return self.serve(leg, outgoing).await };
+        let Some(prefill) = prefill else { return self.serve(leg, outgoing).await.map(Some) };
         let prefiller = prefill.worker().to_owned();
-        match Box::pin(hand_off::prefill(&self.proxy, &self.request, prefill, outgoing)).await? {
+        let last = match Box::pin(hand_off::prefill(&self.proxy, &self.request, prefill, outgoing)).await? {
+            Prefilled::FetchFailed => return Ok(None),
             Prefilled::Decode(outgoing, None) => Box::pin(self.serve(leg, outgoing)).await,
             Prefilled::Decode(outgoing, Some(mut prefilling)) => {
                 // Whichever leg fails, the other is dropped, and so cancelled.
@@ -188,7 +196,7 @@ impl Exchange {
                     biased;
                     prefilled = &mut prefilling => prefilled?,
                     last = &mut serving => {
-                        return last.inspect(|_| drop(tokio::spawn(timeout(LAST_PREFILL_TIMEOUT, prefilling))));
+                        return last.inspect(|_| drop(tokio::spawn(timeout(LAST_PREFILL_TIMEOUT, prefilling)))).map(Some);
                     }
                 }
                 serving.await
@@ -202,13 +210,15 @@ impl Exchange {
                 whole.head.iter_mut().for_each(|head| self.describe(&leg, head));
                 Ok(self.succeed(None, Some(*whole)))
             }
-        }
+        };
+        last.map(Some)
     }
 
     /// Has one worker give the answer, or the rest of it.
     async fn serve(&mut self, mut leg: Leg, outgoing: Outgoing) -> Result<Piece, Failed> {
         let patience = self.proxy.settings.answer_timeout;
         let (mut head, reply) = upstream::send(&leg, outgoing, &self.request.headers, patience).await?;
+        self.refusal = None;
         self.describe(&leg, &mut head);
         if headers::is_stream(&head.headers) {
             self.head = Some(head).filter(|_| !self.relay.has_begun);
@@ -328,11 +338,11 @@ impl Exchange {
     }
 
     /// A stream that has begun ends in an error event, and without `[DONE]`.
-    fn give_up(&mut self, message: String, refusal: Option<Box<Piece>>) -> Result<Piece, ApiError> {
+    fn give_up(&mut self, message: String) -> Result<Piece, ApiError> {
         let error = Code::WorkerFailed.with(message);
         self.outcome = Some(error.code.name());
         if !self.relay.has_begun {
-            return refusal.map(|whole| *whole).ok_or(error);
+            return self.refusal.take().map(|whole| *whole).ok_or(error);
         }
         write_event(&mut self.relay.out, serde_json::json!(error.into_body()));
         Ok(self.take_piece(true))

@@ -17,6 +17,8 @@ pub(super) enum Prefilled {
     Decode(Outgoing, Option<BoxFuture<'static, Result<(), Failed>>>),
     /// The prefill worker gave the whole answer.
     Complete(Box<Piece>),
+    /// It could not fetch the turn before, which may be no fault of its own.
+    FetchFailed,
 }
 
 pub(super) async fn prefill(
@@ -27,7 +29,7 @@ pub(super) async fn prefill(
 ) -> Result<Prefilled, Failed> {
     let identity = leg.identity().clone();
     let profile = leg.decision.profile.clone();
-    let mut pair = Pair {
+    let pair = Pair {
         route: outgoing.route,
         request: &outgoing.body,
         settings: proxy.settings.transfer(),
@@ -38,23 +40,20 @@ pub(super) async fn prefill(
     };
     let patience = proxy.settings.answer_timeout;
     let flow = transfer::transfer_of(identity.engine).map_err(Failed::at(&leg))?;
-    let answer = loop {
-        let Opening { prefill, decode } = flow.open(&pair).map_err(Failed::at(&leg))?;
-        if let Some(decode) = decode {
-            let headers = request.headers.clone();
-            let prefilling = async move { run(&mut leg, prefill, &headers, patience).await.map(drop) };
-            return Ok(Prefilled::Decode(decode, Some(Box::pin(prefilling))));
+    let Opening { prefill, decode } = flow.open(&pair).map_err(Failed::at(&leg))?;
+    if let Some(decode) = decode {
+        let headers = request.headers.clone();
+        let prefilling = async move { run(&mut leg, prefill, &headers, patience).await.map(drop) };
+        return Ok(Prefilled::Decode(decode, Some(Box::pin(prefilling))));
+    }
+    let answer = run(&mut leg, prefill, &request.headers, patience).await;
+    if pair.earlier_turn.is_some() {
+        proxy.warming.count_fetch(answer.is_ok());
+        if answer.is_err() {
+            return Ok(Prefilled::FetchFailed);
         }
-        let answer = run(&mut leg, prefill, &request.headers, patience).await;
-        if pair.earlier_turn.is_some() {
-            proxy.warming.count_fetch(answer.is_ok());
-        }
-        // A fetch that fails may be no fault of the worker's, and must not cost the client an attempt.
-        if answer.is_ok() || pair.earlier_turn.take().is_none() {
-            break answer?;
-        }
-    };
-    let answer = serde_json::from_slice(&answer).unwrap_or_default();
+    }
+    let answer = serde_json::from_slice(&answer?).unwrap_or_default();
     Ok(match flow.hand_over(&pair, answer).map_err(Failed::at(&leg))? {
         HandOver::Decode(decode) => Prefilled::Decode(decode, None),
         HandOver::Complete { body, is_stream } => {

@@ -32,7 +32,7 @@ use crate::request::ParsedRequest;
 
 /// A body is kept until its answer ends, for a retry.
 const BODY_BUDGET_BYTES: usize = 1 << 30;
-/// A further attempt counts against the budget for at most this long.
+/// About how long a further attempt counts against the budget.
 const RETRY_WINDOW_SECONDS: u32 = 50;
 const RETRIES_PER_ANSWER: f32 = 0.2;
 
@@ -50,15 +50,12 @@ pub(crate) struct Proxy {
 
 impl Proxy {
     pub(crate) fn new(settings: ProxySettings, registry: Arc<Registry>, page: &mut Page) -> Self {
-        let window = settings.retry_budget.min(RETRY_WINDOW_SECONDS);
+        let rate = settings.retry_budget.div_ceil(RETRY_WINDOW_SECONDS);
+        let window = Duration::from_secs((settings.retry_budget / rate).into());
         Self {
             registry,
             bodies: BodyBudget::new(BODY_BUDGET_BYTES, 0),
-            retries: TpsBudget::new(
-                Duration::from_secs(window.into()),
-                settings.retry_budget / window,
-                RETRIES_PER_ANSWER,
-            ),
+            retries: TpsBudget::new(window, rate, RETRIES_PER_ANSWER),
             settings,
             warming: Warming::new(page),
             outcomes: Counters::register(page, "proxy_requests", "Requests that have ended", "outcome"),
