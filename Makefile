@@ -46,9 +46,9 @@ lint-tools:
 		--skipLibCheck --target es2023 --module es2022 --moduleDetection force $(PAGE)/page.js
 	cargo-deny --locked check --hide-inclusion-graph licenses bans
 
-e2e-vllm: release
+e2e-vllm: release python
 	tests/e2e/install-vllm.sh
-	BINARY=$(CURDIR)/$(RELEASE) python tests/e2e/real_vllm.py
+	BINARY=$(CURDIR)/$(RELEASE) python tests/e2e/real_vllm.py $(ARGS)
 
 soak scaling: release
 	BINARY=$(CURDIR)/$(RELEASE) python tests/e2e/$@.py $(ARGS)

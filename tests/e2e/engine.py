@@ -1,6 +1,7 @@
 """A stand-in for vLLM: its HTTP routes, a cache that evicts only when told, and its events over real libzmq."""
 
 import json
+import ssl
 import threading
 import time
 from collections import deque
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from email.message import Message
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import msgpack
@@ -43,6 +45,7 @@ class Engine:
         dials: str | None = None,
         topic: str = "",
         remembers: bool = True,
+        certificate: tuple[Path, Path] | None = None,
     ) -> None:
         """With `events_port` it is an old release, which does not tell its sockets."""
         self.seen: deque[Seen] = deque(maxlen=None if remembers else 0)
@@ -50,6 +53,7 @@ class Engine:
         # A request with the header x-hold waits for these, before and after its first token.
         self.may_begin, self.may_end = threading.Event(), threading.Event()
         self.running, self.hangs_up_on_get = 0, False
+        self.stream_seconds = 0.0
         self._cache: set[int] = set()
         # It keeps few, so that a late replica is exact only by a warm start.
         self._batches: deque[tuple[int, bytes]] = deque(maxlen=8)
@@ -65,13 +69,18 @@ class Engine:
             assert self._publisher.poll(PATIENCE * 1000)
         self._server = _Server((host, port), self)
         self.address = f"{host}:{self._server.server_address[1]}"
-        self.url = f"http://{self.address}"
+        self.url = f"{'https' if certificate else 'http'}://{self.address}"
+        if certificate:
+            tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            tls.load_cert_chain(*certificate)
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
         self._replaying = threading.Thread(target=self._answer_replays)
         self._replaying.start()
         threading.Thread(target=self._server.serve_forever, args=(0.02,)).start()
-        scene.callback(self._close)
+        scene.callback(self.close)
 
-    def _close(self) -> None:
+    def close(self) -> None:
+        """Its requests under way go on to their end."""
         self._is_open = False
         self.may_begin.set()
         self.may_end.set()
@@ -147,6 +156,7 @@ class Engine:
             yield last
             return
         yield 'data: {"choices":[{"text":"first"}]}\n\n'
+        time.sleep(self.stream_seconds)
         if is_held:
             self.may_end.wait(PATIENCE)
         yield f"data: {last}\n\n"
@@ -171,6 +181,10 @@ class _Handler(BaseHTTPRequestHandler):
         # Clients are free to leave.
         with suppress(ConnectionError):
             super().handle()
+            if isinstance(self.connection, ssl.SSLSocket):
+                # Without the notice, an answer that ends with its connection cannot be told from a broken one.
+                with suppress(OSError):
+                    self.connection.unwrap()
 
     def _begin(self, status: int, kind: str = "application/json") -> None:
         self.wfile.write(f"HTTP/1.1 {status} X\r\ncontent-type: {kind}\r\nconnection: close\r\n\r\n".encode())

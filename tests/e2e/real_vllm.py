@@ -1,9 +1,11 @@
-"""Two real vLLM servers behind the proxy: the default policy beside round robin, and then through restarts."""
+"""Two real vLLM servers behind the proxy: beside round robin, through restarts, and with agents on each route."""
 
 import json
 import os
 import random
+import shutil
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -13,11 +15,12 @@ from pathlib import Path
 import openai
 from openai.types.chat import ChatCompletionMessageParam
 
+from agents import ROUTES, Task
 from harness import BINARY, ROOT, Kvatlas, Scene, call, eventually, free_port, run
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VENV = Path(os.environ.get("VLLM_VENV", ROOT / "target/vllm"))
-CHATS, TURNS = 8, 5
+CHATS, TURNS, AGENTS = 8, 5, 4
 # Its attention on the CPU needs blocks of 32. Together the caches hold all chats, and one alone does not.
 BLOCK_TOKENS, BLOCKS = 32, 96
 START_PATIENCE = 900
@@ -41,8 +44,8 @@ Messages = list[ChatCompletionMessageParam]
 
 
 class Vllm:
-    def __init__(self, scene: Scene) -> None:
-        self.scene, self.port = scene, free_port()
+    def __init__(self, scene: Scene, model: str = MODEL, *options: str) -> None:
+        self.scene, self.port, self.model, self.options = scene, free_port(), model, options
         self.url = f"http://127.0.0.1:{self.port}"
         self.start()
 
@@ -55,7 +58,8 @@ class Vllm:
             f"--max-num-seqs 8 --max-num-batched-tokens 256 --block-size {BLOCK_TOKENS} "
             f"--num-gpu-blocks-override {BLOCKS} --enable-prefix-caching --enable-prompt-tokens-details"
         )
-        command = [str(VENV / "bin/vllm"), "serve", MODEL, *options.split(), "--kv-events-config", events]
+        command = [str(VENV / "bin/vllm"), "serve", self.model, *options.split(), *self.options]
+        command += ["--kv-events-config", events]
         self.process, self.log = self.scene.start(*command, env=ENVIRONMENT), self.scene.logs[-1]
 
     def await_health(self) -> None:
@@ -81,7 +85,8 @@ class Proxy:
         workers = [f"--worker={engine.url}" for engine in engines]
         self.service = Kvatlas(scene, "--proxy-listen=127.0.0.1:0", "--reveal-hits", *workers, *flags)
         address = self.service.logged("proxying")["address"]
-        self.client = openai.OpenAI(base_url=f"http://{address}/v1", api_key="none", max_retries=0)
+        self.url = f"http://{address}"
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
         self.await_workers()
         # So that loading the tokenizer counts for no request.
         assert "fallback" not in self.service.call("POST", "/v1/tokenize", {"model": MODEL, "prompt": "a"}).json()
@@ -140,12 +145,16 @@ def report(name: str, results: list[Result]) -> None:
     assert exact >= 0.9 * len(results)
 
 
+def empty_caches(engines: list[Vllm]) -> None:
+    for engine in engines:
+        assert call("POST", f"{engine.url}/reset_prefix_cache").status == 200
+        # Only a request makes it announce the reset. Besides, the first one of a process is slow.
+        call("POST", f"{engine.url}/v1/completions", {"model": MODEL, "prompt": "a " * 300, "max_tokens": 2})
+
+
 def compare_policies(scene: Scene, engines: list[Vllm]) -> None:
     def begin(policy: str) -> Proxy:
-        for engine in engines:
-            assert call("POST", f"{engine.url}/reset_prefix_cache").status == 200
-            # Only a request makes it announce the reset. Besides, the first one of a process is slow.
-            call("POST", f"{engine.url}/v1/completions", {"model": MODEL, "prompt": "a " * 300, "max_tokens": 2})
+        empty_caches(engines)
         return Proxy(scene, engines, f"--policy={policy}")
 
     proxy, requests, results = begin("default"), [], []
@@ -186,13 +195,55 @@ def survive_restarts(scene: Scene, engines: list[Vllm]) -> None:
     assert replayed["queries"] >= len(results) and verified["verified"] > 0
 
 
+def compare_routes(scene: Scene, engines: list[Vllm]) -> None:
+    shares = {}
+    for name, converse_by in ROUTES.items():
+        empty_caches(engines)
+        proxy = Proxy(scene, engines)
+        questions = [f"How many jars are on the {shelf} shelf?" for shelf in ("top", "middle", "bottom")]
+        stores = [f"Store {at} sells {'jars and bolts and ' * 10}nothing else." for at in range(AGENTS)]
+        agents = [converse_by(Task(proxy.url, MODEL, store, questions)) for store in stores]
+        turns = [next(agent) for agent in random.Random(3).sample(agents * 6, AGENTS * 6)]
+        shares[name] = sum(it.delivered for it in turns) / sum(it.prompt_tokens for it in turns)
+        exact = sum(it.predicted == it.delivered for it in turns)
+        print(f"{name}: {exact} of {len(turns)} exact; {shares[name]:.1%} cached", flush=True)
+        assert all(it.predicted <= it.delivered for it in turns) and exact >= 0.9 * len(turns), turns
+        assert sum(it["other_length"] for it in proxy.service.column("reuse").values()) == 0
+        proxy.service.stop()
+    assert all(abs(share / shares["chat"] - 1) <= 0.05 for share in shares.values()), shares
+
+
+def start_pair(scene: Scene, *arguments: str) -> list[Vllm]:
+    engines = [Vllm(scene, *arguments), Vllm(scene, *arguments)]
+    for engine in engines:
+        engine.await_health()
+    return engines
+
+
+def with_chats(scene: Scene) -> None:
+    engines = start_pair(scene)
+    compare_policies(scene, engines)
+    survive_restarts(scene, engines)
+
+
+def with_agents(scene: Scene) -> None:
+    """The model's own template ignores tools, so it gets Qwen's, which has the same special tokens."""
+    folder = scene.folder / "model"
+    files = ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
+    run(VENV / "bin/hf", "download", "--local-dir", folder, MODEL, *files)
+    (template,) = ROOT.glob("target/python/lib/*/site-packages/trl/chat_templates/qwen2_5.jinja")
+    shutil.copy(template, folder / "chat_template.jinja")
+    options = f"--served-model-name {MODEL} --enable-auto-tool-choice --tool-call-parser hermes"
+    # Otherwise so small a model fills a call's arguments with white space.
+    grammar = json.dumps({"backend": "xgrammar", "disable_any_whitespace": True})
+    compare_routes(scene, start_pair(scene, str(folder), *options.split(), "--structured-outputs-config", grammar))
+
+
 def main() -> None:
-    with tempfile.TemporaryDirectory() as folder, Scene(Path(folder)) as scene:
-        engines = [Vllm(scene), Vllm(scene)]
-        for engine in engines:
-            engine.await_health()
-        compare_policies(scene, engines)
-        survive_restarts(scene, engines)
+    parts = {"chats": with_chats, "agents": with_agents}
+    for name in sys.argv[1:] or parts:
+        with tempfile.TemporaryDirectory() as folder, Scene(Path(folder)) as scene:
+            parts[name](scene)
 
 
 if __name__ == "__main__":

@@ -5,14 +5,16 @@ import resource
 import signal
 import socket
 import subprocess
-from contextlib import suppress
+import time
+from contextlib import closing, suppress
 from http.client import HTTPResponse
 
+import httpx2 as httpx
 import pytest
 
 from engine import Engine, prompt
 from gateway import start_envoy
-from harness import BINARY, PATIENCE, Kvatlas, call, eventually, run
+from harness import BINARY, PATIENCE, Kvatlas, begin, call, eventually, run
 
 MEBIBYTE = 1 << 20
 
@@ -53,7 +55,7 @@ def test_too_much_is_refused_clearly_under_a_memory_cap(scene):
         (f"{service.url}/v1/score", b'{"model":"m","mm":' + b"[" * 10_000_000, 400, b"mm"),
         (f"{service.url}/query", b'{"model_name":"m","token_ids":[%b0]}' % ids, 413, b"2097152 tokens"),
         (f"{service.url}/query_by_hash", b'{"model_name":"m","block_hashes":[%b0]}' % ids[:8_000_000], 404, b"group"),
-        (f"{proxy}/v1/completions", b'{%b"model":"m"}' % members, 400, b"1024 fields"),
+        (f"{proxy}/v1/completions", b'{%b"kv_hints":1}' % members, 400, b"1024 fields"),
         (f"{gateway}/v1/completions", b'{"model":"m","prompt":[%b0]}' % ids[:5_000_000], 413, b"2097152 tokens"),
         (f"{gateway}/v1/completions", b" " * (33 * MEBIBYTE), 413, b"longer than"),
     ):
@@ -64,7 +66,7 @@ def test_too_much_is_refused_clearly_under_a_memory_cap(scene):
 
 
 def test_stalled_clients_hold_up_nobody_and_are_dropped(scene):
-    engine, service = serving(scene, "--proxy-listen=127.0.0.1:0")
+    engine, service = serving(scene, "--proxy-listen=127.0.0.1:0", "--request-memory=256MiB")
     proxy, before = f"http://{service.logged('proxying')['address']}", service.usage()["descriptors"]
     slow = [send(scene, service.url, "/v1/score", 99, b"{") for _ in range(200)]
     slow.append(send(scene, proxy, "/v1/completions", 99, b"{"))
@@ -72,20 +74,25 @@ def test_stalled_clients_hold_up_nobody_and_are_dropped(scene):
     deaf = send(scene, proxy, "/v1/completions", len(request), request)
 
     def stall_large_bodies():
-        slow.append(send(scene, service.url, "/v1/score", 32 * MEBIBYTE, b" " * (15 * MEBIBYTE)))
+        with suppress(ConnectionError):
+            slow.append(send(scene, service.url, "/v1/score", 32 * MEBIBYTE, b" " * (15 * MEBIBYTE)))
         return service.metric('api_errors_total{code="overloaded"}') > 0 or len(slow) > 240
 
     eventually(stall_large_bodies)
     engine.serve(prompt(1, 2))
     eventually(lambda: service.scores(prompt(1, 2)), {engine.address: 32})
     assert call("POST", f"{proxy}/v1/completions", {"model": "m", "prompt": [1]}).status == 200
-    assert {refusal(client) for client in slow} == {(408, "body_timeout"), (503, "overloaded")}
+    # Once they have had their time, stalled uploads give way even to a large request.
+    large = {"model": "m", "prompt": [1], "padding": " " * (30 * MEBIBYTE)}
+    eventually(lambda: call("POST", f"{proxy}/v1/completions", large).status, 200, patience=20)
+    assert {refusal(client) for client in slow} <= {(408, "body_timeout"), (503, "overloaded")}
+    assert refusal(send(scene, proxy, "/v1/completions", 99, b"{")) == (408, "body_timeout")
     deaf.close()
     eventually(lambda: service.metric("leases") == 0 and service.usage()["descriptors"] <= before)
 
 
 def test_stalled_uploads_at_the_gateway_leave_room_for_ordinary_requests(scene):
-    _, service = serving(scene, "--ext-proc-listen=127.0.0.1:0")
+    _, service = serving(scene, "--ext-proc-listen=127.0.0.1:0", "--request-memory=256MiB")
     gateway = start_envoy(scene, service)
 
     def refusals():
@@ -102,6 +109,46 @@ def test_stalled_uploads_at_the_gateway_leave_room_for_ordinary_requests(scene):
         # Envoy takes uploads faster than it passes them on.
         eventually(lambda: refusals() > 0)
     assert call("POST", f"{gateway}/v1/completions", {"model": "m", "prompt": prompt(1, 900)}).status == 200
+
+
+def test_long_prompts_and_unread_answers_fit_under_a_memory_cap(scene):
+    engine, service = serving(scene, "--proxy-listen=127.0.0.1:0", "--request-memory=96MiB")
+    proxy = f"http://{service.logged('proxying')['address']}"
+    resource.prlimit(service.process.pid, resource.RLIMIT_DATA, (256 * MEBIBYTE, 256 * MEBIBYTE))
+
+    def begin_many(count, **fields):
+        request = {"model": "m", "prompt": [1], **fields}
+        return [
+            scene.enter_context(closing(begin("POST", f"{proxy}/v1/completions", request, hold))) for _ in range(count)
+        ]
+
+    # Together their prompts, and then their answers, are larger than the cap.
+    hold, padding = {"x-hold": "1"}, " " * (4 * MEBIBYTE)
+    waiting = begin_many(80, stream=True, padding=padding)
+    eventually(lambda: engine.running + service.metric('proxy_requests_total{outcome="overloaded"}'), 80)
+    assert 10 < engine.running < 24
+    engine.may_begin.set()
+    assert {it.getresponse().status for it in waiting} == {200, 503}
+    assert {begin_many(1, stream=True, padding=padding)[0].getresponse().status for _ in range(80)} == {200}
+    assert {it.getresponse().status for it in begin_many(20, max_tokens=3 * MEBIBYTE)} == {200}
+
+
+def test_a_lack_of_descriptors_is_a_refusal_and_blames_no_worker(scene):
+    _, service = serving(scene, "--proxy-listen=127.0.0.1:0")
+    proxy = scene.enter_context(
+        httpx.Client(base_url=f"http://{service.logged('proxying')['address']}", trust_env=False)
+    )
+    eventually(lambda: proxy.get("/health").status_code, 200)
+    limits = resource.prlimit(service.process.pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(service.process.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+    # For longer than two rounds of probes.
+    for _ in range(12):
+        answer = proxy.post("/v1/completions", json={"model": "m", "prompt": [1]})
+        assert (answer.status_code, answer.json()["error"]["code"]) == (503, "overloaded")
+        time.sleep(0.5)
+    resource.prlimit(service.process.pid, resource.RLIMIT_NOFILE, limits)
+    assert proxy.post("/v1/completions", json={"model": "m", "prompt": [1]}).status_code == 200
+    assert "unhealthy" not in service.log.read_text() and "ejected" not in service.log.read_text()
 
 
 def fill(engine, service, first, prompts):

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::disaggregation::split;
 use crate::engine::prompt;
-use crate::llm::{Llm, Make};
+use crate::llm::{Kind, Llm, Make};
 use crate::proxied::{Proxied, with};
 
 const PICKER: &[&str] = &["--ext-proc-listen=127.0.0.1:0"];
@@ -79,6 +79,14 @@ fn second_of_two_holds_the_prompt() -> Proxied {
     fleet
 }
 
+fn second_of_two_has_the_adapter() -> Proxied {
+    let mut fleet = one_worker();
+    fleet.servers[0].engine.lock().unwrap().serve(&prompt(0, 64));
+    let kind = Kind { adapter: Some("poems"), ..Kind::default() };
+    fleet.add(Llm::of_kind("tuned", kind, &fleet.script), json!({}));
+    fleet
+}
+
 fn one_worker() -> Proxied {
     Proxied::start(1, PICKER)
 }
@@ -123,8 +131,9 @@ fn every_adapter_decides_alike() {
     for (start, more, adapters, expected) in [
         (second_of_two_holds_the_prompt as fn() -> Proxied, json!({}), all, Ok(["", "w1"])),
         (one_worker, json!({"model": "a new adapter"}), with_bodies, Ok(["", "w0"])),
+        (second_of_two_has_the_adapter, json!({"model": "poems"}), all, Ok(["", "tuned"])),
         (two_models, json!({"model": "a third"}), all, Err("unknown_model")),
-        (one_model_that_is_left, json!({"model": "other"}), all, Err("unknown_model")),
+        (one_model_that_is_left, json!({"model": "other"}), all, Err("no_healthy_worker")),
         (one_model_so_far, json!({"model": "other"}), all, Err("unknown_model")),
         (drained, json!({}), all, Err("no_healthy_worker")),
         (pair, json!({}), all, Ok(["p1", "d1"])),

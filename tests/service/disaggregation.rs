@@ -6,6 +6,7 @@ use crate::configuration::refusal;
 use crate::eventually;
 use crate::llm::{AUTH_KEY, Kind, Llm, Make, Mishap, REPLY};
 use crate::proxied::{Heard, Proxied, chat};
+use crate::stub::{Call, Request, Stub};
 use crate::verification::report;
 
 const GENERATION_FIRST: &str = "--trtllm-schedule=generation-first";
@@ -19,8 +20,8 @@ const FLOWS: [(Make, &[&str]); 5] = [
 
 /// A name is a role's first letter, a version, and anything.
 fn join(fleet: &mut Proxied, make: Make, name: &'static str) {
-    let kind =
-        Kind { make, role: if name.starts_with('p') { "prefill" } else { "decode" }, version: &name[1..2] };
+    let role = if name.starts_with('p') { "prefill" } else { "decode" };
+    let kind = Kind { make, role, version: &name[1..2], adapter: None };
     fleet.add(
         Llm::of_kind(name, kind, &fleet.script),
         if make == Make::Sglang { json!({}) } else { json!({"role": kind.role}) },
@@ -44,7 +45,7 @@ fn take_turn(fleet: &Proxied, messages: &mut Vec<Value>, stream: bool) -> [Strin
     let header = |name| response.headers().get(name).map_or("", |it| it.to_str().unwrap()).to_owned();
     let (workers, body) =
         (["x-kvatlas-prefill-worker", "x-kvatlas-worker"].map(header), response.text().unwrap());
-    assert!(!body.contains("_params") && !body.contains("token_ids"), "{body}");
+    assert!(!body.contains("_params") && !body.contains("token_ids\":["), "{body}");
     assert!(if stream { Heard::of(&body).text == REPLY } else { body.contains(REPLY) }, "{body}");
     messages.extend([
         json!({"role": "assistant", "content": REPLY}),
@@ -351,4 +352,53 @@ fn warming_that_would_do_nothing_is_refused_at_the_start() {
         let errors = refusal(flags, &[("KVATLAS_LISTEN", "127.0.0.1:0")]);
         assert!(errors.contains(words), "{errors}");
     }
+}
+
+#[test]
+fn messages_and_responses_are_handed_off_and_a_stored_response_is_not() {
+    let fleet = Proxied::start(0, &[]);
+    let handle = json!({"kv_transfer_params": {"remote_host": "h"}});
+    let stub = |role| {
+        let handle = handle.clone();
+        let script = move |call: &mut Call| match call.request.json()["stream"].as_bool() {
+            Some(true) => {
+                call.stream(&format!("event: e\ndata: {}\n\ndata: [DONE]\n\n", json!({"response": handle})))
+            }
+            _ if call.request.is_post() => call.reply(200, &handle),
+            _ => {}
+        };
+        fleet.enlist_with(Stub::start(role, script), json!({"role": role}))
+    };
+    let [prefill, decode] = ["prefill", "decode"].map(stub);
+    for (path, limit) in [("/v1/messages", "max_tokens"), ("/v1/responses", "max_output_tokens")] {
+        let heard = fleet.ask(path, &json!({limit: 99, "stream": true})).1;
+        assert_eq!(heard, "event: e\ndata: {\"response\":{}}\n\ndata: [DONE]\n\n");
+        let [first, second] = [&prefill, &decode].map(|it| it.take_calls()[0].json());
+        assert_eq!(
+            json!([first[limit], second[limit], second["kv_transfer_params"]["remote_host"]]),
+            json!([1, 99, "h"])
+        );
+    }
+    for (path, request) in
+        [("/v1/responses", json!({"previous_response_id": "r"})), ("/v1/embeddings", json!({}))]
+    {
+        assert_eq!(fleet.ask(path, &request).0, 200);
+        assert!(!prefill.take_calls().iter().any(Request::is_post));
+    }
+}
+
+#[test]
+fn an_sglang_that_switches_its_role_is_followed() {
+    let fleet = Proxied::start(0, &[]);
+    let in_role = |role: &'static str| {
+        move |call: &mut Call| match &*call.request.path {
+            "/server_info" => call.reply(200, json!({"disaggregation_mode": "prefill"})),
+            "/model_info" => call.reply(200, json!({"disaggregation_mode": role})),
+            _ => {}
+        }
+    };
+    let stub = fleet.enlist(Stub::of_owner("a", "sglang", in_role("prefill")));
+    assert_eq!(fleet.row("a")["role"], "prefill");
+    stub.follow(in_role("decode"));
+    eventually(|| fleet.row("a")["role"].take(), "decode");
 }

@@ -1,6 +1,7 @@
 //! The binary as its users meet it, with libzmq as the engines.
 #![allow(clippy::unwrap_used)]
 
+mod access;
 mod adapters;
 mod api;
 mod captures;
@@ -10,8 +11,10 @@ mod discovery;
 mod doctor;
 mod dynamo;
 mod engine;
+mod health;
 mod library;
 mod llm;
+mod names;
 mod oracles;
 mod process;
 mod proxied;
@@ -19,10 +22,12 @@ mod proxy;
 mod released;
 mod reload;
 mod resume;
+mod routes;
 mod routing;
 mod scopes;
 mod simulation;
 mod streams;
+mod stub;
 mod text;
 mod traits;
 mod trtllm;

@@ -42,7 +42,11 @@ impl Proxied {
         let folder = tokenizer::folder();
         let source = format!("--tokenizer=m={}", folder.path().display());
         let service = Kvatlas::start(
-            &[&["--proxy-listen=127.0.0.1:0", &source, "--tokenize-timeout=20s"], flags].concat(),
+            &[
+                &["--proxy-listen=127.0.0.1:0", &source, "--tokenize-timeout=20s", "--shutdown-delay=0s"],
+                flags,
+            ]
+            .concat(),
         );
         let url = format!("http://{}", service.logged("proxying")["address"].as_str().unwrap());
         let client = Client::builder().no_proxy().timeout(PATIENCE).build().unwrap();
@@ -139,8 +143,11 @@ impl Heard {
                 .as_str()
                 .unwrap_or_default();
             this.token_ids.extend(choice["token_ids"].as_array().into_iter().flatten().cloned());
-            this.prompts
-                .extend([&chunk, choice].iter().filter_map(|owner| owner.get("prompt_token_ids").cloned()));
+            this.prompts.extend(
+                [&chunk, choice]
+                    .iter()
+                    .filter_map(|owner| owner.get("prompt_token_ids").filter(|it| it.is_array()).cloned()),
+            );
             this.roles += usize::from(choice["delta"]["role"].is_string());
             this.endings.extend(
                 choice["finish_reason"].as_str().or(chunk["error"]["message"].as_str()).map(str::to_owned),

@@ -117,7 +117,7 @@ fn refusals_name_their_cause_and_reveal_no_hit() {
     };
     assert_eq!(code("GET", "/v1/workers", ""), "unknown_route");
     assert_eq!(code("GET", "/v1/completions", ""), "wrong_method");
-    assert_eq!(code("POST", "/v1/completions", r#"{"prompt":[1],"#), "invalid_request");
+    assert_eq!(code("POST", "/v1/completions", r#"{"prompt":[1],"kv_hints":"#), "invalid_request");
     let too_long = format!(r#"{{"prompt":[{}0]}}"#, "0,".repeat(1 << 21));
     assert_eq!(code("POST", "/v1/completions", &too_long), "too_large");
     let mut socket = TcpStream::connect(fleet.url.trim_start_matches("http://")).unwrap();

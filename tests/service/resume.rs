@@ -95,13 +95,7 @@ fn chunks_of_several_tokens_are_cut_back_to_a_whole_character() {
 fn every_kind_of_failure_is_survived_and_two_in_a_row() {
     let (fleet, request) = (resuming(&["--stall-timeout=1s"]), streamed(json!({"stop": ["END"]})));
     let expected = uncut(&fleet, &request).0;
-    for first in [
-        Mishap::ErrorThenDone(7),
-        Mishap::DoneEarly(7),
-        Mishap::Abort(7),
-        Mishap::Stall(7),
-        Mishap::Status(503),
-    ] {
+    for first in [Mishap::ErrorThenDone(7), Mishap::Abort(7), Mishap::Stall(7), Mishap::Status(503)] {
         for second in [Mishap::Cut(0), Mishap::Cut(5), Mishap::Status(500)] {
             assert_eq!(fleet.stream(&request, &[first, second]), expected, "{first:?} {second:?}");
             let servers: std::collections::HashSet<_> =
@@ -171,14 +165,34 @@ fn the_lower_levels_go_no_further_than_they_say() {
     for early in [Mishap::CutInside(0), Mishap::ErrorThenDone(0), Mishap::Status(503)] {
         assert_eq!(retrying.stream(&request, &[early]).text, REPLY);
         off.plan(&[early]);
-        assert!(off.post(&request).send().unwrap().status().is_server_error() && off.seen().len() == 1);
+        assert!(
+            off.post(&request).send().unwrap().text().unwrap().contains("\"error\"") && off.seen().len() == 1
+        );
     }
-    for late in [Mishap::CutInside(4), Mishap::ErrorThenDone(4), Mishap::DoneEarly(4), Mishap::Abort(4)] {
-        retrying.stream(&request, &[late]).expect_error("--resume is not tokens");
-    }
+    retrying.stream(&request, &[Mishap::CutInside(4)]).expect_error("--resume is not tokens");
     retrying.plan(&[Mishap::Cut(0)]);
     let answer: Value = retrying.post(&chat(json!({}))).send().unwrap().json().unwrap();
     assert_eq!(answer["choices"][0]["message"]["content"], REPLY);
+}
+
+#[test]
+fn what_no_other_worker_continues_ends_as_the_engine_ended_it() {
+    let (fleet, request) = (Proxied::start(1, &["--resume=tokens"]), streamed(json!({"stop": ["Zü!"]})));
+    for (mishap, endings) in [
+        (Mishap::Abort(6), &["abort", "37+5=42", "[DONE]"][..]),
+        (Mishap::ErrorThenDone(6), &["oom", "[DONE]"]),
+        (Mishap::DoneEarly(6), &["[DONE]"]),
+    ] {
+        let heard = fleet.stream(&request, &[mishap]);
+        assert_eq!((&*heard.text, heard.endings), ("one Z", endings.iter().map(|&it| it.into()).collect()));
+    }
+}
+
+#[test]
+fn an_unbroken_answer_keeps_its_hit_after_a_stop_string() {
+    let (fleet, request) = (resuming(&[]), streamed(json!({"stop": ["END"]})));
+    let stream = fleet.post(&request).send().unwrap().text().unwrap();
+    assert!(stream.contains("\"cached_tokens\"") && Heard::of(&stream).text.ends_with("EN "), "{stream}");
 }
 
 #[test]
@@ -200,5 +214,5 @@ fn the_last_attempts_failure_is_the_one_that_the_client_sees() {
     let fleet = Proxied::start(2, &["--max-attempts=2"]);
     fleet.plan(&[Mishap::Status(503), Mishap::ErrorThenDone(0)]);
     let response = fleet.post(&streamed(json!({}))).send().unwrap();
-    assert!(response.status() == 502 && response.text().unwrap().contains("oom"));
+    assert!(response.status() == 200 && response.text().unwrap().contains("oom"));
 }

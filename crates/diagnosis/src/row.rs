@@ -45,7 +45,7 @@ pub struct WorkerRow {
     /// `request_failed`, `no_route`, `events_off`, `no_model` or `unusable_answer`.
     #[schema(value_type = Option<String>)]
     pub(crate) discovery_fault: Option<DiscoveryFault>,
-    /// `healthy`, `unconfirmed`, `unheard` or `unhealthy`.
+    /// `healthy`, `unconfirmed`, `ejected`, `unheard` or `unhealthy`.
     #[schema(value_type = String)]
     pub(crate) health: Health,
     /// Why its last health check failed.

@@ -84,9 +84,15 @@ pub struct Config {
     /// The bearer token that callers must send, and that is sent to peers
     #[cfg_attr(feature = "flags", arg(long, hide_env_values = true))]
     pub token: Option<String>,
-    /// The most that all blocks may take. Past it the coldest are dropped
-    #[cfg_attr(feature = "flags", arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = size))]
-    pub memory_limit: usize,
+    /// The engines' API key, with which they are asked for their models and load
+    #[cfg_attr(feature = "flags", arg(long, value_name = "KEY", hide_env_values = true))]
+    pub engine_key: Option<String>,
+    /// PEM certificates that are trusted for https:// workers and peers, besides the system's
+    #[cfg_attr(feature = "flags", arg(long, value_name = "FILE"))]
+    pub ca_file: Option<PathBuf>,
+    /// The most that all blocks may take. Past it the coldest are dropped. By default 1GiB, or half of the container's memory if that is less
+    #[cfg_attr(feature = "flags", arg(long, value_name = "SIZE", value_parser = size))]
+    pub memory_limit: Option<usize>,
     /// The most blocks that one stream's tier may have if it announces no evictions
     #[cfg_attr(feature = "flags", arg(long, value_name = "COUNT", default_value_t = Config::default().silent_tier_blocks))]
     pub silent_tier_blocks: NonZeroUsize,
@@ -141,7 +147,9 @@ impl Default for Config {
             peers: Vec::new(),
             peer_timeout: Duration::from_secs(30),
             token: None,
-            memory_limit: limits.memory_bytes,
+            engine_key: None,
+            ca_file: None,
+            memory_limit: None,
             silent_tier_blocks: NonZeroUsize::new(limits.silent_tier_blocks).unwrap_or(NonZeroUsize::MIN),
             silent_tier_age: limits.silent_tier_age,
             forget_after: limits.forget_after,

@@ -63,7 +63,7 @@ impl Follower<'_> {
         let mut pause = DISCOVERY_PAUSE;
         loop {
             let spec = self.worker.view().spec;
-            let outcome = Box::pin(discovery::plan(&spec, &self.registry.client))
+            let outcome = Box::pin(discovery::plan(&spec, &self.registry.engine_client))
                 .await
                 .and_then(|plan| self.adopt(plan));
             self.worker.note_discovery(outcome.as_ref().err().map(|error| (error.kind(), error.to_string())));
@@ -156,7 +156,7 @@ async fn read_polled(
     worker: &Worker,
     url: &HttpUrl,
     model: &str,
-    Registry { fleet, client, .. }: &Registry,
+    Registry { fleet, engine_client: client, .. }: &Registry,
     link_changed: &Notify,
 ) -> Infallible {
     let mut connected = BTreeMap::<u32, Arc<Stream>>::new();

@@ -1,5 +1,8 @@
-//! Giving freed memory back to the system, which glibc does by itself only at the top of its heap.
+//! The memory that the process may take, and giving it back, which glibc does by itself only at the top of its heap.
 
+use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
+
+const USUAL_LIMIT: u64 = 1 << 30;
 const WORTHWHILE_BYTES: usize = 1 << 20;
 
 #[derive(Default)]
@@ -21,4 +24,16 @@ impl HeapTrimmer {
             };
         }
     }
+}
+
+/// 1 GiB, or so many times less than the process may have under its cgroup, if that is less.
+pub fn default_limit(divisor: u64) -> usize {
+    container_memory().map_or(USUAL_LIMIT, |allowed| USUAL_LIMIT.min(allowed / divisor)) as usize
+}
+
+fn container_memory() -> Option<u64> {
+    let own = sysinfo::get_current_pid().ok()?;
+    let mut system = System::new().ok()?;
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own]), false, ProcessRefreshKind::nothing());
+    Some(system.process(own)?.cgroup_limits()?.total_memory)
 }

@@ -17,11 +17,11 @@
 //! # }
 //! ```
 
+mod activity;
 mod config;
 mod dial_in;
 mod dispatcher;
 mod follow;
-mod heap;
 mod probe;
 mod readiness;
 mod store;
@@ -39,9 +39,13 @@ pub mod dependencies;
 #[doc(hidden)]
 pub mod flags;
 #[doc(hidden)]
+pub mod heap;
+#[doc(hidden)]
 pub mod history;
 #[doc(hidden)]
 pub mod lifecycle;
+#[doc(hidden)]
+pub mod names;
 #[cfg(feature = "kubernetes")]
 #[doc(hidden)]
 pub mod pods;
@@ -55,6 +59,8 @@ pub mod runtime;
 pub mod snapshots;
 #[doc(hidden)]
 pub mod supervisor;
+#[doc(hidden)]
+pub mod waiting;
 #[doc(hidden)]
 pub mod worker;
 

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use kvatlas_capture::{Recording, Tally};
-use kvatlas_engines::WorkerSpec;
+use kvatlas_engines::{WorkerSpec, client};
 use kvatlas_fleet::{Fleet, Limits, UPKEEP_INTERVAL, Verification, VerifyMode};
 use kvatlas_hash::Backend;
 use kvatlas_route::Router;
@@ -19,9 +19,9 @@ use tokio::time::sleep;
 use tracing::{info, warn};
 
 use crate::Config;
-use crate::counters::Page;
+use crate::counters::{Counters, Page};
 use crate::dial_in::DialIn;
-use crate::heap::HeapTrimmer;
+use crate::heap::{HeapTrimmer, default_limit};
 use crate::registry::Registry;
 use crate::runtime::{RuntimeThread, Runtimes};
 use crate::snapshots::{StateDir, WarmStart};
@@ -173,7 +173,7 @@ pub(crate) fn new_registry(
     page: &mut Page,
 ) -> Result<Registry, StartError> {
     let limits = Limits {
-        memory_bytes: config.memory_limit,
+        memory_bytes: config.memory_limit.unwrap_or_else(|| default_limit(2)),
         silent_tier_blocks: config.silent_tier_blocks.get(),
         silent_tier_age: config.silent_tier_age,
         forget_after: config.forget_after,
@@ -187,6 +187,9 @@ pub(crate) fn new_registry(
         seed: fastrand::u64(..),
     });
     let recorder = recording.map(|recording| recording.recorder.clone());
+    let tls = client::tls(config.ca_file.as_deref()).map_err(unusable("ca_file"))?;
+    let engine_key =
+        config.engine_key.as_deref().map(client::bearer).transpose().map_err(unusable("engine_key"))?;
     Ok(Registry {
         fleet: recorder.iter().fold(fleet, |fleet, recorder| fleet.with_journal(recorder.clone())).into(),
         router: store
@@ -197,7 +200,17 @@ pub(crate) fn new_registry(
         text: Text::new(config, page),
         recorder,
         load_interval: config.load_interval,
-        client: kvatlas_engines::url::client().map_err(unusable("workers"))?,
+        client: client::new(tls.clone(), None).map_err(unusable("ca_file"))?,
+        engine_client: client::new(tls.clone(), engine_key.clone()).map_err(unusable("ca_file"))?,
+        engine_key,
+        tls,
+        relisting: Default::default(),
+        ejections: Counters::register(
+            page,
+            "ejections",
+            "Ranks that lost or regained their traffic by their answers",
+            "change",
+        ),
         runtimes,
         is_routing: Default::default(),
         hashing: Default::default(),

@@ -19,8 +19,16 @@ pub struct Progress {
 impl Readiness {
     /// Why it is not ready.
     pub fn obstacle(&self) -> Option<&'static str> {
+        if self.is_stopping() { Some("the service is stopping") } else { self.start_obstacle() }
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.0.borrow().is_stopping
+    }
+
+    /// Why it may not know all of its workers yet.
+    pub fn start_obstacle(&self) -> Option<&'static str> {
         match *self.0.borrow() {
-            Progress { is_stopping: true, .. } => Some("the service is stopping"),
             Progress { awaits_pods: true, .. } => Some("Kubernetes has not listed the pods yet"),
             Progress { is_restored: false, .. } => Some("the warm start is still under way"),
             Progress { awaits_model: true, .. } => Some("no pod has told its model yet"),

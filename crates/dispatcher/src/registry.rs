@@ -13,14 +13,18 @@ use kvatlas_prompt::{Model, Tokenized};
 use kvatlas_route::{Demand, Forecast, Plan, Purpose, RouteError, Router};
 use kvatlas_wire::{Members, Route};
 use parking_lot::Mutex;
+use reqwest::header::HeaderValue;
 use thiserror::Error;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
+use tokio_rustls::rustls::ClientConfig;
 use tracing::info;
 
+use crate::counters::Counters;
 use crate::dependencies::Dependencies;
 use crate::follow::follow;
 use crate::history::History;
+use crate::names::Relisting;
 use crate::probe::probe;
 use crate::readiness::Readiness;
 use crate::runtime::Runtimes;
@@ -43,7 +47,14 @@ pub struct Registry {
     /// Whether anything was routed of late.
     pub(crate) is_routing: watch::Sender<bool>,
     pub supervisor: Supervisor,
-    pub(crate) client: reqwest::Client,
+    /// It sends no key of its own.
+    pub client: reqwest::Client,
+    /// It sends `engine_key`.
+    pub(crate) engine_client: reqwest::Client,
+    pub engine_key: Option<HeaderValue>,
+    pub tls: ClientConfig,
+    pub(crate) relisting: Relisting,
+    pub(crate) ejections: Counters,
     pub hashing: Mutex<HashingTotals>,
     pub(crate) workers: DashMap<String, Arc<Worker>>,
     /// Held from the checks of a change to the workers until it is made. No request takes it.
@@ -98,6 +109,31 @@ impl Registry {
         prompt: Prompt,
         demand: Demand,
     ) -> Result<Ticket, DispatchError> {
+        let name = demand.name.unwrap_or(model);
+        let demand = Demand { name: Some(name), ..demand };
+        let mut quoted = self.quote_each_base(name, prompt, demand).into_iter();
+        let booked = quoted.find_map(|base| self.book(&base, prompt, demand).ok());
+        booked.map_or_else(|| self.book(model, prompt, demand), Ok)
+    }
+
+    /// While a name is rolled out, the workers of several base models go by it. Gives those models, the best first.
+    fn quote_each_base(&self, name: &str, prompt: Prompt, demand: Demand) -> Vec<String> {
+        let mut bases = if self.fleet.has_several_models() { self.fleet.bases_of(name) } else { Vec::new() };
+        bases.retain(|&(_, is_adapter)| !is_adapter || prompt.adapter == Some(name));
+        if bases.len() < 2 {
+            return Vec::new();
+        }
+        fastrand::shuffle(&mut bases);
+        let quote = |(base, _): (String, bool)| {
+            let rating = self.fleet.score(&base, prompt, |it| self.router.quote(&it, demand, Instant::now()));
+            Some((rating.ok()??, base))
+        };
+        let mut quoted: Vec<_> = bases.into_iter().filter_map(quote).collect();
+        quoted.sort_by(|(a, _), (b, _)| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
+        quoted.into_iter().map(|(_, base)| base).collect()
+    }
+
+    fn book(self: &Arc<Self>, model: &str, prompt: Prompt, demand: Demand) -> Result<Ticket, DispatchError> {
         let Plan { answers, prefill } = self.fleet.score(model, prompt, |scores| {
             let plan = self.router.submit(&scores, demand, Instant::now());
             if matches!(demand.purpose, Purpose::Serve | Purpose::ServeBatch) {
@@ -276,20 +312,6 @@ impl Registry {
     /// Each engine that serves the model, and `None` if some worker's is unknown.
     pub fn engines_of(&self, model: &str) -> BTreeSet<Option<Engine>> {
         self.workers.iter().filter_map(|worker| worker.identity_for(model)).map(|it| it.engine).collect()
-    }
-
-    pub fn only_model(&self) -> Option<String> {
-        <[_; 1]>::try_from(self.fleet.models()).ok().map(|[model]| model)
-    }
-
-    /// The fleet's only model, if an unknown name may be an adapter of it that was loaded a moment ago.
-    /// It must not be another model's, since some engines answer under any name.
-    pub fn presumed_base_of(&self, name: &str) -> Option<String> {
-        let is_undiscovered = |worker: &Arc<Worker>| worker.identity_and_ranks().1 == 0;
-        let may_be_other = self.readiness.obstacle().is_some()
-            || self.fleet.has_lost(name)
-            || self.workers().iter().any(is_undiscovered);
-        self.only_model().filter(|_| !may_be_other)
     }
 
     pub fn tasks(&self) -> usize {

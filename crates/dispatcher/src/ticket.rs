@@ -1,13 +1,16 @@
 //! Leases that end with their owner, however the request does.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use kvatlas_engines::Identity;
-use kvatlas_route::{Decision, Ending, LeaseId};
+use kvatlas_route::{Change, Decision, Ending, LeaseId, Outcome};
 use kvatlas_wire::Usage;
+use tracing::{info, warn};
 
 use crate::registry::Registry;
+use crate::worker::Worker;
 
 /// The workers of one request. Their leases end when it is dropped.
 #[derive(Debug)]
@@ -51,8 +54,10 @@ pub struct Leg {
     pub registry: Arc<Registry>,
     #[doc(hidden)]
     pub decision: Decision,
-    /// With the number of its ranks. Looked up only if it is needed.
-    identity: OnceLock<(Arc<Identity>, usize)>,
+    /// Looked up only if it is needed.
+    registration: OnceLock<Option<Arc<Worker>>>,
+    identity: OnceLock<Arc<Identity>>,
+    has_outcome: AtomicBool,
     /// The worker that computes the prompt for this one, with its hit.
     #[doc(hidden)]
     pub prefilled_by: Option<(String, usize)>,
@@ -78,9 +83,10 @@ impl Leg {
         self.decision.stream.worker()
     }
 
-    /// The value for the header `x-data-parallel-rank`. `None` for an engine with a single rank, which may refuse it.
+    /// The value for the header `x-data-parallel-rank`. `None` for an engine with a single rank, which may refuse it,
+    /// and until it is known how a node of several numbers its ranks.
     pub fn rank(&self) -> Option<u32> {
-        (self.identity_and_ranks().1 > 1).then(|| self.decision.stream.rank())
+        self.registration()?.rank_in_requests(self.decision.stream.rank())
     }
 }
 
@@ -90,7 +96,9 @@ impl Leg {
         Self {
             registry: registry.clone(),
             decision,
+            registration: OnceLock::new(),
             identity: OnceLock::new(),
+            has_outcome: false.into(),
             prefilled_by: None,
             has_computed: false,
             has_first_token: false,
@@ -104,14 +112,37 @@ impl Leg {
         self.decision.lease
     }
 
-    fn identity_and_ranks(&self) -> &(Arc<Identity>, usize) {
-        let look_up =
-            || self.registry.get(self.worker()).map(|it| it.identity_and_ranks()).unwrap_or_default();
-        self.identity.get_or_init(look_up)
+    /// `None` if the worker had left before it was first needed.
+    pub fn registration(&self) -> Option<&Arc<Worker>> {
+        self.registration.get_or_init(|| self.registry.get(self.worker())).as_ref()
     }
 
     pub fn identity(&self) -> &Arc<Identity> {
-        &self.identity_and_ranks().0
+        self.identity
+            .get_or_init(|| self.registration().map(|it| it.identity_and_ranks().0).unwrap_or_default())
+    }
+
+    /// The worker has sent output, which shows its other requests that it is at work.
+    pub fn note_output(&mut self, now: Instant) {
+        self.note_first_token();
+        self.registration().inspect(|worker| worker.activity.note_progress(now));
+    }
+
+    /// Of several failures only the first counts.
+    pub fn report(&self, outcome: Outcome) {
+        if !self.has_outcome.swap(true, Ordering::Relaxed) || outcome == Outcome::Success {
+            self.registry.report_outcome(&self.decision, outcome);
+        }
+    }
+
+    /// For an error that is to be judged after the lease has ended. `None` if a failure has been reported already.
+    pub fn defer_outcome(&self) -> Option<Box<Decision>> {
+        (!self.has_outcome.swap(true, Ordering::Relaxed)).then(|| self.decision.clone().into())
+    }
+
+    /// That of the worker which computes the prompt.
+    pub fn predicted_hit(&self) -> usize {
+        self.prefilled_by.as_ref().map_or(self.decision.cached_tokens, |&(_, hit)| hit)
     }
 
     pub fn note_first_token(&mut self) {
@@ -136,9 +167,26 @@ impl Leg {
 
 impl Drop for Leg {
     fn drop(&mut self) {
+        if self.decision.is_trial {
+            self.report(Outcome::Unknown);
+        }
         let ending = if self.has_computed { Ending::Served } else { Ending::Failed };
         if self.owns_lease {
             self.registry.router.release(self.decision.lease, ending, Instant::now());
+        }
+    }
+}
+
+impl Registry {
+    pub fn report_outcome(&self, decision: &Decision, outcome: Outcome) {
+        let Some(change) = self.router.report_outcome(decision, outcome, Instant::now()) else { return };
+        self.ejections.count(change.into());
+        let (worker, rank) = (decision.stream.worker(), decision.stream.rank());
+        match change {
+            Change::Ejected => {
+                warn!(worker, rank, "the worker's requests fail, so it is ejected and tried again later")
+            }
+            Change::Readmitted => info!(worker, rank, "the worker answers again, and gets its traffic back"),
         }
     }
 }

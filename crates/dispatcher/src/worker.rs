@@ -1,6 +1,6 @@
 //! A known worker and its streams.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use kvatlas_engines::discovery::DiscoveryFault;
 use kvatlas_engines::spec::DynamoRank;
-use kvatlas_engines::{HttpUrl, Identity, WorkerSpec};
+use kvatlas_engines::{HttpUrl, Identity, Listing, WorkerSpec};
 use kvatlas_events::{Signal, Wants};
 use kvatlas_fleet::{Fleet, State, Stream};
 use kvatlas_route::{Contact, Profile, Router};
@@ -20,6 +20,7 @@ use tokio::task::AbortHandle;
 use tracing::{debug, info, warn};
 use utoipa::ToSchema;
 
+use crate::activity::Activity;
 use crate::registry::Registry;
 use crate::reuse::Reuse;
 
@@ -43,6 +44,7 @@ pub struct Worker {
     pub(crate) check_now: Notify,
     pub(crate) is_doubted: AtomicBool,
     pub reuse: Mutex<Reuse>,
+    pub(crate) activity: Activity,
     inner: Mutex<Inner>,
 }
 
@@ -69,6 +71,16 @@ pub struct WorkerView {
     address: Option<SocketAddr>,
     /// Why its last health check failed.
     pub health_error: Option<String>,
+    /// The last one that it has shown, be it to a client's key.
+    listing: Option<Arc<Listing>>,
+    pub(crate) numbering: Option<Numbering>,
+}
+
+/// How a node whose first rank is not 0 numbers its ranks in requests.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Numbering {
+    AsInEvents,
+    FromZero,
 }
 
 #[derive(Clone, Debug)]
@@ -80,6 +92,17 @@ pub struct Slot {
 impl WorkerView {
     pub fn streams(&self) -> impl Iterator<Item = &Arc<Stream>> {
         self.slots.values().map(|slot| &slot.stream)
+    }
+
+    pub fn listed_names(&self) -> Option<Arc<BTreeSet<String>>> {
+        self.listing.as_ref().map(|it| it.all.clone())
+    }
+
+    /// Whether a request's rank may mean another one than the events' rank of that number.
+    pub(crate) fn has_two_numberings(&self) -> bool {
+        self.identity.quirks().may_count_ranks_locally
+            && self.slots.len() > 1
+            && self.streams().zip(0..).any(|(stream, position)| stream.rank() != position)
     }
 
     fn contact_for_routing(&self) -> Contact {
@@ -105,6 +128,8 @@ impl Worker {
             discovery_error: None,
             contact: Contact::Never,
             health_error: None,
+            listing: None,
+            numbering: None,
         };
         Self {
             name: name.to_owned(),
@@ -114,6 +139,7 @@ impl Worker {
             check_now: Notify::new(),
             is_doubted: false.into(),
             reuse: Mutex::default(),
+            activity: Activity::default(),
             inner: Mutex::new(Inner {
                 view,
                 discovered_adapter_paths: BTreeMap::new(),
@@ -144,6 +170,36 @@ impl Worker {
     pub fn identity_and_ranks(&self) -> (Arc<Identity>, usize) {
         let view = &self.inner.lock().view;
         (view.identity.clone(), view.slots.len())
+    }
+
+    /// What names this rank in a request. `None` leaves the choice to the engine, which may refuse a wrong number.
+    pub fn rank_in_requests(&self, rank: u32) -> Option<u32> {
+        let view = &self.inner.lock().view;
+        match if view.has_two_numberings() { view.numbering? } else { Numbering::AsInEvents } {
+            Numbering::AsInEvents => (view.slots.len() > 1).then_some(rank),
+            Numbering::FromZero => Some(view.streams().position(|it| it.rank() == rank)? as u32),
+        }
+    }
+
+    pub(crate) fn note_numbering(&self, numbering: Option<Numbering>) {
+        self.inner.lock().view.numbering = numbering;
+    }
+
+    pub(crate) fn note_listing(&self, listing: Listing) {
+        let view = &mut self.inner.lock().view;
+        // A model that is given may be meant to set this worker apart from others that list the same name.
+        let takes_aliases = view.spec.model.is_none();
+        if let Some(stream) = view.streams().next() {
+            listing.all.difference(&listing.bases).for_each(|name| stream.add_adapter(name));
+            let aliases = listing.bases.iter().filter(|&name| takes_aliases && name != stream.model());
+            aliases
+                .filter(|_| listing.bases.contains(stream.model()))
+                .for_each(|name| stream.add_alias(name));
+        }
+        if view.listing.as_deref() != Some(&listing) {
+            view.listing = Some(listing.into());
+            self.enrol(view, view.streams());
+        }
     }
 
     /// `None` unless it was registered, and serves this model.
@@ -194,7 +250,11 @@ impl Worker {
     }
 
     fn enrol<'a>(&self, view: &WorkerView, streams: impl IntoIterator<Item = &'a Arc<Stream>>) {
-        let profile = Arc::new(Profile { address: view.address, ..view.identity.profile(&view.spec) });
+        let profile = Arc::new(Profile {
+            address: view.address,
+            names: view.listed_names(),
+            ..view.identity.profile(&view.spec)
+        });
         // A new rank changes the others' traits too.
         let traits = view.identity.traits(&view.spec, view.slots.len());
         view.slots.values().for_each(|slot| slot.stream.set_traits(traits));
@@ -221,6 +281,7 @@ impl Worker {
             }
             if (&view.spec.url, view.spec.role, view.spec.engine) != (&spec.url, spec.role, spec.engine) {
                 view.identity = Identity::declared(spec).into();
+                view.listing = None;
                 self.amended.notify_waiters();
             }
             (view.origin, view.spec) = (origin, spec.clone());

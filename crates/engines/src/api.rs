@@ -1,15 +1,17 @@
 //! Asking an engine over HTTP, within limits.
 
+use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use reqwest::header::HeaderMap;
 use reqwest::{Client, RequestBuilder, Response, StatusCode};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use thiserror::Error;
 
 use crate::HttpUrl;
-use crate::url::root_cause;
+use crate::client::{io_causes, is_own_shortage, root_cause};
 
 const MAX_ANSWER_BYTES: usize = 16 << 20;
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
@@ -22,7 +24,18 @@ pub struct RequestError {
     cause: String,
     /// `None` if no answer came.
     pub status: Option<StatusCode>,
+    /// Why none came.
+    pub miss: Option<Miss>,
     pub has_connected: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Miss {
+    /// Nothing came back in time, or no route leads there.
+    Silence,
+    /// The connection was refused or closed, or the name is unknown.
+    Refusal,
+    OwnShortage,
 }
 
 #[derive(Clone, Copy)]
@@ -37,14 +50,10 @@ impl EngineApi<'_> {
         self.read(route, self.client.get(self.url.join(route)), MAX_ANSWER_BYTES).await
     }
 
-    /// `reached` is told where the URL led, whatever the answer.
-    pub async fn check_health(&self, reached: impl FnOnce(SocketAddr)) -> Result<(), RequestError> {
-        let route = "/health";
+    /// Reads only the status. `reached` is told where the URL led, whatever the answer.
+    pub async fn check(&self, route: &str, reached: impl FnOnce(SocketAddr)) -> Result<(), RequestError> {
         let sent = self.client.get(self.url.join(route)).send().await;
-        let response = sent.map_err(|error| RequestError {
-            has_connected: !error.is_connect(),
-            ..self.failure(route, None, root_cause(&error))
-        })?;
+        let response = sent.map_err(|error| self.missed(route, &error))?;
         if let Some(address) = response.remote_addr() {
             reached(address);
         }
@@ -67,7 +76,7 @@ impl EngineApi<'_> {
         request: RequestBuilder,
         limit: usize,
     ) -> Result<Option<Vec<u8>>, RequestError> {
-        let broken = |error: reqwest::Error| self.failure(route, None, root_cause(&error));
+        let broken = |error: reqwest::Error| self.missed(route, &error);
         let response = request.send().await.map_err(broken)?;
         match response.status() {
             StatusCode::OK => {}
@@ -81,11 +90,23 @@ impl EngineApi<'_> {
     }
 
     pub(crate) async fn get_json<T: DeserializeOwned>(&self, route: &str) -> Result<Option<T>, RequestError> {
+        self.get_json_as(route, HeaderMap::new()).await
+    }
+
+    pub(crate) async fn get_json_as<T: DeserializeOwned>(
+        &self,
+        route: &str,
+        credentials: HeaderMap,
+    ) -> Result<Option<T>, RequestError> {
         // The parser's message may quote the answer at any length.
         let unreadable = |error: serde_json::Error| {
             self.failure(route, Some(StatusCode::OK), format!("{:.200}", error.to_string()))
         };
-        self.get(route).await?.map(|body| serde_json::from_slice(&body).map_err(unreadable)).transpose()
+        let request = self.client.get(self.url.join(route)).headers(credentials);
+        self.read(route, request, MAX_ANSWER_BYTES)
+            .await?
+            .map(|body| serde_json::from_slice(&body).map_err(unreadable))
+            .transpose()
     }
 
     /// A route that is absent or refused tells nothing. Any other failure spoils the whole answer.
@@ -102,7 +123,19 @@ impl EngineApi<'_> {
     }
 
     fn failure(&self, route: &str, status: Option<StatusCode>, cause: String) -> RequestError {
-        RequestError { address: self.url.join(route), cause, status, has_connected: true }
+        RequestError { address: self.url.join(route), cause, status, miss: None, has_connected: true }
+    }
+
+    fn missed(&self, route: &str, error: &reqwest::Error) -> RequestError {
+        let is_unroutable = io_causes(error)
+            .any(|it| matches!(it.kind(), ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable));
+        let miss = match is_own_shortage(error) {
+            true => Miss::OwnShortage,
+            false if error.is_timeout() || is_unroutable => Miss::Silence,
+            false => Miss::Refusal,
+        };
+        let has_connected = !error.is_connect();
+        RequestError { miss: Some(miss), has_connected, ..self.failure(route, None, root_cause(error)) }
     }
 }
 

@@ -3,6 +3,7 @@
 use async_trait::async_trait;
 use futures_util::future::join_all;
 use kvatlas_fleet::Traits;
+use kvatlas_route::Role;
 use kvatlas_wire::Route;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -75,6 +76,14 @@ pub struct Quirks {
     pub streams_ids: &'static [Route],
     /// A chunk with one id and some text ends at a whole character.
     pub single_ids_end_characters: bool,
+    /// The field with which it leaves a stop string in the text, and so holds no text back.
+    pub keep_stop_field: Option<&'static str>,
+    /// One node of several may number its ranks from 0 in requests, whatever they are in its events.
+    pub may_count_ranks_locally: bool,
+    /// A `model` of `BASE:ADAPTER` names an adapter.
+    pub reads_adapter_after_colon: bool,
+    /// Its API key guards every inference route, and not only those below `/v1`.
+    pub guards_every_route: bool,
     /// It keeps a cache for each `extra_key`.
     pub reads_extra_key: bool,
     /// It prepares chats for their template in SGLang's way, and not in vLLM's.
@@ -91,6 +100,10 @@ impl Quirks {
         keeps_turns: false,
         streams_ids: &[],
         single_ids_end_characters: false,
+        keep_stop_field: None,
+        may_count_ranks_locally: true,
+        reads_adapter_after_colon: true,
+        guards_every_route: false,
         reads_extra_key: true,
         renders_like_sglang: false,
     };
@@ -98,6 +111,13 @@ impl Quirks {
     pub fn of(engine: Option<Engine>) -> Self {
         engine.map_or(Self::UNKNOWN, |engine| engine.integration().quirks())
     }
+}
+
+/// What an engine can change without a restart.
+pub struct LiveState {
+    /// A name that changes with the base model's weights.
+    pub weight_version: String,
+    pub role: Option<Role>,
 }
 
 #[async_trait]
@@ -122,8 +142,8 @@ pub(crate) trait Integration: Sync {
         Traits::default()
     }
 
-    /// A name that changes with the base model's weights, unless its load tells that.
-    async fn weight_version(&self, _: EngineApi<'_>) -> Result<Option<String>, RequestError> {
+    /// `None` if its load tells all that can change.
+    async fn live_state(&self, _: EngineApi<'_>) -> Result<Option<LiveState>, RequestError> {
         Ok(None)
     }
 

@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 
 use kvatlas_fleet::{Drafter, StateLoss, Traits};
 use kvatlas_route::{Compat, Profile, Role};
+use kvatlas_wire::Route;
 use reqwest::StatusCode;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::spec::check_model;
+use crate::steering::RANK_HEADER;
 use crate::trtllm::transceiver::{self, Resolution, Runtime};
-use crate::{Engine, EngineApi, ModelList, Quirks, RequestError, WorkerSpec};
+use crate::{Engine, EngineApi, Listing, LiveState, ModelList, Quirks, RequestError, WorkerSpec};
 
 const MAX_FACTOR_CHARS: usize = 256;
 const MAX_LISTED_MODELS: usize = 64;
@@ -22,6 +24,8 @@ pub struct Identity {
     /// The model as it was given to the engine, whatever name it is served under.
     pub root: Option<String>,
     pub listed_models: Vec<String>,
+    /// `None` if it hides its list of models, as with an API key.
+    pub listing: Option<Listing>,
     pub context_tokens: Option<usize>,
     /// `None` until the worker has been asked.
     pub(crate) traits: Option<Traits>,
@@ -31,7 +35,7 @@ pub struct Identity {
     pub keeps_blocks_of_reloaded_adapters: bool,
     /// An answer without `cached_tokens` had no hit.
     pub tells_hits: bool,
-    pub(crate) role: Option<Role>,
+    pub role: Option<Role>,
     factors: BTreeMap<&'static str, String>,
     /// SGLang's.
     pub(crate) bootstrap_port: Option<u64>,
@@ -96,6 +100,7 @@ impl Identity {
             engine: spec.engine.or(list.engine()),
             root: card.and_then(|card| card.root.clone()).filter(|root| check_model(root).is_ok()),
             listed_models: list.names().take(MAX_LISTED_MODELS).collect(),
+            listing: card.map(|_| list.listing()),
             lists_adapters: !list.adapter_paths().is_empty(),
             context_tokens: card.and_then(|card| card.max_model_len.as_u64()?.try_into().ok()),
             ..Self::default()
@@ -128,9 +133,19 @@ impl Identity {
         Quirks::of(self.engine)
     }
 
-    /// A name that changes with the base model's weights, unless the engine's load tells that.
-    pub async fn weight_version(&self, api: EngineApi<'_>) -> Option<String> {
-        self.engine?.integration().weight_version(api).await.ok()?
+    pub async fn live_state(&self, api: EngineApi<'_>) -> Option<LiveState> {
+        self.engine?.integration().live_state(api).await.ok()?
+    }
+
+    /// Whether an engine takes `rank` in the header. `None` if its answer does not tell.
+    pub async fn takes_rank(api: EngineApi<'_>, model: &str, rank: u32) -> Option<bool> {
+        let request = api.client.post(api.url.join(Route::Completions.path())).header(RANK_HEADER, rank);
+        let body = json!({"model": model, "prompt": [0], "max_tokens": 1});
+        match request.json(&body).send().await.ok()?.status() {
+            StatusCode::OK => Some(true),
+            StatusCode::BAD_REQUEST => Some(false),
+            _ => None,
+        }
     }
 
     /// For when its load cannot be read.
@@ -163,6 +178,7 @@ impl Identity {
         Profile {
             url: spec.url.as_ref().map(ToString::to_string),
             address: None,
+            names: None,
             role: spec.role.or(self.role).unwrap_or_default(),
             compat: Compat::of(|factor| {
                 declared(factor).or_else(|| derived(factor)).or_else(|| self.factors.get(factor).cloned())

@@ -6,6 +6,7 @@
 #![doc(hidden)]
 
 mod api;
+pub mod client;
 pub mod discovery;
 mod engine;
 mod identity;
@@ -17,13 +18,13 @@ pub mod spec;
 pub mod steering;
 pub mod transfer;
 pub mod trtllm;
-pub mod url;
+mod url;
 mod vllm;
 
-pub use api::{EngineApi, RequestError, read_body};
-pub use engine::{Engine, Quirks};
+pub use api::{EngineApi, Miss, RequestError, read_body};
+pub use engine::{Engine, LiveState, Quirks};
 pub use identity::Identity;
 pub use load::{LoadRoute, Reading};
-pub use models::{AdapterListing, ModelList};
+pub use models::{AdapterListing, Listing, ModelList};
 pub use spec::{SpecError, WorkerSpec};
 pub use url::{HttpUrl, UrlError};

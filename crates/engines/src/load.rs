@@ -34,6 +34,8 @@ pub struct Reading {
     pub is_asleep: bool,
     /// How many steps of weight updates vLLM has taken. Only a change matters.
     pub weight_updates: f64,
+    /// A sum of figures that move while it computes, if it tells any. Only a change matters.
+    pub progress: Option<f64>,
 }
 
 /// SGLang's `/v1/loads`.
@@ -49,6 +51,7 @@ struct RankLoad {
     num_running_reqs: u32,
     num_waiting_reqs: u32,
     num_waiting_uncached_tokens: Option<u64>,
+    num_used_tokens: Option<f64>,
 }
 
 impl Reading {
@@ -62,6 +65,7 @@ impl Reading {
             )
         };
         Self {
+            progress: loads.iter().filter_map(|it| it.num_used_tokens).reduce(|a, b| a + b),
             ranks: loads.into_iter().map(of_rank).collect(),
             started: process_start_time,
             ..Self::default()
@@ -84,6 +88,12 @@ impl Reading {
                 }
                 "vllm:rl_weight_update_operation_duration_seconds_count" => {
                     reading.weight_updates += value().unwrap_or_default();
+                    continue;
+                }
+                // SGLang counts tokens only when a request ends, but its cache fills as it goes.
+                "vllm:generation_tokens_total" | "vllm:kv_cache_usage_perc" | "sglang:num_used_tokens" => {
+                    *reading.progress.get_or_insert_default() +=
+                        value().filter(|it| it.is_finite()).unwrap_or_default();
                     continue;
                 }
                 "process_start_time_seconds" => {

@@ -1,7 +1,9 @@
 //! An engine's `/v1/models`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
+use reqwest::header::HeaderMap;
 use serde::Deserialize;
 
 use crate::spec::check_model;
@@ -9,6 +11,16 @@ use crate::{Engine, EngineApi, RequestError};
 
 /// Each adapter's path by its name, with the engine's id for it if that is told.
 pub type AdapterListing = BTreeMap<String, (String, Option<String>)>;
+
+const MAX_LISTED_NAMES: usize = 16_384;
+
+/// The names under which a worker answers.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Listing {
+    pub all: Arc<BTreeSet<String>>,
+    /// Those of the base model.
+    pub bases: BTreeSet<String>,
+}
 
 #[derive(Default, Deserialize)]
 pub struct ModelList {
@@ -32,8 +44,21 @@ impl ModelList {
         api.get_json("/v1/models").await
     }
 
+    /// With the headers that hold a client's API key.
+    pub async fn ask_as(api: EngineApi<'_>, credentials: HeaderMap) -> Result<Option<Self>, RequestError> {
+        api.get_json_as("/v1/models", credentials).await
+    }
+
+    pub fn listing(&self) -> Listing {
+        let cards = || self.data.iter().filter(|card| check_model(&card.id).is_ok()).take(MAX_LISTED_NAMES);
+        Listing {
+            all: Arc::new(cards().map(|card| card.id.clone()).collect()),
+            bases: cards().filter(|card| card.parent.is_none()).map(|card| card.id.clone()).collect(),
+        }
+    }
+
     /// Also `None` if the list is refused, as with an API key, or is not one.
-    pub(crate) async fn ask_if_shown(api: EngineApi<'_>) -> Result<Option<Self>, RequestError> {
+    pub async fn ask_if_shown(api: EngineApi<'_>) -> Result<Option<Self>, RequestError> {
         match Self::ask(api).await {
             Err(RequestError { status: Some(status), .. }) if !status.is_server_error() => Ok(None),
             answer => answer,
@@ -58,18 +83,17 @@ impl ModelList {
         adapters.map(|card| (card.id.clone(), card.root.clone().unwrap_or_default())).collect()
     }
 
-    /// `None` if the engine hides its models.
     pub async fn ask_adapters(
+        &self,
         api: EngineApi<'_>,
         engine: Option<Engine>,
-    ) -> Result<Option<AdapterListing>, RequestError> {
-        let Some(list) = Self::ask_if_shown(api).await? else { return Ok(None) };
-        let paths = list.adapter_paths();
+    ) -> Result<AdapterListing, RequestError> {
+        let paths = self.adapter_paths();
         let mut ids = serde_json::Value::Null;
         if let Some(engine) = engine.filter(|_| !paths.is_empty()) {
             ids = engine.integration().adapter_ids(api).await?;
         }
         let entry = |(name, path): (String, _)| (name.clone(), (path, ids[name].as_str().map(str::to_owned)));
-        Ok(Some(paths.into_iter().map(entry).collect()))
+        Ok(paths.into_iter().map(entry).collect())
     }
 }

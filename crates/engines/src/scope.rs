@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 use crate::Engine;
 
 /// Without one of these, or an adapter's name as its model, a request means the same to every engine.
-const FIELDS: [&str; 10] = [
+const FIELDS: [&str; 15] = [
     "lora_path",
     "lora_request",
     "prompt_logprobs",
@@ -18,6 +18,11 @@ const FIELDS: [&str; 10] = [
     "vllm_xargs",
     "session_params",
     "return_context_logits",
+    "input_embeds",
+    "image_data",
+    "video_data",
+    "audio_data",
+    "return_logprob",
 ];
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -31,7 +36,7 @@ pub struct Scope {
 /// A request, and the adapter that its `model` names.
 pub struct ScopeFields<'a> {
     pub members: &'a Members,
-    pub route: Option<Route>,
+    pub route: Route,
     pub named_adapter: Option<&'a str>,
 }
 
@@ -73,7 +78,7 @@ impl ScopeFields<'_> {
     }
 
     pub(crate) fn is_chat(&self) -> bool {
-        self.route == Some(Route::Chat)
+        self.route == Route::Chat
     }
 }
 

@@ -88,16 +88,17 @@ pub fn is_steering_header(name: &str, value: &[u8]) -> bool {
     is_listed(name, HEADERS) || (name == "x-request-id" && names_a_peer(value))
 }
 
-fn is_steering_field(name: &str, route: Option<Route>) -> bool {
-    is_listed(name, FIELDS) || (route.is_some() && is_listed(name, PROMPT_FIELDS))
+fn is_steering_field(name: &str, route: Route) -> bool {
+    is_listed(name, FIELDS)
+        || (route.has_prompt() && route.ids_field() != Some(name) && is_listed(name, PROMPT_FIELDS))
 }
 
 /// The object without what would steer a worker, or `None` if it has nothing of the kind. The rest keeps its bytes.
-pub fn screen(members: &Members, route: Option<Route>) -> Option<Members> {
+pub fn screen(members: &Members, route: Route) -> Option<Members> {
     screen_object(members, route, 0)
 }
 
-fn screen_object(members: &Members, route: Option<Route>, depth: usize) -> Option<Members> {
+fn screen_object(members: &Members, route: Route, depth: usize) -> Option<Members> {
     let names_peer = |json| serde_json::from_str::<String>(json).is_ok_and(|id| names_a_peer(id.as_bytes()));
     let mut kept = Vec::new();
     let mut is_changed = false;
@@ -114,7 +115,7 @@ fn screen_object(members: &Members, route: Option<Route>, depth: usize) -> Optio
 }
 
 /// Only its own keys count, since deeper ones are the client's data, such as a schema's.
-fn screen_container(json: &ByteString, route: Option<Route>, depth: usize) -> Option<String> {
+fn screen_container(json: &ByteString, route: Route, depth: usize) -> Option<String> {
     if !may_steer(json.as_ref(), route) {
         return None;
     }
@@ -138,7 +139,7 @@ fn screen_container(json: &ByteString, route: Option<Route>, depth: usize) -> Op
 
 /// For bytes that an engine may read although we cannot, such as JSON in UTF-16 or with `NaN`, or a form.
 /// It looks for the fields' names as keys, however their letters are written.
-pub fn may_steer(bytes: &[u8], route: Option<Route>) -> bool {
+pub fn may_steer(bytes: &[u8], route: Route) -> bool {
     let narrow: Vec<u8> = bytes.iter().copied().filter(|&byte| byte != 0).collect();
     let steers = |name: &[u8]| str::from_utf8(name).is_ok_and(|name| is_steering_field(name, route));
     let pieces = || narrow.split(|&byte| byte == b'"');
@@ -175,7 +176,7 @@ mod tests {
             ),
         ] {
             assert_eq!(
-                screen(&Members::parse(body).unwrap(), None).map(|it| it.to_string()).as_deref(),
+                screen(&Members::parse(body).unwrap(), Route::Other).map(|it| it.to_string()).as_deref(),
                 screened
             );
         }
@@ -190,7 +191,7 @@ mod tests {
             ("form-data; name=kv_transfer_params\r\n", true),
             (r#"form-data; name="file"; filename="bootstrap_talk.wav""#, false),
         ] {
-            assert_eq!(may_steer(bytes.as_bytes(), None), steers, "{bytes}");
+            assert_eq!(may_steer(bytes.as_bytes(), Route::Other), steers, "{bytes}");
         }
     }
 }

@@ -29,6 +29,8 @@ impl Outgoing {
 
 /// What a flow may know.
 pub struct Pair<'a> {
+    /// A random number that no other hand-off has.
+    pub id: u128,
     pub route: Route,
     pub request: &'a Members,
     pub settings: TransferSettings<'a>,
@@ -56,6 +58,11 @@ pub enum HandOver {
 }
 
 pub trait Transfer: Sync {
+    /// On other routes the decode worker computes the prompt itself.
+    fn carries(&self, route: Route) -> bool {
+        route.has_prompt()
+    }
+
     fn open(&self, pair: &Pair) -> Result<Opening, Failure>;
 
     /// Called with the prefill's answer, if the opening had no decode leg.

@@ -1,23 +1,16 @@
 //! The address of an engine's or a replica's HTTP server.
 
-use std::error::Error;
 use std::fmt;
 use std::net::SocketAddr;
 use std::str::FromStr;
-use std::time::Duration;
 
-use reqwest::{Client, Url, redirect};
+use reqwest::Url;
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 use thiserror::Error;
 
-pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
-/// Engines close an idle connection after 5 s.
-pub const IDLE_LIMIT: Duration = Duration::from_secs(2);
-/// Unless a request has its own.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_URL_BYTES: usize = 2048;
 
-/// `http://HOST[:PORT][/PREFIX]`, with no credentials, so that it can be shown and logged.
+/// `http[s]://HOST[:PORT][/PREFIX]`, with no credentials, so that it can be shown and logged.
 #[derive(Clone, Debug, PartialEq, Eq, DeserializeFromStr, SerializeDisplay)]
 pub struct HttpUrl(Url);
 
@@ -32,7 +25,7 @@ impl HttpUrl {
     }
 
     pub fn port(&self) -> u16 {
-        self.0.port().unwrap_or(80)
+        self.0.port_or_known_default().unwrap_or_default()
     }
 
     /// `None` if it has a host name.
@@ -40,9 +33,12 @@ impl HttpUrl {
         Some(SocketAddr::new(self.host().parse().ok()?, self.port()))
     }
 
+    /// With TLS it keeps its name, which the certificate is for.
     pub fn at(&self, address: SocketAddr) -> Self {
         let mut url = self.0.clone();
-        url.set_ip_host(address.ip()).unwrap_or_default();
+        if url.scheme() == "http" {
+            url.set_ip_host(address.ip()).unwrap_or_default();
+        }
         Self(url)
     }
 
@@ -56,7 +52,9 @@ impl FromStr for HttpUrl {
 
     fn from_str(text: &str) -> Result<Self, UrlError> {
         let fault = match Url::parse(text) {
-            _ if !text.starts_with("http://") => "it must start with http://".to_owned(),
+            _ if !text.starts_with("http://") && !text.starts_with("https://") => {
+                "it must start with http:// or https://".to_owned()
+            }
             _ if text.len() > MAX_URL_BYTES => format!("it is longer than {MAX_URL_BYTES} bytes"),
             Err(error) => error.to_string(),
             Ok(url) if url.authority().contains('@') => "it must not hold credentials".to_owned(),
@@ -81,27 +79,6 @@ impl fmt::Display for HttpUrl {
     }
 }
 
-/// A client that reaches the address it is given and no other.
-pub fn client() -> reqwest::Result<Client> {
-    Client::builder()
-        .no_proxy()
-        // It speaks no TLS, and a machine without certificates would otherwise fail here.
-        .tls_certs_only([])
-        .redirect(redirect::Policy::none())
-        .connect_timeout(CONNECT_TIMEOUT)
-        .timeout(ANSWER_TIMEOUT)
-        .pool_idle_timeout(IDLE_LIMIT)
-        .build()
-}
-
-/// The outer layers of a client's error only repeat the address.
-pub fn root_cause(mut error: &dyn Error) -> String {
-    while let Some(source) = error.source() {
-        error = source;
-    }
-    error.to_string()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -112,6 +89,7 @@ mod tests {
             ("http://a:8000", "http://a:8000/x"),
             ("http://a:8000/v1/", "http://a:8000/x"),
             ("http://[::1]:1/pool/", "http://[::1]:1/pool/x"),
+            ("https://a/v1", "https://a/x"),
             ("http://v1", "http://v1/x"),
         ] {
             let url: HttpUrl = text.parse().unwrap();
@@ -125,7 +103,7 @@ mod tests {
     fn errors_name_the_fault_and_no_password() {
         for (text, word) in [
             ("a:8000", "http://"),
-            ("https://a", "http://"),
+            ("ftp://a", "https://"),
             ("http://me:secret@a", "credentials"),
             ("http://a?key=secret", "query"),
             ("http://a:70000", "port"),

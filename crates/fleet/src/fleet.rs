@@ -68,7 +68,7 @@ impl Fleet {
         Self { queue: Arc::new(Queue::new(verification)), ..Self::new(limits) }
     }
 
-    /// Whether a base model of this name has lost its last stream at some time.
+    /// Whether a model that went by this name has lost its last stream at some time.
     pub fn has_lost(&self, model: &str) -> bool {
         self.former_models.contains(model)
     }
@@ -107,6 +107,8 @@ impl Fleet {
         if let Some(model) = models.get_mut(stream.model()).filter(|_| !was_closed) {
             model.streams.try_remove(stream.holder.0 as usize);
             if model.streams.is_empty() {
+                let other_names = [model.shared.aliases.list(), model.shared.adapters.list()].concat();
+                other_names.iter().for_each(|name| self.former_models.add(name));
                 self.former_models.add(stream.model());
                 models.remove(stream.model());
             }

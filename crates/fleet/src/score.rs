@@ -12,6 +12,7 @@ use slab::Slab;
 use thiserror::Error;
 
 use crate::fleet::Model;
+use crate::model_state::ModelState;
 use crate::names::Names;
 use crate::status::Status;
 use crate::{Fleet, State, Stream};
@@ -139,13 +140,27 @@ impl Fleet {
 
     /// The base model that a request's `model` stands for.
     pub fn base_model(&self, model: &str) -> Result<String, ModelError> {
-        self.resolve(model).map(|(base, _)| base)
+        resolve(&self.models.read(), model, None).map(|(base, ..)| base.to_owned())
     }
 
-    /// The same, and whether the name is an adapter's.
-    pub fn resolve(&self, model: &str) -> Result<(String, bool), ModelError> {
-        resolve(&self.models.read(), model, None)
-            .map(|(base, _, adapter)| (base.to_owned(), adapter.is_some()))
+    /// Each base model that goes by a name, with whether it is an adapter's there. The one whose own name it is comes
+    /// first, and then those that have mentioned it of late.
+    pub fn bases_of(&self, name: &str) -> Vec<(String, bool)> {
+        let models = self.models.read();
+        let kind = |(base, model): (&String, &Model)| {
+            let ModelState { aliases, adapters, .. } = &*model.shared;
+            let is_adapter = base != name && !aliases.contains(name);
+            let is_old = || !aliases.is_recent(name) && !adapters.is_recent(name);
+            (!is_adapter || adapters.contains(name))
+                .then(|| (base != name, base != name && is_old(), is_adapter, base.clone()))
+        };
+        let mut bases: Vec<_> = models.iter().filter_map(kind).collect();
+        bases.sort_unstable();
+        bases.into_iter().map(|(_, _, is_adapter, base)| (base, is_adapter)).collect()
+    }
+
+    pub fn has_several_models(&self) -> bool {
+        self.models.read().len() > 1
     }
 }
 

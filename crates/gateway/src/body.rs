@@ -3,25 +3,24 @@
 use std::cell::RefCell;
 use std::marker::PhantomData;
 use std::ops::Deref;
-use std::sync::Arc;
-use std::time::Duration;
 
 use axum::body::{Body, Bytes, HttpBody};
 use http_body_util::BodyExt;
 pub(crate) use kvatlas_wire::MAX_TOKENS;
 use serde::de::{self, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::time::timeout;
+use tokio::time::Instant;
 
 use crate::error::{ApiError, Code};
+use crate::memory::{Budget, Share};
 
-pub(crate) const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 /// Room for the longest ids, with white space between them.
 pub(crate) const MAX_JSON_BYTES: usize = MAX_TOKENS * 16;
 
 /// A parsed list takes many times the memory of its JSON.
 const MAX_LIST_ITEMS: usize = 16_384;
+/// A body that begins with a shorter piece is not given a spare buffer, which it might hold for long.
+const LEAST_SPARE_BYTES: usize = 4 << 10;
 const MAX_SPARE_BUFFERS: usize = 4;
 const MAX_SPARE_BYTES: usize = 2 << 20;
 
@@ -30,19 +29,12 @@ thread_local! {
     static SPARE_BUFFERS: RefCell<Vec<Vec<u8>>> = RefCell::default();
 }
 
-/// For all bodies that are being read or answered.
-pub(crate) struct BodyBudget {
-    bytes: Arc<Semaphore>,
-    /// So much of each body is not counted.
-    free_bytes: usize,
-}
-
 #[derive(Default)]
 pub(crate) struct WholeBody {
     /// Most bodies arrive in one piece, which need not be copied.
     only_piece: Bytes,
     joined: Vec<u8>,
-    share: Option<OwnedSemaphorePermit>,
+    share: Option<Share>,
 }
 
 impl Deref for WholeBody {
@@ -66,8 +58,28 @@ impl AsRef<[u8]> for WholeBody {
 }
 
 impl WholeBody {
-    pub(crate) fn take_share(&mut self) -> Option<OwnedSemaphorePermit> {
+    pub(crate) fn take_share(&mut self) -> Option<Share> {
         self.share.take()
+    }
+
+    pub(crate) async fn append(
+        &mut self,
+        memory: &Budget,
+        data: &[u8],
+        limit: usize,
+    ) -> Result<(), ApiError> {
+        let length = self.len() + data.len();
+        if length > limit {
+            return Err(too_large(limit));
+        }
+        if self.joined.capacity() == 0 && data.len() >= LEAST_SPARE_BYTES {
+            self.joined = SPARE_BUFFERS.with_borrow_mut(Vec::pop).unwrap_or_default();
+        }
+        // It is charged for what it holds, so that announcing a length reserves nothing.
+        let held = length.max(self.joined.capacity().min(MAX_SPARE_BYTES));
+        self.share.get_or_insert_with(|| memory.empty_share()).resize(held).await?;
+        self.joined.extend_from_slice(data);
+        Ok(())
     }
 }
 
@@ -84,53 +96,31 @@ impl Drop for WholeBody {
     }
 }
 
-impl BodyBudget {
-    pub(crate) fn new(bytes: usize, free_bytes: usize) -> Self {
-        Self { bytes: Semaphore::new(bytes).into(), free_bytes }
+/// A body that announces more than `limit` bytes is refused before any of it is read.
+pub(crate) async fn read(memory: &Budget, mut body: Body, limit: usize) -> Result<WholeBody, ApiError> {
+    if body.size_hint().lower() > limit as u64 {
+        return Err(too_large(limit));
     }
-
-    /// A body that announces more than `limit` bytes is refused before any of it is read.
-    pub(crate) async fn read(&self, mut body: Body, limit: usize) -> Result<WholeBody, ApiError> {
-        if body.size_hint().lower() > limit as u64 {
-            return Err(too_large(limit));
-        }
-        let mut whole = WholeBody::default();
-        let reading = async {
-            while let Some(frame) = body.frame().await {
-                let broken = |error| Code::InvalidRequest.with(format!("the body broke off: {error}"));
-                let Ok(data) = frame.map_err(broken)?.into_data() else { continue };
-                // It is no larger than a connection's buffer. Left out of the budget, stalled bodies cannot crowd it out.
-                if whole.is_empty() && body.is_end_stream() && data.len() <= limit {
-                    whole = data.into();
-                    break;
-                }
-                self.append(&mut whole, &data, limit)?;
+    let mut whole = WholeBody::default();
+    let reading = async {
+        while let Some(frame) = body.frame().await {
+            let broken = |error| Code::InvalidRequest.with(format!("the body broke off: {error}"));
+            let Ok(data) = frame.map_err(broken)?.into_data() else { continue };
+            // It lies in the connection's own buffer.
+            if whole.is_empty() && body.is_end_stream() && data.len() <= limit {
+                whole = data.into();
+                break;
             }
-            Ok(())
-        };
-        timeout(BODY_TIMEOUT, reading).await.unwrap_or_else(|_| Err(ApiError::body_timeout()))?;
-        Ok(whole)
+            whole.append(memory, &data, limit).await?;
+        }
+        Ok::<_, ApiError>(())
+    };
+    tokio::select! {
+        biased;
+        outcome = reading => outcome?,
+        error = memory.upload_ended(Instant::now()) => return Err(error),
     }
-
-    pub(crate) fn append(&self, whole: &mut WholeBody, data: &[u8], limit: usize) -> Result<(), ApiError> {
-        if whole.len() + data.len() > limit {
-            return Err(too_large(limit));
-        }
-        if whole.joined.capacity() == 0 && data.len() > self.free_bytes {
-            whole.joined = SPARE_BUFFERS.with_borrow_mut(Vec::pop).unwrap_or_default();
-        }
-        // Charged for what it holds, so that announcing a length reserves nothing.
-        let holds = whole.joined.capacity().max(whole.len() + data.len()).saturating_sub(self.free_bytes);
-        let owed = holds.saturating_sub(whole.share.as_ref().map_or(0, OwnedSemaphorePermit::num_permits));
-        let share = self.bytes.clone().try_acquire_many_owned(owed as u32);
-        let share = share.map_err(|_| Code::Overloaded.with("too many large bodies are under way"))?;
-        match &mut whole.share {
-            Some(held) => held.merge(share),
-            None => whole.share = Some(share),
-        }
-        whole.joined.extend_from_slice(data);
-        Ok(())
-    }
+    Ok(whole)
 }
 
 #[inline]

@@ -2,18 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use axum::http::StatusCode;
+use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use kvatlas_dispatcher::registry::DispatchError;
 use kvatlas_dispatcher::registry::{Refusal, Registry};
 use kvatlas_fleet::ModelError;
 use kvatlas_route::RouteError;
+use kvatlas_wire::Route;
 use serde::Serialize;
 use utoipa::ToSchema;
 use utoipa::openapi::{self, Content, Ref, RefOr, ResponseBuilder};
-
-use crate::body::BODY_TIMEOUT;
 
 /// A message may quote the request. Past this its middle is left out.
 const MAX_MESSAGE_CHARS: usize = 900;
@@ -37,6 +36,7 @@ pub(crate) enum Code {
     NoCompatiblePair,
     WarmingUp,
     WorkerFailed,
+    WorkerTimeout,
     Internal,
 }
 
@@ -67,6 +67,7 @@ impl Code {
             TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             Overloaded | NoHealthyWorker | NoCompatiblePair | WarmingUp => StatusCode::SERVICE_UNAVAILABLE,
             WorkerFailed => StatusCode::BAD_GATEWAY,
+            WorkerTimeout => StatusCode::GATEWAY_TIMEOUT,
             Internal => StatusCode::INTERNAL_SERVER_ERROR,
         }
     }
@@ -96,17 +97,28 @@ impl ApiError {
         Code::WarmingUp.with("the warm start is still under way")
     }
 
-    pub(crate) fn body_timeout() -> Self {
-        Code::BodyTimeout.with(format!("the body did not arrive within {BODY_TIMEOUT:?}"))
+    pub(crate) fn as_refusal(&self) -> kvatlas_wire::Refusal<'_> {
+        kvatlas_wire::Refusal {
+            status: self.code.status().as_u16(),
+            code: self.code.name(),
+            message: &self.message,
+        }
     }
 
-    pub(crate) fn into_body(self) -> ErrorBody {
+    /// In the shape that a route's clients expect.
+    pub(crate) fn into_response_for(self, route: Route) -> Response {
+        let body = Json(route.error_body(self.as_refusal()));
+        let retry_after = (self.code == Code::Overloaded).then_some([(header::RETRY_AFTER, "1")]);
+        (self.code.status(), Extension(self.code), retry_after, body).into_response()
+    }
+
+    fn into_body(self) -> ErrorBody {
         ErrorBody { error: ErrorDetail { code: self.code.name(), message: self.message } }
     }
 
     pub(crate) fn of_dispatch(error: DispatchError, model: &str, registry: &Registry) -> Self {
         let error = match error {
-            DispatchError::Model(error) => return Self::of_model(error, registry),
+            DispatchError::Model(error) => return Self::of_unserved(error, registry),
             DispatchError::Route(error) => error,
         };
         let code = if matches!(error, RouteError::Incompatible(_)) {
@@ -117,11 +129,21 @@ impl ApiError {
         code.with(format!("for the model {model:?}, {error}; GET /v1/workers says more"))
     }
 
+    /// For a request that wants a worker. Clients try again after a 503, by when the model may be back.
+    pub(crate) fn of_unserved(error: ModelError, registry: &Registry) -> Self {
+        match &error {
+            ModelError::Unknown(name) if registry.fleet.has_lost(name) => {
+                Code::NoHealthyWorker.with(format!("the model {name:?} has no workers at the moment"))
+            }
+            _ => Self::of_model(error, registry),
+        }
+    }
+
     pub(crate) fn of_model(error: ModelError, registry: &Registry) -> Self {
         match error {
             ModelError::Unknown(_) => registry
                 .readiness
-                .obstacle()
+                .start_obstacle()
                 .map_or_else(|| Code::UnknownModel.with(error), |why| Code::WarmingUp.with(why)),
             _ => Code::InvalidRequest.with(error),
         }

@@ -5,11 +5,17 @@
 
 mod api;
 mod body;
+mod connection;
 mod error;
 mod http;
+mod intake;
+mod memory;
 mod picker;
 mod proxy;
 mod request;
 mod service;
+mod stored;
+mod tls;
 
+pub use proxy::ACCESS_LOG;
 pub use service::{Service, Settings, start_dispatcher};

@@ -3,10 +3,13 @@
 use std::convert::Infallible;
 use std::io;
 use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::{Args, FromArgMatches};
+use kvatlas_dispatcher::heap::default_limit;
 use kvatlas_dispatcher::lifecycle::Running;
 use kvatlas_dispatcher::{Config, StartError, flags};
 use tokio::task::JoinSet;
@@ -14,8 +17,11 @@ use tracing::info;
 
 use crate::api::{Access, Api};
 use crate::http::HttpServer;
+use crate::intake::Intake;
+use crate::memory::Budget;
 use crate::picker::{Grpc, PickerSettings};
 use crate::proxy::{Proxy, ProxySettings};
+use crate::tls::{Tls, TlsFiles};
 
 const API_DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -25,6 +31,14 @@ pub struct Settings {
     /// The address of the API
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8080", value_parser = flags::address)]
     listen: SocketAddr,
+
+    /// A PEM certificate chain, with which the API speaks TLS
+    #[arg(long, value_name = "FILE")]
+    api_tls_cert: Option<PathBuf>,
+
+    /// The PEM key of the API's certificate
+    #[arg(long, value_name = "FILE")]
+    api_tls_key: Option<PathBuf>,
 
     /// Listen beyond loopback without a token
     #[arg(long, value_name = "BOOL", default_value = "false")]
@@ -36,8 +50,16 @@ pub struct Settings {
     #[command(flatten)]
     picker: PickerSettings,
 
-    /// How long the proxy's and the picker's requests may go on after SIGTERM
-    #[arg(long, value_name = "TIME", default_value = "20s", value_parser = flags::duration)]
+    /// The most that requests and their answers may take. By default 1GiB, or a quarter of the container's memory if that is less
+    #[arg(long, value_name = "SIZE", value_parser = flags::size)]
+    request_memory: Option<usize>,
+
+    /// How long the proxy and the picker go on taking requests after SIGTERM, so that a balancer can notice
+    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = flags::duration_or_zero)]
+    shutdown_delay: Duration,
+
+    /// How long their requests may go on after that
+    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = flags::duration)]
     drain_timeout: Duration,
 }
 
@@ -49,7 +71,9 @@ pub async fn start_dispatcher(config: Config) -> Result<Running> {
         "pods" => anyhow!("cannot use Kubernetes: {cause}"),
         "record" => anyhow!("cannot use the file for recording, {cause}"),
         "hash_backend" => anyhow!("cannot use --hash-backend gpu: {cause}"),
-        "state_dir" | "events_listen" => anyhow!("cannot use --{} {cause}", setting.replace('_', "-")),
+        "state_dir" | "events_listen" | "ca_file" => {
+            anyhow!("cannot use --{} {cause}", setting.replace('_', "-"))
+        }
         _ => anyhow!("cannot use --{}: {cause}", setting.replace('_', "-")),
     })
 }
@@ -59,6 +83,7 @@ pub struct Service {
     api: HttpServer,
     /// The proxy and the picker.
     request_paths: Vec<HttpServer>,
+    shutdown_delay: Duration,
     drain_timeout: Duration,
     _tasks: JoinSet<Infallible>,
 }
@@ -66,9 +91,31 @@ pub struct Service {
 impl Service {
     /// Returns once every port is open. The warm start goes on behind it.
     pub async fn start(config: Config, settings: Settings) -> Result<Self> {
-        let Settings { listen, allow_unauthenticated, proxy, picker, drain_timeout } = settings;
+        let Settings {
+            listen,
+            allow_unauthenticated,
+            mut proxy,
+            mut picker,
+            shutdown_delay,
+            drain_timeout,
+            ..
+        } = settings;
         picker.check()?;
         proxy.check(&config)?;
+        let api_tls =
+            TlsFiles::of(settings.api_tls_cert, settings.api_tls_key, "--api-tls", "api_certificate")?;
+        let proxy_tls = TlsFiles::of(
+            proxy.proxy_tls_cert.take(),
+            proxy.proxy_tls_key.take(),
+            "--proxy-tls",
+            "proxy_certificate",
+        )?;
+        let picker_tls = TlsFiles::of(
+            picker.ext_proc_cert.take(),
+            picker.ext_proc_key.take(),
+            "--ext-proc",
+            "certificate",
+        )?;
         let may_have_url = config.pods.is_some()
             || config.workers.is_empty()
             || config.workers.values().any(|it| it.url.is_some());
@@ -90,30 +137,39 @@ impl Service {
         let mut page = std::mem::take(&mut dispatcher.page);
         let mut request_paths = Vec::new();
         let mut _tasks = JoinSet::new();
+        let memory = Budget::new(settings.request_memory.unwrap_or_else(|| default_limit(4)));
+        page.register_collector(Box::new(memory.clone()));
+        let intake = Arc::new(Intake {
+            registry: registry.clone(),
+            memory: memory.clone(),
+            stored: Default::default(),
+        });
+        let load = |files: Option<TlsFiles>| files.map(|it| it.load(registry)).transpose();
         if let Some(listen) = proxy.proxy_listen {
-            let proxy = Proxy::new(proxy, registry.clone(), &mut page);
-            let server = HttpServer::start(listen, threads, proxy, registry.supervisor.clone())
-                .with_context(|| format!("cannot use --proxy-listen {listen}"))?;
+            let proxy = Proxy::new(proxy, intake.clone(), &mut page)?;
+            _tasks.extend(proxy.keys.clone().map(|keys| keys.follow(registry.clone())));
+            let server =
+                HttpServer::start(listen, threads, proxy, load(proxy_tls)?, registry.supervisor.clone())
+                    .with_context(|| format!("cannot use --proxy-listen {listen}"))?;
             info!(address = %server.address(), "proxying");
             request_paths.push(server);
         }
         if let Some(listen) = picker.ext_proc_listen {
-            let made = Grpc::new(picker, registry.clone(), &mut page).await;
-            let (grpc, reporting) =
-                made.map_err(|cause| anyhow!("cannot use --ext-proc-cert and --ext-proc-key: {cause}"))?;
-            let server = HttpServer::start(listen, threads, grpc, registry.supervisor.clone())
+            let tls = load(picker_tls)?.map_or_else(Tls::self_signed, Ok)?;
+            let (grpc, reporting) = Grpc::new(picker, intake, &mut page).await;
+            let server = HttpServer::start(listen, threads, grpc, Some(tls), registry.supervisor.clone())
                 .with_context(|| format!("cannot use --ext-proc-listen {listen}"))?;
             info!(address = %server.address(), "picking endpoints");
             _tasks.spawn(reporting);
             request_paths.push(server);
         }
-        let api = Api::new(registry.clone(), page, access);
-        let api = HttpServer::start(listen, threads, api, registry.supervisor.clone())
+        let api = Api::new(registry.clone(), page, memory, access);
+        let api = HttpServer::start(listen, threads, api, load(api_tls)?, registry.supervisor.clone())
             .with_context(|| format!("cannot use --listen {listen}"))?;
         info!(address = %api.address(), "listening");
         *registry.server_runtimes.lock() =
             request_paths.iter().chain([&api]).flat_map(|it| it.runtimes.clone()).collect();
-        Ok(Self { dispatcher, api, request_paths, drain_timeout, _tasks })
+        Ok(Self { dispatcher, api, request_paths, shutdown_delay, drain_timeout, _tasks })
     }
 
     /// With only the API, which has no token.
@@ -128,11 +184,19 @@ impl Service {
         format!("http://{}", self.api.address())
     }
 
-    /// Finishes the requests under way, the capture and a last snapshot.
-    pub async fn stop(self) -> io::Result<()> {
+    /// Says that it is not ready, and finishes the requests of the proxy and the picker. Dropping this cuts them off.
+    pub async fn drain(&mut self, waits_for_balancer: bool) {
         self.dispatcher.registry.readiness.0.send_modify(|it| it.is_stopping = true);
-        futures_util::future::join_all(self.request_paths.into_iter().map(|it| it.stop(self.drain_timeout)))
-            .await;
+        let servers = std::mem::take(&mut self.request_paths);
+        if waits_for_balancer && !servers.is_empty() {
+            tokio::time::sleep(self.shutdown_delay).await;
+        }
+        futures_util::future::join_all(servers.into_iter().map(|it| it.stop(self.drain_timeout))).await;
+    }
+
+    /// Finishes the requests under way, the capture and a last snapshot.
+    pub async fn stop(mut self) -> io::Result<()> {
+        self.drain(false).await;
         self.api.stop(API_DRAIN_TIMEOUT).await;
         self.dispatcher.stop().await
     }

@@ -111,7 +111,10 @@ impl Cluster {
         let mut pods = Mirror::<Pod>::new(api, watcher::Config::default().labels(labels));
         loop {
             pods.changed().await?;
-            tell(Some(members::of(pods.objects.values(), ports, self.selection.preset)), None);
+            let Selection { labels, pool, preset, .. } = &self.selection;
+            let selecting = preset.filter(|_| labels.is_none() && pool.is_none());
+            let engines = pods.objects.values().filter(|pod| selecting.is_none_or(|it| it.is_engine(pod)));
+            tell(Some(members::of(engines, ports, *preset)), None);
         }
     }
 }

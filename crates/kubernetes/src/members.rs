@@ -9,6 +9,8 @@ use crate::objects::Pod;
 
 /// Both vLLM's and what the stacks give SGLang.
 const USUAL_PORT: u16 = 8000;
+const GUIDE: &str = "llm-d.ai/guide";
+const ROLE: &str = "llm-d.ai/role";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::VariantNames)]
 #[strum(serialize_all = "kebab-case")]
@@ -18,11 +20,21 @@ pub enum Preset {
 }
 
 impl Preset {
+    /// What the API server can select by.
     pub(crate) fn labels(self) -> &'static str {
         match self {
-            Self::LlmD => "llm-d.ai/inference-serving=true",
+            // Its pods have either of two sets of labels, which no selector can say.
+            Self::LlmD => "",
             Self::Aibrix => "model.aibrix.ai/kv-events-enabled=true,model.aibrix.ai/name",
         }
+    }
+
+    /// Whether a pod that those labels have selected is one of the stack's engines.
+    pub(crate) fn is_engine(self, pod: &Pod) -> bool {
+        let has = |name| pod.labels().contains_key(name);
+        self != Self::LlmD
+            || pod.labels().get("llm-d.ai/inference-serving").is_some_and(|it| it == "true")
+            || (has(GUIDE) && (has(ROLE) || has("llm-d.ai/model")))
     }
 }
 
@@ -67,9 +79,23 @@ fn of_pod(pod: &Pod, ports: &[u16], preset: Option<Preset>) -> Option<Vec<Member
     let own_port = mark(Preset::Aibrix, "model.aibrix.ai/port").and_then(|port| port.parse().ok());
     let ports = if ports.is_empty() { &[own_port.unwrap_or(USUAL_PORT)] } else { ports };
     let is_active = |port: u16| {
+        let of_pool = pod.annotations().get("inference.networking.k8s.io/active-ports").map(String::as_str);
         mark(Preset::LlmD, "llm-d.ai/active-ports")
+            .or(of_pool)
             .is_none_or(|list| list.split(',').any(|item| item.trim().parse() == Ok(port)))
     };
+    let role = match mark(Preset::LlmD, ROLE) {
+        // It only encodes media.
+        Some("encode") => return None,
+        Some("prefill" | "encode-prefill") => Some(Role::Prefill),
+        Some("decode") => Some(Role::Decode),
+        _ => None,
+    };
+    let usual_ports = preset.map(|preset| match preset {
+        Preset::LlmD if pod.labels().contains_key(GUIDE) => (5556, 5559),
+        Preset::LlmD => (5556, 5557),
+        Preset::Aibrix => (5557, 5558),
+    });
     let member = |(&port, position): (&u16, u16)| {
         let (address, is_alone) = (SocketAddr::new(ip, port), ports.len() == 1);
         let suffix = if is_alone { String::new() } else { format!(":{port}") };
@@ -86,16 +112,12 @@ fn of_pod(pod: &Pod, ports: &[u16], preset: Option<Preset>) -> Option<Vec<Member
             model: mark(Preset::Aibrix, "model.aibrix.ai/name")
                 .filter(|it| !it.is_empty())
                 .map(str::to_owned),
-            role: match mark(Preset::LlmD, "llm-d.ai/role") {
-                Some("prefill") => Some(Role::Prefill),
-                Some("decode") => Some(Role::Decode),
-                _ => None,
-            },
+            role,
             takes_requests: status.is_ready() && pod.metadata.deletion_timestamp.is_none(),
-            // The replay port is the next rank's event port.
-            usual_ports: preset
-                .map(|preset| if preset == Preset::LlmD { 5556 } else { 5557 })
-                .map(|events| (events, is_alone.then_some(events + 1))),
+            // With more ports than that, the replay port is another rank's event port.
+            usual_ports: usual_ports.map(|(events, replay)| {
+                (events, (ports.len() <= usize::from(replay - events)).then_some(replay))
+            }),
         }
     };
     Some(ports.iter().zip(0..=u16::MAX).filter(|&(&port, _)| is_active(port)).map(member).collect())
@@ -130,6 +152,30 @@ mod tests {
             };
             assert_eq!(of(pods.iter(), ports, preset).iter().map(show).collect::<String>(), expected);
         }
+    }
+
+    #[test]
+    fn llm_d_pods_are_known_by_their_labels_and_those_that_only_encode_are_left_out() {
+        for (labels, expected) in [
+            (json!({"llm-d.ai/inference-serving": "true"}), "None Some((5556, Some(5557)))"),
+            (json!({GUIDE: "g", ROLE: "decode"}), "Some(Decode) Some((5556, Some(5559)))"),
+            (json!({GUIDE: "g", ROLE: "encode-prefill"}), "Some(Prefill) Some((5556, Some(5559)))"),
+            (json!({GUIDE: "g", ROLE: "encode"}), ""),
+            (json!({GUIDE: "g", "app": "gateway"}), ""),
+        ] {
+            let pods = [pod("a", "1.0.0.1", "Ready", labels)];
+            let members = of(pods.iter().filter(|it| Preset::LlmD.is_engine(it)), &[], Some(Preset::LlmD));
+            let show = |it: &Member| format!("{:?} {:?}", it.role, it.usual_ports);
+            assert_eq!(members.iter().map(show).collect::<String>(), expected);
+        }
+    }
+
+    #[test]
+    fn a_pod_serves_only_on_its_active_ports() {
+        let mut pod = pod("a", "1.0.0.1", "Ready", json!({}));
+        pod.annotations_mut().insert("inference.networking.k8s.io/active-ports".into(), "1, 3".into());
+        let members = of([&pod].into_iter(), &[1, 2, 3], None);
+        assert_eq!(members.iter().map(|it| it.position).collect::<Vec<_>>(), [0, 2]);
     }
 
     #[test]

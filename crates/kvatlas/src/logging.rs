@@ -16,6 +16,7 @@ pub(crate) enum Format {
 pub(crate) fn start(level: Level, format: Format) {
     // What libraries log below warnings may hold the bytes of a request.
     let targets = Targets::new().with_default(level.min(Level::WARN)).with_target("kvatlas", level);
+    let targets = targets.with_target(kvatlas_gateway::ACCESS_LOG, Level::INFO);
     let lines =
         tracing_subscriber::fmt::layer().with_writer(stderr).with_target(false).log_internal_errors(false);
     let lines = match format {

@@ -47,7 +47,7 @@ pub(crate) async fn run(flags: Flags) -> Result<ExitCode> {
         publishers.push(publisher);
     }
     let (shutdown, mut last_complaint) = (crate::shutdown::requested()?, String::new());
-    let client = kvatlas_engines::url::client()?;
+    let client = kvatlas_engines::client::plain().map_err(anyhow::Error::from_boxed)?;
     let polling = poll_events(&url, &client, |polled| {
         let complaint = match polled {
             Polled::Connected => {

@@ -2,17 +2,37 @@
 
 use std::io;
 
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 
-/// Ready at SIGTERM or SIGINT. They are caught from this call on, not from the first poll.
-pub(crate) fn requested() -> io::Result<impl Future<Output = ()>> {
-    // Once it has a handler, a file that outgrows `ulimit -f` fails as on a full disk, and the process lives.
-    drop(signal(SignalKind::from_raw(libc::SIGXFSZ))?);
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    Ok(async move {
+#[derive(PartialEq, Eq)]
+pub(crate) enum Request {
+    Terminate,
+    Interrupt,
+}
+
+pub(crate) struct Signals {
+    terminate: Signal,
+    interrupt: Signal,
+}
+
+impl Signals {
+    /// They are caught from this call on.
+    pub(crate) fn catch() -> io::Result<Self> {
+        // Once it has a handler, a file that outgrows `ulimit -f` fails as on a full disk, and the process lives.
+        drop(signal(SignalKind::from_raw(libc::SIGXFSZ))?);
+        Ok(Self { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? })
+    }
+
+    pub(crate) async fn next(&mut self) -> Request {
         tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
+            _ = self.terminate.recv() => Request::Terminate,
+            _ = self.interrupt.recv() => Request::Interrupt,
         }
-    })
+    }
+}
+
+/// Ready at the first of them.
+pub(crate) fn requested() -> io::Result<impl Future<Output = ()>> {
+    let mut signals = Signals::catch()?;
+    Ok(async move { _ = signals.next().await })
 }

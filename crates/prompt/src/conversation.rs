@@ -2,17 +2,16 @@
 //!
 //! Templates print some of these objects whole, so the order of keys matters.
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
+use crate::chat::Object;
 use crate::template::Template;
 use crate::{Dialect, Reason, Shortfall};
 
 /// Stands for the content of a message with media.
 pub(crate) const MEDIA_MARK: &str = "\u{10fffd}media\u{10fffd}";
 /// vLLM drops such a first line, which differs in each request.
-const BILLING_HEADER: &str = "x-anthropic-billing-header";
-
-type Object = Map<String, Value>;
+pub(crate) const BILLING_HEADER: &str = "x-anthropic-billing-header";
 
 fn given(object: &mut Object, key: &str) -> Option<Value> {
     object.shift_remove(key).filter(|value| !value.is_null())

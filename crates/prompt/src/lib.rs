@@ -6,20 +6,23 @@
 // A part of the binary, and no interface for other programs.
 #![doc(hidden)]
 
+mod chat;
 mod content_format;
 mod conversation;
 mod hub;
 mod json_values;
 mod library;
+mod messages;
 mod model;
 mod python_json;
 mod rebuild;
 mod request;
+mod responses;
 mod shortfall;
 mod template;
 mod tokenizer;
 
-pub use library::{Library, Tokenized};
+pub use library::{BYTES_PER_TOKEN, Library, Tokenized};
 pub use model::Model;
 pub use request::{Dialect, Request};
 pub use shortfall::{Reason, Shortfall};

@@ -23,7 +23,7 @@ const KEPT_UNUSED: Duration = Duration::from_secs(600);
 const QUEUED_BYTES: usize = 64 << 20;
 /// Each job counts for at least this, so that at most 256 wait.
 const LEAST_JOB_BYTES: usize = QUEUED_BYTES / 256;
-const BYTES_PER_TOKEN: usize = 4;
+pub const BYTES_PER_TOKEN: usize = 4;
 /// A body that was never rendered may be mostly an image.
 const MAX_BLIND_ESTIMATE: usize = 32_768;
 /// A job that has begun goes on for so long past its deadline, since the next turn gains by it.

@@ -4,8 +4,9 @@ use kvatlas_wire::{Members, Route};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
+use crate::chat::Chat;
 use crate::conversation::{self, MEDIA_MARK};
-use crate::{Model, Reason, Shortfall};
+use crate::{Model, Reason, Shortfall, messages, responses};
 
 const CONTINUATION_MARK: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
 
@@ -35,7 +36,7 @@ impl Request {
         self.members.entries().map(|(_, json)| json.as_ref())
     }
 
-    fn field<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, Shortfall> {
+    pub(crate) fn field<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, Shortfall> {
         self.members.try_get(name).map_err(|error| Reason::Invalid.with(format!("`{name}`: {error}")))
     }
 
@@ -44,15 +45,15 @@ impl Request {
         if self.members.has("truncate_prompt_tokens") {
             return Err(Reason::Unsupported.with("`truncate_prompt_tokens` is left to the engine"));
         }
-        let adds_special_tokens = self.field("add_special_tokens")?.unwrap_or(self.route != Route::Chat);
-        if self.route == Route::Chat {
+        let text_field = self.route.text_field();
+        let adds_special_tokens = self.field("add_special_tokens")?.unwrap_or(text_field.is_some());
+        let Some(name) = text_field else {
             let (text, has_media) = self.render_chat(model)?;
             let media_at = has_media.then(|| text.find(MEDIA_MARK).unwrap_or(0));
             return Ok(Rendered { text, adds_special_tokens, media_at });
-        }
-        let text =
-            self.members.get("prompt").or_else(|| self.members.get("prompt").map(|[text]: [_; 1]| text));
-        let text = text.ok_or_else(|| Reason::Unsupported.with("`prompt` is not one text"))?;
+        };
+        let text = self.members.get(name).or_else(|| self.members.get(name).map(|[text]: [_; 1]| text));
+        let text = text.ok_or_else(|| Reason::Unsupported.with(format!("`{name}` is not one text")))?;
         Ok(Rendered { text, adds_special_tokens, media_at: None })
     }
 
@@ -60,21 +61,34 @@ impl Request {
         if self.members.has("chat_template") {
             return Err(Reason::Unsupported.with("a request's own `chat_template` is not run"));
         }
-        let hides_tools = self.dialect == Dialect::Sglang && self.members.small("tool_choice") == "none";
-        let tools = self.field("tools")?.filter(|_| !hides_tools);
+        let choice = self.members.small("tool_choice");
+        let tools = match self.route {
+            _ if self.dialect == Dialect::Sglang && (choice == "none" || choice["type"] == "none") => None,
+            Route::Messages => messages::tools(self)?,
+            Route::Responses => responses::tools(self)?,
+            _ => self.field("tools")?,
+        };
         let tools = tools.map(|tools| conversation::tools(tools, self.dialect)).transpose()?;
         let template = model.template(tools.is_some())?;
-        let messages = self.field::<Vec<_>>("messages")?.filter(|it| !it.is_empty());
-        let messages = messages.ok_or_else(|| Reason::Invalid.with("`messages` is empty"))?;
+        let Chat { messages, effort, continues } = match self.route {
+            Route::Messages => messages::chat(self, template)?,
+            Route::Responses => responses::chat(self)?,
+            _ => Chat {
+                messages: self.field("messages")?.unwrap_or_default(),
+                effort: self.field("reasoning_effort")?,
+                continues: self.field("continue_final_message")? == Some(true),
+            },
+        };
+        if messages.is_empty() {
+            return Err(Reason::Invalid.with("`messages` is empty"));
+        }
         let (mut messages, has_media) = conversation::messages(messages, template, self.dialect)?;
-        let continues = self.field("continue_final_message")? == Some(true);
         if continues {
             mark_continuation(&mut messages)?;
         }
 
         let mut variables = model.special_tokens.clone();
         variables.extend([("tools".into(), tools.into()), ("documents".into(), Value::Null)]);
-        let effort = self.field::<String>("reasoning_effort")?;
         if let (Some(effort), Dialect::Vllm) = (&effort, self.dialect) {
             variables.insert("enable_thinking".into(), (effort != "none").into());
         }

@@ -1,9 +1,11 @@
 //! A chat template, rendered as `transformers` renders it.
 
+use std::sync::OnceLock;
+
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use crate::{content_format, python_json};
 
@@ -15,6 +17,7 @@ pub(crate) struct Template {
     environment: Environment<'static>,
     pub(crate) takes_parts: bool,
     pub(crate) knows_developers: bool,
+    takes_late_system: OnceLock<bool>,
 }
 
 impl Template {
@@ -44,7 +47,16 @@ impl Template {
             jiff::fmt::strtime::format(format, &jiff::Zoned::now()).map_err(refusal)
         });
         environment.add_template_owned(NAME, source)?;
-        Ok(Self { environment, takes_parts, knows_developers })
+        Ok(Self { environment, takes_parts, knows_developers, takes_late_system: OnceLock::new() })
+    }
+
+    /// Whether a system message may follow others. Engines find that out by trying, too.
+    pub(crate) fn takes_late_system(&self) -> bool {
+        *self.takes_late_system.get_or_init(|| {
+            let messages =
+                ["system", "user", "system", "user"].map(|role| json!({"role": role, "content": "t"}));
+            self.render(&Map::from_iter([("messages".into(), json!(messages))])).is_ok()
+        })
     }
 
     pub(crate) fn render(&self, variables: &Map<String, Value>) -> Result<String, Error> {

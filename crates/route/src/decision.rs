@@ -35,6 +35,8 @@ pub struct Demand<'a> {
     pub purpose: Purpose,
     /// An estimate of the tokens that follow those that were scored.
     pub unscored_tokens: usize,
+    /// The model as the request names it.
+    pub name: Option<&'a str>,
     /// Which streams are candidates. By default all are.
     pub admits: Option<Filter<'a>>,
     pub explain: bool,
@@ -46,13 +48,16 @@ impl Demand<'_> {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Decision {
     pub stream: Arc<Stream>,
     pub profile: Arc<Profile>,
     /// The part that it plays in this request's pool.
     pub role: Role,
     pub lease: LeaseId,
+    pub booked: Instant,
+    /// Its outcome decides whether an ejected target comes back.
+    pub is_trial: bool,
     /// Its score, which counts confirmed blocks only.
     pub cached_tokens: usize,
     /// The best score of any candidate.
@@ -131,6 +136,8 @@ pub(crate) struct Question<'a> {
 
 pub(crate) struct Selection {
     pub(crate) seat: usize,
+    /// Its health and its cost.
+    pub(crate) rating: (Health, f32),
     pub(crate) tokens_to_compute: f32,
     pub(crate) cached_tokens: usize,
     pub(crate) available_tokens: usize,
@@ -211,8 +218,9 @@ impl Chooser {
         match best {
             None => Err(RouteError::NoCandidate),
             Some(((Health::Unhealthy, _), ..)) => Err(RouteError::NoneHealthy),
-            Some((_, seat, tokens_to_compute)) => Ok(Selection {
+            Some((rating, seat, tokens_to_compute)) => Ok(Selection {
                 seat,
+                rating,
                 tokens_to_compute,
                 cached_tokens: self.reuse[seat].cached as usize,
                 available_tokens: available as usize,

@@ -8,8 +8,10 @@
 
 mod compat;
 mod decision;
+mod ejection;
 mod lease;
 mod load;
+mod names;
 mod pairing;
 mod policy;
 mod prediction;
@@ -21,6 +23,7 @@ mod target;
 
 pub use compat::{Compat, FACTORS};
 pub use decision::{Candidate, Decision, Demand, Filter, Purpose, RouteError};
+pub use ejection::{Change, Outcome};
 pub use lease::{Ending, Forecast, LeaseId};
 pub use load::{EngineLoad, Load};
 pub use policy::Policy;

@@ -9,6 +9,7 @@ use kvatlas_fleet::Stream;
 use parking_lot::Mutex;
 
 use crate::decision::Chooser;
+use crate::ejection::Record;
 use crate::lease::Lease;
 use crate::load::Books;
 use crate::sharing::{Notice, Sharing};
@@ -82,6 +83,7 @@ impl Router {
             incarnation: state.incarnations,
             restarts,
             books: Books::default(),
+            record: Record::default(),
             pressure: 0.0,
         });
     }
@@ -154,6 +156,13 @@ impl Router {
         self.state.lock().target_of(stream).map(|target| (target.health(), target.books.load(now)))
     }
 
+    /// Whether some target can be sent a request over HTTP.
+    pub fn has_usable_url(&self) -> bool {
+        let state = self.state.lock();
+        let mut targets = state.pools.iter().flat_map(|(_, pool)| pool.targets.iter().flatten());
+        targets.any(|it| it.profile.url.is_some() && it.contact == Contact::Answering)
+    }
+
     pub fn totals(&self) -> Totals {
         let state = self.state.lock();
         let (other_replicas, shared) =
@@ -183,6 +192,7 @@ impl Router {
                     restarted.push(target.stream.clone());
                 }
                 target.books.expire(now);
+                target.record.upkeep(now);
             }
             pool.weigh_evictions(&evicted_last_used, now);
         }

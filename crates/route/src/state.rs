@@ -8,6 +8,7 @@ use kvatlas_fleet::Stream;
 use slab::Slab;
 
 use crate::decision::Chooser;
+use crate::ejection::Record;
 use crate::lease::Lease;
 use crate::load::Books;
 use crate::prediction::Predictions;
@@ -107,7 +108,9 @@ impl State {
         self.incarnations += 1;
         let next = self.incarnations;
         if let Some(target) = self.target_of(stream) {
-            (target.incarnation, target.books) = (next, Books::default());
+            target.incarnation = next;
+            target.books = Books::default();
+            target.record = Record::default();
         }
     }
 

@@ -6,6 +6,7 @@ use kvatlas_fleet::{Scores, Stream};
 
 use crate::decision::{Question, Stage};
 use crate::lease::Lease;
+use crate::names::Servers;
 use crate::pairing::{self, holds_nearly_all};
 use crate::prediction::Marks;
 use crate::sharing::{Booking, Notice};
@@ -43,6 +44,11 @@ impl Router {
         let state = &mut *self.state.lock();
         let pool = *state.models.get(scores.model).ok_or(RouteError::NoCandidate)?;
         let is_split = state.pools[pool].is_split;
+        let servers = Servers::of(&state.pools[pool], scores, demand);
+        let serves = |stream: &Stream, it: &Profile| {
+            servers.is_some_and(|servers| servers.admits(it)) && demand.admits(stream, it)
+        };
+        let demand = if servers.is_some() { Demand { admits: Some(&serves), ..demand } } else { demand };
         let mut submission = Submission { router: self, state, pool, scores, marks, demand, now };
         let stage = match demand.purpose {
             Purpose::Serve | Purpose::ServeBatch if is_split => return submission.pair(),
@@ -175,6 +181,8 @@ impl Submission<'_> {
             profile: target.profile.clone(),
             role: target.profile.role,
             lease: LeaseId { router: self.router.name, number },
+            booked: now,
+            is_trial: target.record.begin_trial(now),
             cached_tokens: chosen.cached_tokens,
             available_tokens: chosen.available_tokens,
             forecast,

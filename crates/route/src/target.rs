@@ -1,5 +1,6 @@
 //! The ranks that one model's requests can go to.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
@@ -9,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::Compat;
+use crate::ejection::Record;
 use crate::load::Books;
 
 /// Until a request has shown what is usual.
@@ -29,9 +31,15 @@ pub struct Profile {
     pub needs_prefill: bool,
     /// As a decode worker it takes whole requests while its model has no prefill worker.
     pub serves_alone: bool,
+    /// Those in its list of models, adapters included. `None` if it has not shown the list.
+    pub names: Option<Arc<BTreeSet<String>>>,
 }
 
 impl Profile {
+    pub fn lists(&self, name: &str) -> Option<bool> {
+        self.names.as_ref().map(|names| names.contains(name))
+    }
+
     /// Until a worker has been asked, all its factors are unknown and it would pair with any.
     pub fn is_ready(&self) -> bool {
         self.role == Role::Both || self.is_identified || self.url.is_none()
@@ -68,6 +76,8 @@ pub enum Health {
     Healthy,
     /// Its stream is connected, but its URL has never answered.
     Unconfirmed,
+    /// It passes its checks, but its requests have failed.
+    Ejected,
     /// Nothing has ever been heard from it.
     #[default]
     Unheard,
@@ -89,6 +99,7 @@ pub(crate) struct Target {
     pub(crate) incarnation: u64,
     pub(crate) restarts: u64,
     pub(crate) books: Books,
+    pub(crate) record: Record,
     /// How young the blocks are that it evicts: 1 for the pool's mean, and 0 while it has room.
     pub(crate) pressure: f32,
 }
@@ -96,7 +107,7 @@ pub(crate) struct Target {
 impl Target {
     #[inline]
     pub(crate) fn health(&self) -> Health {
-        match self.contact {
+        let checked = match self.contact {
             Contact::Answering => Health::Healthy,
             Contact::Failing => Health::Unhealthy,
             Contact::Never => match self.stream.state() {
@@ -105,7 +116,8 @@ impl Target {
                 _ if self.profile.url.is_some() => Health::Unconfirmed,
                 _ => Health::Healthy,
             },
-        }
+        };
+        if self.record.is_ejected() { checked.max(Health::Ejected) } else { checked }
     }
 }
 

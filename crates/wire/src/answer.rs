@@ -1,23 +1,16 @@
-//! Reading an answer that is passed on as it is.
-
-use std::borrow::Cow;
+//! What an engine's answer says, on whatever route.
 
 use serde::Deserialize;
-use serde_json::Value;
 
 use crate::sse::{self, DONE};
-use crate::{Failure, Fault};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Flow {
-    More,
-    Done,
-}
+use crate::{Failure, Route};
 
 /// What an engine says of a prompt.
 #[derive(Clone, Copy, Debug, Deserialize)]
 pub struct Usage {
+    #[serde(alias = "input_tokens")]
     pub prompt_tokens: Option<usize>,
+    #[serde(alias = "input_tokens_details")]
     prompt_tokens_details: Option<Details>,
 }
 
@@ -27,69 +20,73 @@ struct Details {
 }
 
 impl Usage {
+    pub(crate) fn new(prompt_tokens: Option<usize>, cached_tokens: Option<usize>) -> Self {
+        Self { prompt_tokens, prompt_tokens_details: Some(Details { cached_tokens }) }
+    }
+
     pub fn cached_tokens(self) -> Option<usize> {
         self.prompt_tokens_details?.cached_tokens
     }
 }
 
-/// A whole answer, or one chunk of a stream.
-#[derive(Deserialize)]
-struct Answer<'a> {
-    #[serde(borrow)]
-    choices: Option<Vec<Choice<'a>>>,
-    usage: Option<Usage>,
-    error: Option<Value>,
+/// An error of our own.
+#[derive(Clone, Copy)]
+pub struct Refusal<'a> {
+    pub status: u16,
+    pub code: &'a str,
+    pub message: &'a str,
 }
 
-#[derive(Deserialize)]
-struct Choice<'a> {
-    #[serde(borrow)]
-    finish_reason: Option<Cow<'a, str>>,
+/// What one event does to a stream.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Step {
+    /// An engine may send it before it has computed anything.
+    Preamble,
+    Output,
+    /// The output is over, and only such things as the usage follow.
+    Finish,
+    /// The answer is whole.
+    Last,
+    /// The same, and nothing follows.
+    Done,
+    Error(Failure),
 }
 
+pub(crate) struct Reading {
+    pub(crate) step: Step,
+    pub(crate) usage: Option<Usage>,
+    pub(crate) stored_id: Option<String>,
+}
+
+/// Reads an answer that is passed on as it is.
 #[derive(Default)]
 pub struct Watcher {
+    route: Route,
     pub usage: Option<Usage>,
-    has_finish: bool,
+    /// The id under which the worker may have stored the answer.
+    pub stored_id: Option<String>,
 }
 
 impl Watcher {
-    /// What is not an OpenAI answer at all is left for the client to judge.
-    pub fn read(&mut self, json: &[u8]) -> Result<(), Failure> {
-        let Ok(Answer { choices, usage, error }) = serde_json::from_slice(json) else { return Ok(()) };
-        if let Some(error) = error {
-            return Err(Failure::of_error(&error));
-        }
-        for reason in choices.iter().flatten().filter_map(|choice| choice.finish_reason.as_ref()) {
-            Failure::check_finish(reason)?;
-            self.has_finish = true;
-        }
-        self.usage = usage.or(self.usage);
-        Ok(())
+    pub fn new(route: Route) -> Self {
+        Self { route, ..Self::default() }
     }
 
-    /// Of an answer that is not streamed.
-    pub fn usage_of(json: &[u8]) -> Result<Option<Usage>, Failure> {
-        let mut watcher = Self::default();
-        watcher.read(json).map(|()| watcher.usage)
-    }
-
-    /// For a stream that is not ours to judge. Only the few events with a usage are parsed.
-    pub fn note_usage(&mut self, event: &[u8]) {
-        if let Some(json) = memchr::memmem::find(event, b"\"prompt_tokens\"").and_then(|_| sse::data(event)) {
-            self.read(&json).unwrap_or_default();
-        }
-    }
-
-    /// Writes an event to `out`, unless it shows a failure.
-    pub fn take(&mut self, event: &[u8], out: &mut Vec<u8>) -> Result<Flow, Failure> {
-        let flow = match sse::data(event).as_deref() {
-            Some(DONE) if self.has_finish => Flow::Done,
-            Some(DONE) => return Err(Fault::Broken.with("the stream ended without a finish reason")),
-            Some(json) => self.read(json).map(|()| Flow::More)?,
-            None => Flow::More,
+    /// Takes a whole answer, or an event's data. What has an unknown shape is left for the client to judge.
+    pub fn read(&mut self, json: &[u8]) -> Step {
+        let Some(Reading { step, usage, stored_id }) = self.route.schema().read(json) else {
+            return Step::Output;
         };
-        out.extend_from_slice(event);
-        Ok(flow)
+        self.usage = usage.or(self.usage);
+        self.stored_id = self.stored_id.take().or(stored_id);
+        step
+    }
+
+    pub fn read_event(&mut self, event: &[u8]) -> Step {
+        match sse::data(event).as_deref() {
+            Some(DONE) => Step::Done,
+            Some(json) => self.read(json),
+            None => Step::Preamble,
+        }
     }
 }

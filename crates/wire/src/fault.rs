@@ -9,7 +9,14 @@ pub enum Fault {
     Unreachable,
     /// The answer ended before it was finished.
     Broken,
+    /// The worker has shown no sign of work, or of life.
     Stalled,
+    /// We stopped waiting while the engine may still have been computing the answer.
+    TimedOut,
+    /// The worker does not know the model's name, which another may.
+    UnknownModel,
+    /// We ourselves lack the memory or a socket.
+    Overloaded,
     /// The worker is busy or shutting down.
     Unavailable,
     /// The engine failed on this request.
@@ -50,17 +57,20 @@ impl Failure {
     /// Of an event's `error`, or of an event that is itself one.
     pub(crate) fn of_error(error: &Value) -> Self {
         let status = error["code"].as_u64().and_then(|code| code.try_into().ok());
+        let named = match error["type"].as_str().or(error["code"].as_str()) {
+            Some("overloaded_error" | "rate_limit_error") => Fault::Unavailable,
+            Some("invalid_request_error" | "BadRequestError" | "not_found_error" | "request_too_large") => {
+                Fault::Refused
+            }
+            _ => Fault::Failed,
+        };
         status
-            .map_or(Fault::Failed, Fault::of_status)
+            .map_or(named, Fault::of_status)
             .with(error["message"].as_str().or(error.as_str()).unwrap_or("an error"))
     }
 
-    /// Some finish reasons are no finish.
-    pub(crate) fn check_finish(reason: &str) -> Result<(), Self> {
-        match reason {
-            "abort" => Err(Fault::Unavailable.with("the engine aborted the request")),
-            "error" => Err(Fault::Failed.with("the engine failed on the request")),
-            _ => Ok(()),
-        }
+    /// Of the finish reason `error`.
+    pub(crate) fn of_finish_error() -> Self {
+        Fault::Failed.with("the engine failed on the request")
     }
 }

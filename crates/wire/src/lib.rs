@@ -7,6 +7,7 @@
 #![doc(hidden)]
 
 mod answer;
+mod batch;
 mod continuation;
 mod fault;
 mod members;
@@ -18,12 +19,13 @@ mod stop;
 pub mod token_json;
 mod turn;
 
-pub use answer::{Flow, Usage, Watcher};
+pub use answer::{Refusal, Step, Usage, Watcher};
+pub use batch::{Batch, is_list_of_prompts};
 pub use continuation::{Continuation, Decode};
 pub use fault::{Failure, Fault};
 pub use members::Members;
-pub use relay::Relay;
-pub use route::Route;
+pub use relay::{Flow, Relay};
+pub use route::{Route, stored_response_in_path};
 pub use sse::{Events, is_comment, write_event};
 pub use turn::Turn;
 

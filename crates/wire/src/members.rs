@@ -32,6 +32,11 @@ impl Members {
         Ok(Self { entries, original: Some(json.into_bytes()) })
     }
 
+    /// A body that cannot be read. It has no fields, and is passed on as it is.
+    pub fn opaque(body: Bytes) -> Self {
+        Self { entries: Vec::new(), original: Some(body) }
+    }
+
     /// Also reads the field `name` into `ids`, if it is a plain array of ids.
     pub fn parse_with_ids(json: Bytes, name: &str, ids: &mut Vec<u32>) -> Result<Self, Error> {
         let mut quick = || {

@@ -39,6 +39,7 @@ pub(crate) struct SamplingParams {
     pub(crate) max_tokens: Option<usize>,
     pub(crate) min_tokens: usize,
     pub(crate) ids: bool,
+    /// The client has asked for a usage.
     pub(crate) usage: bool,
     pub(crate) skips_special: bool,
 }
@@ -73,19 +74,20 @@ impl SamplingParams {
             route == Route::Completions || !strings.iter().any(|it| it.contains(['<', '[', '◁'])),
             "stop",
         )?;
+        // An engine that is told to keep a stop string also keeps the text of a stop token.
+        let are_included = flag("include_stop_str_in_output")?.or(flag("no_stop_trim")?) == Some(true);
+        let skips_special = flag("skip_special_tokens")? != Some(false);
+        unless(strings.is_empty() || are_included || (skips_special && !is_set("stop_token_ids")), "stop")?;
         unless(flag("include_reasoning")? != Some(false), "include_reasoning")?;
         let options = request.small("stream_options");
         unless(options.is_null() || options.is_object(), "stream_options")?;
         Ok(Self {
-            stops: Stops {
-                strings,
-                are_included: flag("include_stop_str_in_output")?.or(flag("no_stop_trim")?) == Some(true),
-            },
+            stops: Stops { strings, are_included },
             max_tokens,
             min_tokens: count("min_tokens")?.unwrap_or(0),
             ids: flag("return_token_ids")? == Some(true),
             usage: options["include_usage"] == true,
-            skips_special: flag("skip_special_tokens")? != Some(false),
+            skips_special,
         })
     }
 }

@@ -6,6 +6,8 @@ use crate::{Failure, Fault};
 
 /// A first chunk may hold the ids of the longest prompt.
 const MAX_EVENT_BYTES: usize = 32 << 20;
+/// The buffer gives back the room beyond this once a long event has passed.
+const KEPT_BYTES: usize = 16 << 10;
 pub(crate) const DONE: &[u8] = b"[DONE]";
 
 /// Splits bytes into whole events, so that half of one never reaches a client.
@@ -23,6 +25,9 @@ impl Events {
         let used = std::mem::take(&mut self.start);
         self.buffer.drain(..used);
         (self.line, self.searched) = (self.line - used, self.searched - used);
+        if self.buffer.is_empty() && bytes.len() <= KEPT_BYTES {
+            self.buffer.shrink_to(KEPT_BYTES);
+        }
         if self.buffer.len() > MAX_EVENT_BYTES {
             return Err(Fault::Malformed.with(format!("an event is longer than {MAX_EVENT_BYTES} bytes")));
         }
@@ -42,6 +47,15 @@ impl Events {
         self.searched = self.buffer.len();
         None
     }
+
+    /// What follows the last whole event.
+    pub(crate) fn rest(&self) -> &[u8] {
+        &self.buffer[self.start..]
+    }
+
+    pub fn heap_bytes(&self) -> usize {
+        self.buffer.capacity()
+    }
 }
 
 /// `None` for a comment.
@@ -60,6 +74,13 @@ pub fn is_comment(event: &[u8]) -> bool {
 
 pub fn write_event(out: &mut Vec<u8>, data: impl ToString) {
     out.extend([b"data: ", data.to_string().as_bytes(), b"\n\n"].concat());
+}
+
+/// Writes an event with other data. Its name and its other lines stay.
+pub(crate) fn write_with_data(out: &mut Vec<u8>, event: &[u8], data: impl ToString) {
+    let is_kept = |line: &&[u8]| !line.starts_with(b"data:") && !line.trim_ascii().is_empty();
+    out.extend(event.split_inclusive(|&byte| byte == b'\n').filter(is_kept).flatten());
+    write_event(out, data);
 }
 
 #[cfg(test)]

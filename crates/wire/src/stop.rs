@@ -32,6 +32,10 @@ impl StopFilter {
         (text, None)
     }
 
+    pub(crate) fn holds_text(&self) -> bool {
+        !self.held.is_empty()
+    }
+
     pub(crate) fn flush(&mut self) -> String {
         std::mem::take(&mut self.held)
     }

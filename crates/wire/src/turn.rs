@@ -3,8 +3,7 @@
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::sse::{self, write_event};
-use crate::{Members, Route};
+use crate::{Members, Route, sse};
 
 const MAX_REPLY_BYTES: usize = 4 << 20;
 const MAX_TOOL_CALLS: usize = 128;
@@ -44,7 +43,7 @@ impl Turn {
     /// Reads one event, and writes it without what the client is not to see.
     pub fn pass_event(&mut self, event: &[u8], out: &mut Vec<u8>) {
         match sse::data(event).and_then(|json| self.read(&json)) {
-            Some(changed) => write_event(out, changed),
+            Some(changed) => sse::write_with_data(out, event, changed),
             None => out.extend_from_slice(event),
         }
     }
@@ -58,7 +57,14 @@ impl Turn {
             self.gather(choice);
             is_changed |= choice.as_object_mut().is_some_and(|choice| self.take_private(choice));
         }
+        // The events of a response hold all of it.
+        let response = answer.get_mut("response").and_then(Value::as_object_mut);
+        is_changed |= response.is_some_and(|response| self.take_private(response));
         is_changed.then(|| answer.into())
+    }
+
+    pub(crate) fn heap_bytes(&self) -> usize {
+        self.bytes.min(MAX_REPLY_BYTES) + size_of_val(&self.ids[..])
     }
 
     fn take_private(&mut self, owner: &mut Map<String, Value>) -> bool {

@@ -34,9 +34,9 @@ fn continued(recording: &str, ids: &Value) -> String {
 
 #[test]
 fn a_stream_passes_unchanged_however_its_bytes_arrive() {
-    for (_, recording) in RECORDINGS {
+    for (route, recording) in RECORDINGS {
         for size in [1, 7, 300, recording.len()] {
-            let mut relay = Relay::default();
+            let mut relay = Relay::new(route, true);
             let flows: Vec<_> = recording.as_bytes().chunks(size).map(|it| relay.push(it).unwrap()).collect();
             assert_eq!(flows.iter().position(|&it| it == Flow::Done), Some(flows.len() - 1));
             assert_eq!(relay.out, recording.as_bytes());
@@ -51,14 +51,14 @@ fn a_stream_that_is_cut_at_any_byte_is_continued_to_the_same_answer() {
     for (route, recording) in RECORDINGS {
         let whole = chunks(recording);
         for cut in 0..recording.len() - 1 {
-            let mut relay = Relay::default();
+            let mut relay = Relay::new(route, true);
             let continuation =
                 relay.continuation.insert(Continuation::new(route, &request, true).unwrap().into());
-            continuation.begin(&request, None).unwrap();
+            continuation.begin(&request, None, None).unwrap();
             assert_eq!(relay.push(&recording.as_bytes()[..cut]), Ok(Flow::More));
             let continuation = relay.continuation.as_mut().unwrap();
             if continuation.after_break(None, &mut relay.out) == Ok(Flow::More) {
-                let (_, next) = continuation.begin(&request, None).unwrap();
+                let (_, next) = continuation.begin(&request, None, None).unwrap();
                 let given =
                     [next.small("kv_transfer_params")["prompt_token_ids"].take(), next.small("prompt")];
                 let rest = given.iter().find(|it| it.is_array()).map(|ids| continued(recording, ids));

@@ -27,7 +27,13 @@ static_resources:
                       domains: ["*"]
                       routes:
                         # The engines' other routes can load adapters and empty caches.
-                        - match: { safe_regex: { regex: "/v1/(chat/completions|completions|embeddings|models)" } }
+                        - match:
+                            safe_regex:
+                              regex: "/v1/((chat/)?completions|messages(/count_tokens)?|embeddings|models|rerank|score)"
+                          route: { cluster: engines, timeout: 0s }
+                        - match:
+                            safe_regex:
+                              regex: "/v1/(responses(/[a-zA-Z0-9_-]+(/cancel)?)?|audio/trans(criptions|lations))"
                           route: { cluster: engines, timeout: 0s }
                 http_filters:
                   - name: envoy.filters.http.ext_proc

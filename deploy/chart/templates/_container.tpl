@@ -4,6 +4,8 @@
 {{- $any := ternary "[::]" "0.0.0.0" .Values.ipv6 -}}
 {{- $settings := dict "listen" (print $any ":8080") "ext_proc_listen" (print (ternary "127.0.0.1" $any $isSidecar) ":9002") -}}
 {{- $_ := set $settings "peer" (printf "http://%s-peers.%s.svc:8080" (include "kvatlas.name" .) .Release.Namespace) -}}
+{{- /* Both fit the pod's grace period. A sidecar is stopped only after its Envoy. */ -}}
+{{- $_ := merge $settings (dict "shutdown_delay" (ternary "0s" "5s" $isSidecar) "drain_timeout" "20s") -}}
 {{- range $key, $value := .Values.discovery }}{{ if $value }}{{ $_ := set $settings (print "kube_" $key) $value }}{{ end }}{{ end -}}
 {{- if .Values.storeSecret }}{{ $_ := set $settings "store_channel" (printf "%s/%s" .Release.Namespace .Release.Name) }}{{ end -}}
 {{- if $hasTls }}{{ $_ := merge $settings (dict "ext_proc_cert" "/tls/tls.crt" "ext_proc_key" "/tls/tls.key") }}{{ end -}}
@@ -41,9 +43,6 @@ livenessProbe:
 {{- if $isSidecar }}
 # So it starts before Envoy, and stops after it.
 restartPolicy: Always
-{{- else }}
-# Callers learn a moment late that a pod is leaving.
-lifecycle: { preStop: { sleep: { seconds: 5 } } }
 {{- end }}
 resources: {{ toYaml .Values.resources | nindent 2 }}
 securityContext: {{ include "kvatlas.confinement" . | nindent 2 }}

@@ -38,6 +38,7 @@ pub(crate) struct Kind {
     /// Empty for both.
     pub(crate) role: &'static str,
     pub(crate) version: &'static str,
+    pub(crate) adapter: Option<&'static str>,
 }
 
 /// Blocks that wait to be fetched, or a leg that waits for the other.
@@ -56,7 +57,7 @@ fn demand(holds: bool, rule: &'static str) -> Result<(), Refusal> {
 
 impl Llm {
     pub(super) fn describe(&self, path: &str) -> Option<Value> {
-        let Kind { make, role, version } = self.kind;
+        let Kind { make, role, version, adapter } = self.kind;
         let owner = match make {
             Make::Vllm | Make::BidirectionalVllm => "vllm",
             Make::Sglang => "sglang",
@@ -65,7 +66,11 @@ impl Llm {
         Some(match (path, make) {
             ("/health", _) => json!({}),
             ("/version", _) => json!({"version": version}),
-            ("/v1/models", _) => json!({"data": [{"id": "m", "owned_by": owner, "max_model_len": 4096}]}),
+            ("/v1/models", _) => {
+                let base = json!({"id": "m", "owned_by": owner, "max_model_len": 4096});
+                let adapter = adapter.map(|name| json!({"id": name, "parent": "m"}));
+                json!({"data": Vec::from_iter([base].into_iter().chain(adapter))})
+            }
             ("/server_info", Make::Sglang) => json!({
                 "version": version, "disaggregation_mode": role, "disaggregation_bootstrap_port": 9001, "page_size": 16,
                 "tp_size": self.name.len(), "prefill_answers_alone": true,
@@ -136,6 +141,10 @@ impl Llm {
         let (params, prompt) = (&request["kv_transfer_params"], prompt_of(request));
         if let Some(id) = params["remote_request_id"].as_str() {
             demand(prompt.starts_with(&self.fetch(id, params)?), "the prompt extends the blocks")?;
+            demand(
+                params["do_remote_decode"] == true || params["transfer_id"] == id,
+                "both legs have one id",
+            )?;
         }
         if params["do_remote_decode"] != true {
             return Ok(json!({}));
@@ -144,7 +153,7 @@ impl Llm {
             request["stream"] != true && request["max_tokens"] == 1 && request["stream_options"].is_null(),
             "prefill gives one token",
         )?;
-        let id = fastrand::u64(..).to_string();
+        let id = params["transfer_id"].as_str().ok_or((400, "the prefill leg has an id"))?.to_owned();
         let params = json!({"do_remote_prefill": true, "do_remote_decode": false, "remote_request_id": id, "new_field": [[1]]});
         Ok(json!({"kv_transfer_params": self.offer(id, params, prompt)}))
     }

@@ -1,18 +1,20 @@
 //! Asking a worker that has a URL whether it is well, and how busy.
 
+mod health;
 mod weights;
 
 use std::convert::Infallible;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use kvatlas_engines::{EngineApi, Identity, Reading, RequestError, WorkerSpec};
+use kvatlas_engines::{EngineApi, Identity, LiveState, ModelList, Reading, RequestError, WorkerSpec};
 use kvatlas_route::Contact;
 use tokio::time::{sleep, timeout};
 
+use self::health::{HealthCheck, Verdict};
 use self::weights::{AdapterWatch, Clears, WeightWatch};
 use crate::registry::Registry;
-use crate::worker::Worker;
+use crate::worker::{Numbering, Worker};
 
 /// While nothing is routed, load and health are asked for no more often than this.
 const IDLE_INTERVAL: Duration = Duration::from_secs(5);
@@ -44,7 +46,7 @@ impl Probe<'_> {
                 amended.await;
                 continue;
             };
-            let engine = EngineApi { url, client: &self.registry.client };
+            let engine = EngineApi { url, client: &self.registry.engine_client };
             tokio::select! {
                 () = amended => {}
                 () = Box::pin(self.follow_health(engine, &spec)) => {}
@@ -57,22 +59,36 @@ impl Probe<'_> {
         let mut identified = None::<Instant>;
         let mut incarnation = None;
         let mut restarts = 0;
+        let mut check = HealthCheck::default();
         let mut weights = WeightWatch::default();
         let mut adapters = AdapterWatch::default();
         loop {
-            let health = engine.check_health(|address| self.worker.note_address(address)).await;
-            let is_reachable = health.as_ref().err().is_none_or(|error| error.has_connected);
-            let (contact, cause) = match health {
-                Err(error @ RequestError { status: None, .. }) if self.worker.contact() == Contact::Never => {
+            let activity = &self.worker.activity;
+            let before = self.worker.contact();
+            let reached = |address| self.worker.note_address(address);
+            let verdict = Box::pin(check.run(engine, before == Contact::Answering, activity, reached)).await;
+            let is_silent = matches!(verdict, Verdict::Silent(_));
+            let fault = match verdict {
+                Verdict::Unknown => {
+                    sleep(HEALTH_INTERVAL).await;
+                    continue;
+                }
+                Verdict::Well => None,
+                Verdict::Failing(error) | Verdict::Silent(error) => Some(error),
+            };
+            activity.is_silent.store(is_silent && before != Contact::Never, Ordering::Relaxed);
+            let is_reachable = fault.as_ref().is_none_or(|error| error.has_connected);
+            let (contact, cause) = match fault {
+                Some(error @ RequestError { status: None, .. })
+                    if self.worker.contact() == Contact::Never =>
+                {
                     (Contact::Never, Some(error.to_string()))
                 }
-                Err(error) if error.status.is_none_or(|status| status.is_server_error()) => {
-                    (Contact::Failing, Some(error.to_string()))
-                }
-                _ if self.is_asleep.load(Ordering::Relaxed) => {
+                Some(error) => (Contact::Failing, Some(error.to_string())),
+                None if self.is_asleep.load(Ordering::Relaxed) => {
                     (Contact::Failing, Some("it is asleep".to_owned()))
                 }
-                _ => (Contact::Answering, None),
+                None => (Contact::Answering, None),
             };
             let seen_in_events = self.worker.streams().iter().map(|stream| stream.vitals().restarts).sum();
             let has_restarted = std::mem::replace(&mut restarts, seen_in_events) != restarts;
@@ -83,6 +99,7 @@ impl Probe<'_> {
                 || self.worker.contact() != contact
             {
                 incarnation = None;
+                self.worker.note_numbering(None);
             }
             let is_due = self.worker.is_doubted.swap(false, Ordering::Relaxed)
                 || identified.is_none_or(|at| at.elapsed() > IDENTITY_INTERVAL);
@@ -92,7 +109,10 @@ impl Probe<'_> {
                 let asked = Box::pin(Identity::ask(engine, spec, number)).await;
                 identified = asked.is_ok().then(Instant::now);
                 match asked {
-                    Ok(identity) => self.worker.note_identity(identity),
+                    Ok(identity) => {
+                        identity.listing.clone().into_iter().for_each(|it| self.worker.note_listing(it));
+                        self.worker.note_identity(identity)
+                    }
                     Err(_) if before.incarnation != number => self.worker.note_identity(before.outdated()),
                     Err(_) => {}
                 }
@@ -105,6 +125,9 @@ impl Probe<'_> {
                 Box::pin(self.review_weights(engine, &identity, (&mut weights, &mut adapters))).await;
             }
             self.worker.note_contact(contact, cause);
+            if contact == Contact::Answering {
+                Box::pin(self.learn_numbering(engine)).await;
+            }
             sleep(self.registry.load_interval.min(HEALTH_INTERVAL)).await;
             if contact == Contact::Answering {
                 tokio::select! {
@@ -125,17 +148,40 @@ impl Probe<'_> {
     ) {
         let streams = self.worker.streams();
         let clears = Clears::of(&streams);
-        if let Some(version) = identity.weight_version(engine).await {
-            weights.observe(version, clears, &streams);
+        if let Some(LiveState { weight_version, role }) = identity.live_state(engine).await {
+            weights.observe(weight_version, clears, &streams);
+            if role.zip(identity.role).is_some_and(|(now, before)| now != before) {
+                self.worker.doubt_identity();
+            }
         }
-        if let Some(paths) = adapters.ask(engine, identity, &streams).await {
-            self.worker.note_adapter_paths(paths);
+        if adapters.is_needed(identity, &streams)
+            && let Ok(Some(list)) = ModelList::ask_if_shown(engine).await
+        {
+            self.worker.note_listing(list.listing());
+            let listed = list.ask_adapters(engine, identity.engine).await.ok();
+            let paths = listed.and_then(|listed| adapters.observe(listed, identity, &streams));
+            paths.into_iter().for_each(|paths| self.worker.note_adapter_paths(paths));
         }
+    }
+
+    /// Only one of the two numberings has the node's highest rank, and no route tells which it uses.
+    async fn learn_numbering(&self, engine: EngineApi<'_>) {
+        let view = self.worker.view();
+        let last = view.streams().max_by_key(|stream| stream.rank());
+        let is_open = view.numbering.is_none() && view.has_two_numberings();
+        let Some(last) = last.filter(|it| is_open && it.rank() as usize >= view.slots.len()) else { return };
+        let takes = |rank| Identity::takes_rank(engine, last.model(), rank);
+        self.worker.note_numbering(match takes(last.rank()).await {
+            Some(true) => Some(Numbering::AsInEvents),
+            Some(false) if takes(0).await == Some(true) => Some(Numbering::FromZero),
+            _ => None,
+        });
     }
 
     async fn follow_load(&self, engine: EngineApi<'_>) {
         let mut known_route = None;
         let mut started = None;
+        let mut progress = None;
         let mut weights = WeightWatch::default();
         loop {
             let identity = self.worker.identity_and_ranks().0;
@@ -157,6 +203,7 @@ impl Probe<'_> {
                             .is_some_and(|now| started.replace(now).is_some_and(|then| then != now));
                         weights.observe(reading.weight_updates.to_string(), clears, &self.worker.streams());
                         self.pass_on(&reading, has_restarted);
+                        self.note_progress(&reading, &mut progress);
                         break;
                     }
                     Err(RequestError { status: None, .. }) => {
@@ -178,6 +225,18 @@ impl Probe<'_> {
             }))
             .await;
         }
+    }
+
+    /// A batch of events shows work too, as in a long prefill.
+    fn note_progress(&self, reading: &Reading, before: &mut Option<(Option<f64>, u64)>) {
+        let activity = &self.worker.activity;
+        let batches =
+            self.worker.streams().iter().filter_map(|it| it.report().last_seq).fold(0, u64::wrapping_add);
+        let now = (reading.progress, batches);
+        if before.replace(now).is_some_and(|before| before != now) {
+            activity.note_progress(Instant::now());
+        }
+        activity.tells_progress.store(reading.progress.is_some(), Ordering::Relaxed);
     }
 
     fn pass_on(&self, reading: &Reading, has_restarted: bool) {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use kvatlas_engines::{AdapterListing, EngineApi, Identity, ModelList};
+use kvatlas_engines::{AdapterListing, Identity};
 use kvatlas_fleet::{Stream, StreamId};
 
 /// How often each stream had announced an empty cache, just before the engine was asked.
@@ -34,29 +34,26 @@ impl WeightWatch {
 pub(super) struct AdapterWatch(Option<AdapterListing>);
 
 impl AdapterWatch {
-    /// Asks once, and then only while there are adapters. Returns their paths if these have changed.
-    pub(super) async fn ask(
+    /// The engine is asked once, and then only while there are adapters.
+    pub(super) fn is_needed(&self, identity: &Identity, streams: &[Arc<Stream>]) -> bool {
+        self.0.as_ref().is_none_or(|listing| !listing.is_empty())
+            || identity.lists_adapters
+            || streams.iter().any(|it| it.vitals().holds_adapters)
+    }
+
+    /// Returns the adapters' paths if these have changed.
+    pub(super) fn observe(
         &mut self,
-        engine: EngineApi<'_>,
+        listing: AdapterListing,
         identity: &Identity,
         streams: &[Arc<Stream>],
     ) -> Option<BTreeMap<String, String>> {
-        if self.0.as_ref().is_some_and(AdapterListing::is_empty)
-            && !identity.lists_adapters
-            && !streams.iter().any(|it| it.vitals().holds_adapters)
-        {
-            return None;
-        }
-        let listing = ModelList::ask_adapters(engine, identity.engine).await.ok()??;
         let before = self.0.replace(listing.clone()).unwrap_or_default();
         let keeps_blocks = identity.keeps_blocks_of_reloaded_adapters;
         let is_gone =
             |name: &&String| listing.get(*name).is_none_or(|now| !keeps_blocks && *now != before[*name]);
         let gone: Vec<_> = before.keys().filter(is_gone).cloned().collect();
-        for stream in streams {
-            stream.review_adapters(&gone);
-            listing.keys().for_each(|name| stream.add_adapter(name));
-        }
+        streams.iter().for_each(|stream| stream.review_adapters(&gone));
         (listing != before).then(|| listing.into_iter().map(|(name, (path, _))| (name, path)).collect())
     }
 }

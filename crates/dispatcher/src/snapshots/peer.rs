@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::TryStreamExt;
 use kvatlas_engines::HttpUrl;
-use kvatlas_engines::url::root_cause;
+use kvatlas_engines::client::root_cause;
 use reqwest::{Client, Response, StatusCode};
 use tokio::net::lookup_host;
 use tokio::time::{Instant, timeout};

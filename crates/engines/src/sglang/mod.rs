@@ -14,7 +14,7 @@ use crate::discovery::{DiscoveryError, Sources};
 use crate::engine::Integration;
 use crate::scope::ScopeFields;
 use crate::transfer::Transfer;
-use crate::{EngineApi, Identity, Quirks, RequestError, WorkerSpec};
+use crate::{EngineApi, Identity, LiveState, Quirks, RequestError, WorkerSpec};
 
 const SERVER_INFO: &str = "/server_info";
 const MODEL_INFO: &str = "/model_info";
@@ -28,6 +28,9 @@ impl Integration for Sglang {
             owner: "sglang",
             needs_prefill: true,
             streams_ids: &[Route::Completions],
+            keep_stop_field: Some("no_stop_trim"),
+            may_count_ranks_locally: false,
+            guards_every_route: true,
             renders_like_sglang: true,
             ..Quirks::UNKNOWN
         }
@@ -44,10 +47,13 @@ impl Integration for Sglang {
         identity: &mut Identity,
     ) -> Result<(), RequestError> {
         let info = api.json(SERVER_INFO).await?;
-        identity.traits = Some(traits::of(&info, &api.json(MODEL_INFO).await?));
+        let model = api.json(MODEL_INFO).await?;
+        identity.traits = Some(traits::of(&info, &model));
         identity.tells_hits = info["enable_cache_report"] == true;
         identity.prefill_waits_for_decode = info["prefill_answers_alone"] != true;
         if spec.role != Some(Role::Both) {
+            // After a switch of roles, the top of `info` still has the one at launch.
+            identity.role = [&model, &info["internal_states"][0], &info].into_iter().find_map(role_in);
             note_factors(identity, &info);
         }
         Ok(())
@@ -57,10 +63,12 @@ impl Integration for Sglang {
         Traits { state_loss: StateLoss::Unknown, ..traits::of(&json!({"version": version}), &Value::Null) }
     }
 
-    async fn weight_version(&self, api: EngineApi<'_>) -> Result<Option<String>, RequestError> {
-        Ok(Some(api.json(MODEL_INFO).await?)
-            .filter(Value::is_object)
-            .map(|info| info["weight_version"].to_string()))
+    async fn live_state(&self, api: EngineApi<'_>) -> Result<Option<LiveState>, RequestError> {
+        let info = Some(api.json(MODEL_INFO).await?).filter(Value::is_object);
+        Ok(info.map(|info| LiveState {
+            weight_version: info["weight_version"].to_string(),
+            role: role_in(&info),
+        }))
     }
 
     async fn adapter_ids(&self, api: EngineApi<'_>) -> Result<Value, RequestError> {
@@ -74,13 +82,18 @@ impl Integration for Sglang {
 
     /// It runs the base model under an adapter's bare name.
     fn adapter_of(&self, request: &ScopeFields) -> Option<String> {
-        request.text("lora_path")
+        let after_colon = request.named_adapter.and_then(|name| Some(name.split_once(':')?.1.trim()));
+        after_colon.filter(|it| !it.is_empty()).map(str::to_owned).or_else(|| request.text("lora_path"))
     }
 
     fn is_uncached(&self, request: &ScopeFields) -> bool {
         (request.is_on("echo") && !request.is_chat() && request.members.has("logprobs"))
             || request.members.has("session_params")
             || request.is_list("lora_path")
+            || ["input_embeds", "image_data", "video_data", "audio_data"]
+                .iter()
+                .any(|it| request.members.has(it))
+            || (request.is_on("return_logprob") && request.members.get::<u64>("logprob_start_len").is_some())
     }
 
     fn transfer(&self) -> &'static dyn Transfer {
@@ -88,12 +101,15 @@ impl Integration for Sglang {
     }
 }
 
-fn note_factors(identity: &mut Identity, info: &Value) {
-    identity.role = match info["disaggregation_mode"].as_str() {
-        Some("prefill") => Some(Role::Prefill),
-        Some("decode") => Some(Role::Decode),
+fn role_in(info: &Value) -> Option<Role> {
+    match info["disaggregation_mode"].as_str()? {
+        "prefill" => Some(Role::Prefill),
+        "decode" => Some(Role::Decode),
         _ => None,
-    };
+    }
+}
+
+fn note_factors(identity: &mut Identity, info: &Value) {
     identity.note("version", &info["version"]);
     identity.note("connector", &info["disaggregation_transfer_backend"]);
     identity.note("kv_cache_dtype", &info["kv_cache_dtype"]);

@@ -14,7 +14,7 @@ impl Transfer for Bootstrap {
     fn open(&self, pair: &Pair) -> Result<Opening, Failure> {
         let url: HttpUrl = pair.prefill_url.parse().map_err(|error| Fault::Failed.with(error))?;
         // A batch takes the rooms after this one too.
-        let room = fastrand::u64(..1 << 62);
+        let room = pair.id as u64 >> 2;
         let leg = |rank_field| {
             let mut set = vec![
                 ("bootstrap_host", url.host().into()),

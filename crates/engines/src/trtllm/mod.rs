@@ -25,6 +25,8 @@ impl Integration for Trtllm {
             load_routes: &[],
             is_polled: true,
             chooses_rank: true,
+            may_count_ranks_locally: false,
+            reads_adapter_after_colon: false,
             reads_extra_key: false,
             ..Quirks::UNKNOWN
         }

@@ -67,6 +67,10 @@ pub fn fetch_request(
 }
 
 impl Transfer for Disaggregated {
+    fn carries(&self, route: Route) -> bool {
+        matches!(route, Route::Chat | Route::Completions)
+    }
+
     fn open(&self, pair: &Pair) -> Result<Opening, Failure> {
         let id = new_id();
         let mut params = json!({"request_type": "context_only", "disagg_request_id": id});

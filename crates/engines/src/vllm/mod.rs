@@ -26,6 +26,8 @@ impl Integration for Vllm {
             keeps_turns: true,
             streams_ids: &[Route::Chat, Route::Completions],
             single_ids_end_characters: true,
+            keep_stop_field: Some("include_stop_str_in_output"),
+            reads_adapter_after_colon: false,
             reads_extra_key: false,
             ..Quirks::UNKNOWN
         }

@@ -1,6 +1,6 @@
 //! vLLM: prefill first, and then decode pulls the blocks with what prefill answered.
 
-use kvatlas_wire::Failure;
+use kvatlas_wire::{Failure, Route};
 use serde_json::{Value, json};
 
 use crate::transfer::{HandOver, Opening, Pair, Transfer};
@@ -9,8 +9,9 @@ const PARAMS: &str = "kv_transfer_params";
 
 pub(super) struct Nixl;
 
-/// A chat that is being resumed has its prompt among these parameters, and both legs need it.
-fn with_prompt(pair: &Pair, mut params: Value) -> Value {
+/// Adds what both legs need: the id by which pushed blocks find their request, and a resumed chat's prompt.
+fn for_both_legs(pair: &Pair, mut params: Value) -> Value {
+    params["transfer_id"] = format!("xfer-{:032x}", pair.id).into();
     if let Some(ids) = pair
         .request
         .get::<Value>(PARAMS)
@@ -27,7 +28,11 @@ impl Transfer for Nixl {
             .earlier_turn
             .clone()
             .unwrap_or(json!({"do_remote_decode": true, "do_remote_prefill": false}));
-        let set = [("stream", false.into()), ("max_tokens", 1.into()), (PARAMS, with_prompt(pair, params))];
+        let mut set = vec![("stream", false.into()), (PARAMS, for_both_legs(pair, params))];
+        match pair.route {
+            Route::Responses => set.extend([("max_output_tokens", 1.into()), ("store", false.into())]),
+            _ => set.push(("max_tokens", 1.into())),
+        }
         Ok(Opening {
             prefill: pair.with(&["stream_options", "max_completion_tokens", "min_tokens"], &set),
             decode: None,
@@ -38,7 +43,7 @@ impl Transfer for Nixl {
     fn hand_over(&self, pair: &Pair, mut answer: Value) -> Result<HandOver, Failure> {
         let params = answer.get_mut(PARAMS).map(Value::take).filter(Value::is_object);
         Ok(HandOver::Decode(
-            pair.with(&[], params.map(|params| (PARAMS, with_prompt(pair, params))).as_slice()),
+            pair.with(&[], params.map(|params| (PARAMS, for_both_legs(pair, params))).as_slice()),
         ))
     }
 }

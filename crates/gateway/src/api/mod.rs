@@ -28,13 +28,11 @@ use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-pub(crate) use self::access::Access;
+pub(crate) use self::access::{Access, bearer_token};
 use self::metrics::Metrics;
-use crate::body::BodyBudget;
+use crate::connection::Handler;
 use crate::error::{ApiError, Code, ErrorBody};
-use crate::http::Handler;
-
-const BODY_BUDGET_BYTES: usize = 256 << 20;
+use crate::memory::Budget;
 
 pub(crate) struct Api {
     shared: Arc<Shared>,
@@ -45,7 +43,7 @@ pub(crate) struct Api {
 struct Shared {
     registry: Arc<Registry>,
     metrics: Metrics,
-    bodies: BodyBudget,
+    memory: Budget,
     snapshots: Arc<Semaphore>,
     dynamo: dynamo::Directory,
     document: utoipa::openapi::OpenApi,
@@ -60,7 +58,7 @@ struct Shared {
 struct Document;
 
 impl Api {
-    pub(crate) fn new(registry: Arc<Registry>, page: Page, access: Access) -> Self {
+    pub(crate) fn new(registry: Arc<Registry>, page: Page, memory: Budget, access: Access) -> Self {
         let (router, mut document) = OpenApiRouter::with_openapi(Document::openapi())
             .routes(routes!(score::score))
             .routes(routes!(route::route))
@@ -89,7 +87,7 @@ impl Api {
         let shared = Arc::new(Shared {
             metrics: Metrics::new(registry.clone(), page),
             registry,
-            bodies: BodyBudget::new(BODY_BUDGET_BYTES, 0),
+            memory,
             snapshots: Semaphore::new(snapshot::MAX_AT_ONCE).into(),
             dynamo: dynamo::Directory::default(),
             document,

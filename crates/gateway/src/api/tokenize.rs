@@ -12,7 +12,7 @@ use utoipa::ToSchema;
 
 use super::Shared;
 use super::score::{ScoreRequest, tokenize_text};
-use crate::body::MAX_JSON_BYTES;
+use crate::body::{self, MAX_JSON_BYTES};
 use crate::error::{ApiError, Code};
 
 /// Long enough for a first request to download the tokenizer.
@@ -37,7 +37,7 @@ pub(super) async fn tokenize(
     body: Body,
 ) -> Result<Json<TokenizeAnswer>, ApiError> {
     let (request, members) =
-        ScoreRequest::from_json(shared.bodies.read(body, MAX_JSON_BYTES).await?, &mut Vec::new())?;
+        ScoreRequest::from_json(body::read(&shared.memory, body, MAX_JSON_BYTES).await?, &mut Vec::new())?;
     let route =
         request.text_route()?.ok_or_else(|| Code::InvalidRequest.with("give `prompt` or `messages`"))?;
     let tokenized = tokenize_text(&shared, &request.model, route, members, Some(PATIENCE)).await?;

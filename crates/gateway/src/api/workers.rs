@@ -12,7 +12,7 @@ use kvatlas_dispatcher::worker::Origin;
 use kvatlas_engines::WorkerSpec;
 
 use super::Shared;
-use crate::body::parse_object;
+use crate::body::{self, parse_object};
 use crate::error::{ApiError, Code};
 
 pub(super) const MAX_SPEC_BYTES: usize = 64 << 10;
@@ -35,7 +35,7 @@ pub(super) async fn register(
     name: Name,
     body: Body,
 ) -> Result<Json<WorkerList>, ApiError> {
-    let spec: WorkerSpec = parse_object(&shared.bodies.read(body, MAX_SPEC_BYTES).await?)?;
+    let spec: WorkerSpec = parse_object(&body::read(&shared.memory, body, MAX_SPEC_BYTES).await?)?;
     let name = changeable(&shared, name)?;
     spec.check_as_written(&name).map_err(|error| Code::InvalidRequest.with(error))?;
     let worker = shared.registry.register(&name, Origin::Api, spec)?;

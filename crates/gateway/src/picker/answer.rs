@@ -1,59 +1,105 @@
-//! What a worker's answer says of its lease: when the prefill ended, and what the hit was.
+//! What a worker's answer says of its lease and its health: when the prefill ended, what the hit was, and how it ended.
 
-use kvatlas_dispatcher::Ticket;
-use kvatlas_wire::{Events, Watcher};
+use std::sync::Arc;
+use std::time::Instant;
+
+use kvatlas_dispatcher::{Leg, Ticket};
+use kvatlas_route::Outcome;
+use kvatlas_wire::{Fault, Flow, Relay, Route, Step};
+
+use crate::intake::Intake;
+use crate::memory::Share;
 
 /// The usage of a longer answer that is not a stream goes unread.
 const MAX_WHOLE_BYTES: usize = 256 << 10;
 
-enum Reading {
-    Stream(Events),
-    Whole(Vec<u8>),
-    Abandoned,
-}
-
 /// Of a success.
 pub(super) struct Answer {
+    intake: Arc<Intake>,
     ticket: Ticket,
-    reading: Reading,
-    watcher: Watcher,
+    route: Route,
+    is_stream: bool,
+    /// Its output is thrown away, or is the start of an answer that is not a stream. `None` once it holds too much.
+    relay: Option<Relay>,
+    is_done: bool,
+    share: Share,
 }
 
 impl Answer {
-    pub(super) fn new(ticket: Ticket, is_stream: bool) -> Self {
-        let reading = if is_stream { Reading::Stream(Events::default()) } else { Reading::Whole(Vec::new()) };
-        Self { ticket, reading, watcher: Watcher::default() }
+    pub(super) fn new(intake: Arc<Intake>, ticket: Ticket, route: Route, is_stream: bool) -> Self {
+        let relay = Some(Relay::new(route, false));
+        Self { share: intake.memory.empty_share(), intake, ticket, route, is_stream, relay, is_done: false }
     }
 
-    pub(super) fn read(&mut self, piece: &[u8]) {
-        let is_readable = match &mut self.reading {
-            Reading::Stream(events) => {
-                if !piece.is_empty() {
-                    self.ticket.first_token();
-                }
-                let is_readable = events.push(piece).is_ok();
-                while let Some(event) = events.pop() {
-                    self.watcher.note_usage(event);
-                }
-                is_readable
-            }
-            Reading::Whole(body) if body.len() + piece.len() <= MAX_WHOLE_BYTES => {
-                body.extend_from_slice(piece);
-                true
-            }
-            _ => false,
+    pub(super) fn leg(&self) -> &Leg {
+        &self.ticket.answers
+    }
+
+    /// Returns whether it held output, as opposed to what an engine sends while it waits.
+    pub(super) fn read(&mut self, piece: &[u8]) -> bool {
+        let Some(relay) = &mut self.relay else { return true };
+        let outputs = relay.stream.outputs;
+        let is_readable = if self.is_stream {
+            let flow = relay.push(piece);
+            relay.out = Vec::new();
+            self.is_done |= flow == Ok(Flow::Done);
+            flow.is_ok()
+        } else {
+            relay.out.extend_from_slice(piece);
+            relay.out.len() <= MAX_WHOLE_BYTES
         };
-        if !is_readable {
-            self.reading = Reading::Abandoned;
+        let has_output = relay.stream.outputs > outputs;
+        if has_output {
+            self.ticket.first_token();
+            self.ticket.answers.note_output(Instant::now());
         }
+        if let Some(id) = relay.stream.watcher.stored_id.take_if(|_| outputs == 0) {
+            self.intake.stored.note(id, self.ticket.answers.worker());
+        }
+        if !is_readable || !self.share.try_resize(relay.heap_bytes()) {
+            self.relay = None;
+        }
+        has_output || !self.is_stream
+    }
+
+    /// The gateway has shown all of it.
+    pub(super) fn end(&mut self) {
+        let leg = &self.ticket.answers;
+        let fault = self.relay.as_mut().and_then(|relay| {
+            if self.is_stream {
+                let ended = if self.is_done { Ok(()) } else { relay.end() };
+                return ended.err().or(relay.stream.error.take()).map(|failure| failure.fault);
+            }
+            let step = relay.stream.watcher.read(&relay.out);
+            relay
+                .stream
+                .watcher
+                .stored_id
+                .take()
+                .into_iter()
+                .for_each(|id| self.intake.stored.note(id, leg.worker()));
+            if let Step::Error(failure) = step { Some(failure.fault) } else { None }
+        });
+        leg.report(outcome_of(self.route, fault));
+    }
+}
+
+pub(super) fn outcome_of(route: Route, fault: Option<Fault>) -> Outcome {
+    match fault {
+        _ if !route.runs_model() => Outcome::Unknown,
+        None => Outcome::Success,
+        Some(Fault::Refused) => Outcome::Unknown,
+        Some(Fault::Broken) => Outcome::Failure,
+        Some(_) => Outcome::Doubtful,
     }
 }
 
 impl Drop for Answer {
     fn drop(&mut self) {
-        if let Reading::Whole(body) = &self.reading {
-            self.watcher.read(body).unwrap_or_default();
+        // Clients leave as soon as they have the last event, and the gateway then shows no end.
+        if self.is_done || self.relay.as_ref().is_some_and(|it| it.is_whole() || !it.out.is_empty()) {
+            self.end();
         }
-        self.ticket.answers.compare(self.watcher.usage);
+        self.ticket.answers.compare(self.relay.as_ref().and_then(Relay::usage));
     }
 }

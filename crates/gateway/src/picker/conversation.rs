@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use envoy_types::pb::envoy::service::ext_proc::v3::processing_request::Request;
@@ -10,28 +11,33 @@ use envoy_types::pb::envoy::service::ext_proc::v3::{
     BodyResponse, CommonResponse, HeadersResponse, HttpBody, HttpHeaders, ProcessingRequest,
     ProcessingResponse,
 };
-use kvatlas_wire::Route;
-use tokio::sync::OwnedSemaphorePermit;
-use tokio::time::{Instant, timeout_at};
+use hyper::HeaderMap;
+use kvatlas_dispatcher::waiting::Awaited;
+use kvatlas_wire::{Fault, Route, stored_response_in_path};
+use tokio::time::Instant;
 use tonic::{Status, Streaming};
 
 use super::Picker;
-use super::answer::Answer;
+use super::answer::{Answer, outcome_of};
 use super::messages::{self, BodyMode, reply};
 use super::pick::{Pick, Subset};
-use crate::body::{BODY_TIMEOUT, MAX_JSON_BYTES, WholeBody};
+use crate::body::{MAX_JSON_BYTES, WholeBody};
 use crate::error::{ApiError, Code};
+use crate::intake::{Head, REQUEST_ID, new_request_id};
+use crate::memory::Share;
+use crate::request::ParsedRequest;
 
 /// Envoy asks for pieces of at most 64 KiB.
 const PIECE_BYTES: usize = 62_000;
+/// The gateway has its own limits for that.
+const NO_PATIENCE_LIMIT: Duration = Duration::from_hours(24);
 const CONTENT_LENGTH: &str = "content-length";
 
 #[derive(Default)]
 enum Stage {
     #[default]
     Opening,
-    /// With the time by which the body must be whole.
-    Gathering(WholeBody, Instant),
+    Gathering(WholeBody),
     Chosen(Box<Pick>),
     Answering(Box<Answer>),
     /// Nothing is booked, and messages are only passed on.
@@ -49,7 +55,7 @@ enum Carrier {
 enum Pending {
     Reply(Box<ProcessingResponse>),
     /// What is left of the request's body, whether it ends the request, and its share of the budget.
-    Body(Bytes, bool, Option<OwnedSemaphorePermit>),
+    Body(Bytes, bool, Option<Share>),
 }
 
 pub(super) struct Conversation {
@@ -59,14 +65,20 @@ pub(super) struct Conversation {
     stage: Stage,
     request_mode: BodyMode,
     response_mode: BodyMode,
-    route: Option<Route>,
+    route: Route,
+    path: String,
+    headers: HeaderMap,
+    lacks_request_id: bool,
+    wants_stream: bool,
+    /// When the request began or was booked, or its last output came.
+    since: Instant,
     subset: Option<Subset>,
     forged_headers: Vec<String>,
     has_length: bool,
-    /// The pieces of a streamed body so far, and the time by which it must be whole.
-    withheld: Option<(WholeBody, Instant)>,
+    /// The pieces of a streamed body so far.
+    withheld: Option<WholeBody>,
     /// The decoder keeps a buffer as large as the largest message.
-    buffer_share: Option<OwnedSemaphorePermit>,
+    buffer_share: Option<Share>,
 }
 
 impl Conversation {
@@ -78,7 +90,12 @@ impl Conversation {
             request_mode: picker.settings.ext_proc_request_body,
             response_mode: picker.settings.ext_proc_response_body,
             picker,
-            route: None,
+            route: Route::Other,
+            path: String::new(),
+            headers: HeaderMap::new(),
+            lacks_request_id: false,
+            wants_stream: false,
+            since: Instant::now(),
             subset: None,
             forged_headers: Vec::new(),
             has_length: false,
@@ -101,26 +118,55 @@ impl Conversation {
                 }
                 None => {}
             }
-            let message = match (&self.stage, &self.withheld) {
-                (Stage::Refused, _) => return Ok(None),
-                (&Stage::Gathering(_, deadline), _) | (_, &Some((_, deadline))) => {
-                    timeout_at(deadline, self.incoming.message()).await
-                }
-                _ => Ok(self.incoming.message().await),
-            };
-            let outcome = match message {
+            if matches!(self.stage, Stage::Refused) {
+                return Ok(None);
+            }
+            let outcome = match self.next_message().await {
                 Ok(Ok(Some(message))) => self.take(message).await,
                 Ok(ended) => {
                     self.stage = Stage::Refused;
                     return ended.map(|_| None);
                 }
-                Err(_) => Err(ApiError::body_timeout()),
+                Err(error) => Err(error),
             };
             if let Err(error) = outcome {
                 self.picker.outcomes.count(error.code.name());
                 self.stage = Stage::Refused;
-                return Ok(Some(messages::refusal(error)));
+                return Ok(Some(messages::refusal(error, self.route)));
             }
+        }
+    }
+
+    /// The outer error is for a body that takes too long, or a worker that has gone silent.
+    async fn next_message(&mut self) -> Result<Result<Option<ProcessingRequest>, Status>, ApiError> {
+        let Self { picker, stage, withheld, since, wants_stream, response_mode, incoming, .. } = self;
+        // Without the answer's body, a worker that is answering cannot be told from one that is not.
+        let shows_output = matches!(response_mode, BodyMode::Streamed | BodyMode::FullDuplex);
+        let leg = match &*stage {
+            Stage::Chosen(pick) if shows_output && !pick.has_fallbacks() => Some(&pick.ticket.answers),
+            Stage::Answering(answer) if shows_output => Some(answer.leg()),
+            _ => None,
+        };
+        let is_uploading = withheld.is_some() || matches!(stage, Stage::Gathering(_));
+        let awaited = if *wants_stream { Awaited::Output } else { Awaited::Whole }(NO_PATIENCE_LIMIT);
+        let ended = async {
+            match leg {
+                _ if is_uploading => picker.intake.memory.upload_ended(*since).await,
+                Some(leg) => {
+                    let failure = leg.given_up(awaited, since.into_std()).await;
+                    Code::WorkerFailed.with(format!(
+                        "the worker {:?} failed: {}",
+                        leg.worker(),
+                        failure.detail
+                    ))
+                }
+                None => std::future::pending().await,
+            }
+        };
+        tokio::select! {
+            biased;
+            message = incoming.message() => Ok(message),
+            error = ended => Err(error),
         }
     }
 
@@ -150,18 +196,20 @@ impl Conversation {
             }
             Some(Request::ResponseBody(piece)) => {
                 match &mut self.stage {
-                    Stage::Answering(answer) => answer.read(&piece.body),
+                    Stage::Answering(answer) => {
+                        self.since = if answer.read(&piece.body) { Instant::now() } else { self.since };
+                    }
                     // This gateway does not show the answer's headers.
                     Stage::Chosen(pick) => pick.ticket.answers.note_first_token(),
                     _ => {}
                 }
                 if piece.end_of_stream {
-                    self.stage = Stage::Passing;
+                    self.end_answer();
                 }
                 self.send(Response::ResponseBody(pass_on(piece, self.response_mode)));
             }
             Some(Request::ResponseTrailers(_)) => {
-                self.stage = Stage::Passing;
+                self.end_answer();
                 self.send(Response::ResponseTrailers(Default::default()));
             }
             None => {}
@@ -172,12 +220,18 @@ impl Conversation {
     async fn take_request_headers(&mut self, headers: &HttpHeaders) -> Result<(), ApiError> {
         // A gateway may strip a prefix only afterwards.
         let path = messages::header(headers, ":path").split('?').next().unwrap_or_default();
-        self.route = Route::find(|it| path.ends_with(it));
+        let is_stored = stored_response_in_path(path).is_some();
+        let runs_nothing =
+            is_stored || ["GET", "HEAD", "OPTIONS"].contains(&messages::header(headers, ":method"));
+        self.route = if runs_nothing { Route::Auxiliary } else { Route::at_end_of(path) };
+        self.path = if is_stored { path.into() } else { String::new() };
+        self.headers = messages::kept_headers(headers);
         self.forged_headers = messages::forged_headers(headers);
+        self.lacks_request_id = messages::header(headers, REQUEST_ID).is_empty()
+            || self.forged_headers.iter().any(|it| it == REQUEST_ID);
         self.has_length = !messages::header(headers, CONTENT_LENGTH).is_empty();
-        let deadline = Instant::now() + BODY_TIMEOUT;
         if self.request_mode == BodyMode::Streamed && !headers.end_of_stream {
-            self.withheld = Some((WholeBody::default(), deadline));
+            self.withheld = Some(WholeBody::default());
             // The body may change after the headers have gone.
             self.forged_headers.push(CONTENT_LENGTH.to_owned());
         }
@@ -185,7 +239,7 @@ impl Conversation {
         if headers.end_of_stream || matches!(self.request_mode, BodyMode::None | BodyMode::Streamed) {
             return self.choose(WholeBody::default(), true, Carrier::Headers).await.map(drop);
         }
-        self.stage = Stage::Gathering(WholeBody::default(), deadline);
+        self.stage = Stage::Gathering(WholeBody::default());
         if self.request_mode == BodyMode::Buffered {
             let header_mutation =
                 Some(messages::mutation(Vec::new(), std::mem::take(&mut self.forged_headers)));
@@ -196,13 +250,13 @@ impl Conversation {
 
     async fn take_request_body(&mut self, piece: HttpBody) -> Result<(), ApiError> {
         if let Some(withheld) = self.withheld.take() {
-            return self.withhold(withheld, &piece);
+            return self.withhold(withheld, &piece).await;
         }
-        let Stage::Gathering(body, _) = &mut self.stage else {
+        let Stage::Gathering(body) = &mut self.stage else {
             self.send(Response::RequestBody(pass_on(piece, self.request_mode)));
             return Ok(());
         };
-        self.picker.bodies.append(body, &piece.body, MAX_JSON_BYTES)?;
+        body.append(&self.picker.intake.memory, &piece.body, MAX_JSON_BYTES).await?;
         if self.request_mode == BodyMode::Buffered {
             self.buffer_share = body.take_share();
             let body = std::mem::take(body);
@@ -215,19 +269,13 @@ impl Conversation {
     }
 
     /// A streamed body goes on only once it is whole, in place of its last piece.
-    fn withhold(
-        &mut self,
-        (mut body, deadline): (WholeBody, Instant),
-        piece: &HttpBody,
-    ) -> Result<(), ApiError> {
-        self.picker.bodies.append(&mut body, &piece.body, MAX_JSON_BYTES)?;
+    async fn withhold(&mut self, mut body: WholeBody, piece: &HttpBody) -> Result<(), ApiError> {
+        body.append(&self.picker.intake.memory, &piece.body, MAX_JSON_BYTES).await?;
         let body_mutation = if piece.end_of_stream {
-            let body = Bytes::from_owner(body);
-            let body =
-                self.picker.screen(&body, self.route, true)?.map_or(body, |parsed| parsed.members.to_bytes());
+            let body = self.screen(body, true).await?.members.to_bytes();
             (body != piece.body).then(|| body.to_vec()).and_then(messages::replacement)
         } else {
-            self.withheld = Some((body, deadline));
+            self.withheld = Some(body);
             messages::replacement(Vec::new())
         };
         self.send(in_body(CommonResponse { body_mutation, ..Default::default() }));
@@ -236,11 +284,11 @@ impl Conversation {
 
     async fn end_request_body(&mut self, ends_request: bool) -> Result<(), ApiError> {
         // An answer to trailers can carry no body.
-        if self.withheld.take().is_some_and(|(body, _)| !body.is_empty()) {
+        if self.withheld.take().is_some_and(|body| !body.is_empty()) {
             return Err(Code::InvalidRequest
                 .with("a request cannot have trailers while the gateway streams its body"));
         }
-        if let Stage::Gathering(body, _) = &mut self.stage {
+        if let Stage::Gathering(body) = &mut self.stage {
             // Its headers have been answered, and an answer to trailers cannot change them.
             if self.request_mode == BodyMode::Buffered {
                 return Err(Code::InvalidRequest.with("the request has trailers and no body"));
@@ -257,19 +305,41 @@ impl Conversation {
         Ok(())
     }
 
+    fn head(&self) -> Head<'_> {
+        Head { route: self.route, path: &self.path, headers: &self.headers }
+    }
+
+    async fn screen(&mut self, body: WholeBody, is_whole: bool) -> Result<ParsedRequest, ApiError> {
+        let intake = self.picker.intake.clone();
+        let parsed = intake.read(self.head(), Bytes::from_owner(body)).await;
+        if !is_whole && !parsed.as_ref().is_ok_and(|it| it.unreadable.is_none() && it.route == self.route) {
+            return Err(Code::TooLarge.with("the gateway shows only the start of the body"));
+        }
+        parsed.inspect(|parsed| self.wants_stream = parsed.members.get("stream") == Some(true))
+    }
+
     /// Returns the body that the worker is to get.
     async fn choose(&mut self, body: WholeBody, is_whole: bool, carrier: Carrier) -> Result<Bytes, ApiError> {
-        let body = Bytes::from_owner(body);
-        let parsed = self.picker.screen(&body, self.route, is_whole)?;
-        let is_changed = parsed.as_ref().is_some_and(|it| it.members.is_changed());
-        let body = parsed.as_ref().map_or(body, |it| it.members.to_bytes());
-        let mut pick = self.picker.choose(self.route, parsed, self.subset.take().as_ref()).await?;
+        let mut parsed = self.screen(body, is_whole).await?;
+        let subset = self.subset.take();
+        let picker = self.picker.clone();
+        let ticket = picker.choose(self.head(), &mut parsed, subset.as_ref()).await?;
+        self.since = Instant::now();
+        if let Some((field, rank)) = parsed.route.rank_field().zip(ticket.answers.rank()) {
+            parsed.members = parsed.members.rewrite(|_| false, &[(field, rank.into())]);
+        }
+        let is_changed = parsed.members.is_changed();
+        let body = parsed.members.to_bytes();
+        // An engine would take the header in place of the id that the client gave in the body.
+        let needs_id = self.lacks_request_id && !body.is_empty() && !parsed.members.has("request_id");
+        let mut pick = picker.complete(ticket, parsed);
         // Unless a failure is seen, which not every gateway shows.
         pick.ticket.legs().for_each(|leg| leg.has_computed = true);
         let mut headers = pick.headers();
         let dynamic_metadata =
             headers.first().map(|(_, destination)| messages::destination_metadata(destination));
         headers.extend((is_changed && self.has_length).then(|| (CONTENT_LENGTH, body.len().to_string())));
+        headers.extend(needs_id.then(|| (REQUEST_ID, new_request_id())));
         let header_mutation = Some(messages::mutation(headers, std::mem::take(&mut self.forged_headers)));
         let common = CommonResponse { header_mutation, clear_route_cache: true, ..Default::default() };
         let response = match carrier {
@@ -287,14 +357,28 @@ impl Conversation {
 
     fn take_response_headers(&mut self, headers: &HttpHeaders, served: Option<&str>) {
         let Stage::Chosen(mut pick) = std::mem::replace(&mut self.stage, Stage::Passing) else { return };
-        let is_success = messages::header(headers, ":status").starts_with('2');
+        let status = messages::header(headers, ":status").parse().unwrap_or(0);
+        let is_success = (200..300).contains(&status);
         let served = served.and_then(|served| served.parse().ok());
         let is_booked =
             is_success && served.is_none_or(|served| self.picker.follow_served(&mut pick, served));
         pick.ticket.legs().for_each(|leg| leg.has_computed = is_booked);
+        let shows_body = !headers.end_of_stream && self.response_mode != BodyMode::None;
+        if !is_success || !shows_body {
+            pick.ticket
+                .answers
+                .report(outcome_of(self.route, (!is_success).then(|| Fault::of_status(status))));
+        }
         if is_booked && !headers.end_of_stream {
             let is_stream = messages::header(headers, "content-type").starts_with("text/event-stream");
-            self.stage = Stage::Answering(Answer::new(pick.ticket, is_stream).into());
+            let answer = Answer::new(self.picker.intake.clone(), pick.ticket, self.route, is_stream);
+            self.stage = Stage::Answering(answer.into());
+        }
+    }
+
+    fn end_answer(&mut self) {
+        if let Stage::Answering(mut answer) = std::mem::replace(&mut self.stage, Stage::Passing) {
+            answer.end();
         }
     }
 }

@@ -14,9 +14,13 @@ use envoy_types::pb::envoy::service::ext_proc::v3::{
 use envoy_types::pb::envoy::r#type::v3::HttpStatus;
 use envoy_types::pb::google::protobuf::value::Kind;
 use envoy_types::pb::google::protobuf::{Struct, Value};
+use hyper::HeaderMap;
+use hyper::header::HeaderName;
 use kvatlas_engines::steering::is_steering_header;
+use kvatlas_wire::{Refusal, Route};
 
 use crate::error::{ApiError, Code};
+use crate::intake::KEY_HEADERS;
 
 pub(super) const DESTINATION: &str = "x-gateway-destination-endpoint";
 const BALANCER: &str = "envoy.lb";
@@ -58,6 +62,17 @@ fn value(header: &HeaderValue) -> &[u8] {
 pub(super) fn header<'a>(headers: &'a HttpHeaders, name: &str) -> &'a str {
     let found = all(headers).find(|it| it.key.eq_ignore_ascii_case(name));
     found.and_then(|it| str::from_utf8(value(it)).ok()).unwrap_or_default()
+}
+
+/// Those by which a body is read, and those with which a worker can be asked in the client's name.
+pub(super) fn kept_headers(headers: &HttpHeaders) -> HeaderMap {
+    let kept = |name| {
+        Some((
+            HeaderName::from_static(name),
+            Some(header(headers, name)).filter(|it| !it.is_empty())?.parse().ok()?,
+        ))
+    };
+    KEY_HEADERS.into_iter().chain(["content-type", "content-encoding"]).filter_map(kept).collect()
 }
 
 /// Those of a client's headers that only a router may set.
@@ -122,14 +137,15 @@ pub(super) fn replacement(body: Vec<u8>) -> Option<BodyMutation> {
     Some(BodyMutation { mutation: Some(mutation) })
 }
 
-pub(super) fn refusal(error: ApiError) -> ProcessingResponse {
+pub(super) fn refusal(error: ApiError, route: Route) -> ProcessingResponse {
     // The protocol's word for a request that is shed.
     let status = if error.code == Code::Overloaded { 429 } else { error.code.status().as_u16() };
+    let body = route.error_body(Refusal { status, ..error.as_refusal() });
     reply(Response::ImmediateResponse(ImmediateResponse {
         status: Some(HttpStatus { code: status.into() }),
         headers: Some(mutation(vec![("content-type", "application/json".to_owned())], Vec::new())),
         details: format!("kvatlas_{}", error.code.name()),
-        body: serde_json::to_vec(&error.into_body()).unwrap_or_default(),
+        body: body.to_string().into(),
         ..Default::default()
     }))
 }

@@ -3,20 +3,20 @@
 use std::collections::HashSet;
 use std::net::{IpAddr, SocketAddr};
 
-use bytes::Bytes;
 use kvatlas_dispatcher::Ticket;
 use kvatlas_dispatcher::registry::DispatchError;
-use kvatlas_engines::steering::{PREFILLER_HEADER, RANK_HEADER, may_steer};
+use kvatlas_engines::steering::{PREFILLER_HEADER, RANK_HEADER};
 use kvatlas_fleet::Stream;
-use kvatlas_route::{Candidate, Demand, Health, Profile, Purpose, Role, RouteError};
-use kvatlas_wire::{Members, Route};
+use kvatlas_route::{Candidate, Demand, Health, Outcome, Profile, Purpose, Role, RouteError};
+use kvatlas_wire::Members;
 
 use super::Picker;
 use super::messages::DESTINATION;
 use crate::error::{ApiError, Code};
+use crate::intake::Head;
 use crate::request::ParsedRequest;
 
-/// Of a prompt, until its answer begins. That memory is in no budget.
+/// Of a prompt, until its answer begins.
 const MAX_KEPT_TOKENS: usize = 1 << 15;
 
 /// The endpoints that the gateway allows. An entry without a port stands for all of that address.
@@ -36,17 +36,33 @@ impl Subset {
     }
 }
 
+struct Fallback {
+    address: SocketAddr,
+    rank: u32,
+}
+
 pub(super) struct Pick {
     pub(super) ticket: Ticket,
-    fallbacks: Vec<SocketAddr>,
+    fallbacks: Vec<Fallback>,
     /// For booking the request again, should a fallback serve it.
     parsed: ParsedRequest,
 }
 
 impl Pick {
+    pub(super) fn has_fallbacks(&self) -> bool {
+        !self.fallbacks.is_empty()
+    }
+
     /// The first is the destination.
     pub(super) fn headers(&self) -> Vec<(&'static str, String)> {
-        let endpoints = self.ticket.answers.decision.profile.address.iter().chain(&self.fallbacks);
+        let endpoints = self
+            .ticket
+            .answers
+            .decision
+            .profile
+            .address
+            .iter()
+            .chain(self.fallbacks.iter().map(|it| &it.address));
         let destination = endpoints.map(ToString::to_string).collect::<Vec<_>>().join(",");
         let rank = self.ticket.answers.rank().map(|rank| (RANK_HEADER, rank.to_string()));
         let prefiller = self.ticket.prefill.as_ref().and_then(|leg| leg.decision.profile.address);
@@ -56,46 +72,37 @@ impl Pick {
 }
 
 impl Picker {
-    /// Whatever cannot be read is left for the engine to judge, unless it may steer a worker.
-    pub(super) fn screen(
-        &self,
-        body: &Bytes,
-        route: Option<Route>,
-        is_whole: bool,
-    ) -> Result<Option<ParsedRequest>, ApiError> {
-        ParsedRequest::read(body.clone(), route, &self.registry).map(Some).or_else(|error| match error.code {
-            Code::TooLarge => Err(error),
-            _ if !is_whole => Err(Code::TooLarge.with("the gateway shows only the start of the body")),
-            _ if may_steer(body, route) => Err(Code::InvalidRequest.with(format!(
-                "the body names a field that only a router may set, and cannot be read: {}",
-                error.message
-            ))),
-            _ => Ok(None),
-        })
-    }
-
-    /// A request that was not parsed is routed by load.
+    /// A request that could not be read is routed by load.
     pub(super) async fn choose(
         &self,
-        route: Option<Route>,
-        parsed: Option<ParsedRequest>,
+        head: Head<'_>,
+        parsed: &mut ParsedRequest,
         subset: Option<&Subset>,
-    ) -> Result<Pick, ApiError> {
+    ) -> Result<Ticket, ApiError> {
         let registry = &self.registry;
-        let explain = self.settings.ext_proc_fallbacks > 0;
-        let mut parsed = parsed.filter(|it| !it.model.is_empty());
         let may_answer = |profile: &Profile| {
             profile.role != Role::Prefill
                 && profile.address.is_some_and(|at| subset.is_none_or(|it| it.has(at)))
         };
-        if let Some(Err(unknown)) = parsed.as_ref().map(|parsed| registry.fleet.base_model(&parsed.model)) {
-            if !registry.fleet.models().is_empty() && registry.readiness.is_restored() {
+        match registry.fleet.base_model(&parsed.model) {
+            Ok(_) => {}
+            Err(unknown) if registry.fleet.has_lost(&parsed.model) => {
+                return Err(ApiError::of_unserved(unknown, registry));
+            }
+            Err(unknown)
+                if !parsed.model.is_empty()
+                    && !registry.fleet.models().is_empty()
+                    && registry.readiness.is_restored() =>
+            {
                 return Err(ApiError::of_model(unknown, registry));
             }
-            parsed = None;
+            Err(_) => {
+                *parsed =
+                    ParsedRequest { members: std::mem::take(&mut parsed.members), ..ParsedRequest::default() }
+            }
         }
         let unavailable = |error| match error {
-            DispatchError::Model(error) => ApiError::of_model(error, registry),
+            DispatchError::Model(error) => ApiError::of_unserved(error, registry),
             DispatchError::Route(RouteError::NoCandidate) if subset.is_some() => {
                 Code::NoHealthyWorker.with("no worker is in the gateway's subset")
             }
@@ -108,60 +115,47 @@ impl Picker {
             }
             _ => Code::NoHealthyWorker.with(error),
         };
-        if let Some(route) = route
-            && let Some(mut parsed) = parsed.take()
-        {
-            parsed.tokenize(route, registry).await?;
-            let admits = |_: &Stream, it: &Profile| {
-                may_answer(it) || (it.role == Role::Prefill && it.address.is_some())
-            };
-            let demand = Demand { admits: Some(&admits), explain, ..Demand::default() };
-            let ticket = parsed.dispatch(registry, None, demand).map_err(unavailable)?;
-            self.outcomes.count("by_prompt");
-            return Ok(self.complete(ticket, parsed));
-        }
-        let admits = |_: &Stream, profile: &Profile| may_answer(profile);
-        let demand =
-            Demand { purpose: Purpose::Uncounted, admits: Some(&admits), explain, unscored_tokens: 0 };
-        let mut models = parsed.map_or_else(|| registry.fleet.models(), |parsed| vec![parsed.model]);
-        let mut failure = RouteError::NoCandidate.into();
-        fastrand::shuffle(&mut models);
-        for parsed in models.into_iter().map(|model| ParsedRequest { model, ..ParsedRequest::default() }) {
-            match parsed.dispatch(registry, None, demand) {
-                Ok(ticket) => {
-                    self.outcomes.count("by_load");
-                    return Ok(self.complete(ticket, parsed));
-                }
-                Err(error) => failure = error,
-            }
-        }
-        Err(unavailable(failure))
+        self.intake.complete(parsed, head).await?;
+        let admits =
+            |_: &Stream, it: &Profile| may_answer(it) || (it.role == Role::Prefill && it.address.is_some());
+        let demand = Demand {
+            admits: Some(&admits),
+            explain: self.settings.ext_proc_fallbacks > 0,
+            ..Demand::default()
+        };
+        let ticket = parsed.dispatch(registry, None, demand).map_err(unavailable)?;
+        self.outcomes.count(if parsed.route.has_prompt() { "by_prompt" } else { "by_load" });
+        Ok(ticket)
     }
 
     /// A fallback gets the headers that were made for the first choice, so it must suit them.
-    fn complete(&self, mut ticket: Ticket, mut parsed: ParsedRequest) -> Pick {
+    pub(super) fn complete(&self, mut ticket: Ticket, mut parsed: ParsedRequest) -> Pick {
         let answers = &mut ticket.answers;
-        let mut fallbacks = Vec::new();
+        let mut fallbacks = Vec::<Fallback>::new();
         let candidates = std::mem::take(&mut answers.decision.candidates);
         let suits = |it: &&Candidate| {
-            let has_ranks =
-                || self.registry.get(&it.worker).is_some_and(|worker| worker.identity_and_ranks().1 > 1);
+            let its_rank = || self.registry.get(&it.worker)?.rank_in_requests(it.rank);
             it.health != Health::Unhealthy
                 && it.profile.role == answers.decision.profile.role
-                && answers.rank().is_none_or(|rank| rank == it.rank && has_ranks())
+                && answers.rank().is_none_or(|rank| its_rank() == Some(rank))
         };
-        for address in candidates.iter().filter(suits).filter_map(|it| it.profile.address) {
+        for (address, rank) in
+            candidates.iter().filter(suits).filter_map(|it| Some((it.profile.address?, it.rank)))
+        {
             if fallbacks.len() == usize::from(self.settings.ext_proc_fallbacks) {
                 break;
             }
-            if Some(address) != answers.decision.profile.address && !fallbacks.contains(&address) {
-                fallbacks.push(address);
+            if Some(address) != answers.decision.profile.address
+                && fallbacks.iter().all(|it| it.address != address)
+            {
+                fallbacks.push(Fallback { address, rank });
             }
         }
         let kept = parsed.prompt.ids.len().min(if fallbacks.is_empty() { 0 } else { MAX_KEPT_TOKENS });
         parsed.prompt.unscored_tokens += parsed.prompt.ids.len() - kept;
         parsed.prompt.ids = parsed.prompt.ids[..kept].into();
         parsed.members = Members::default();
+        parsed.share.as_mut().map(|share| share.try_resize(size_of_val(&parsed.prompt.ids[..])));
         Pick { ticket, fallbacks, parsed }
     }
 
@@ -172,9 +166,14 @@ impl Picker {
         }
         self.outcomes.count("moved");
         pick.ticket.answers.has_computed = false;
+        // The gateway has moved on because the first choice failed.
+        pick.ticket.answers.report(Outcome::Doubtful);
         let rank = pick.ticket.answers.rank();
+        let named: Vec<_> =
+            pick.fallbacks.iter().filter(|it| it.address == served).map(|it| it.rank).collect();
         let admits = |stream: &Stream, it: &Profile| {
-            it.address == Some(served) && rank.is_none_or(|rank| rank == stream.rank())
+            it.address == Some(served)
+                && (rank.is_none() || named.is_empty() || named.contains(&stream.rank()))
         };
         // Its hit is neither counted nor compared, since the worker has begun with the prompt.
         let demand = Demand { purpose: Purpose::Uncounted, admits: Some(&admits), ..Demand::default() };

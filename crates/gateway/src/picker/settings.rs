@@ -26,22 +26,18 @@ pub(crate) struct PickerSettings {
     #[arg(long, value_name = "MODE", default_value = "full-duplex", value_parser = flags::choice::<BodyMode>())]
     pub(super) ext_proc_response_body: BodyMode,
 
-    /// A PEM certificate chain, with which the picker speaks TLS
+    /// A PEM certificate chain, with which the picker speaks only TLS
     #[arg(long, value_name = "FILE")]
-    pub(super) ext_proc_cert: Option<PathBuf>,
+    pub(crate) ext_proc_cert: Option<PathBuf>,
 
     /// The PEM key of the picker's certificate
     #[arg(long, value_name = "FILE")]
-    pub(super) ext_proc_key: Option<PathBuf>,
+    pub(crate) ext_proc_key: Option<PathBuf>,
 }
 
 impl PickerSettings {
     pub(crate) fn check(&self) -> Result<()> {
         let has_certificate = self.ext_proc_cert.is_some();
-        ensure!(
-            has_certificate == self.ext_proc_key.is_some(),
-            "--ext-proc-cert and --ext-proc-key go together"
-        );
         ensure!(
             self.ext_proc_listen.is_some() || (!has_certificate && self.ext_proc_fallbacks == 0),
             "--ext-proc-cert and --ext-proc-fallbacks need --ext-proc-listen"

@@ -5,17 +5,37 @@ use axum::body::Body;
 use axum::response::Response;
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use hyper::HeaderMap;
 use hyper::http::response::Parts;
+use hyper::http::uri::PathAndQuery;
+use hyper::{HeaderMap, Method};
 use kvatlas_wire::Route;
 
 use crate::error::{ApiError, Code};
 use crate::request::ParsedRequest;
 
 pub(super) struct ClientRequest {
+    /// By which its answer is read.
     pub(super) route: Route,
+    pub(super) method: Method,
+    pub(super) target: PathAndQuery,
     pub(super) headers: HeaderMap,
+    /// An engine's API key may not guard its route.
+    pub(super) needs_key_check: bool,
     pub(super) parsed: ParsedRequest,
+}
+
+impl ClientRequest {
+    /// For a request that will not be sent again.
+    pub(super) fn without_prompt(&self) -> Self {
+        Self {
+            route: self.route,
+            method: self.method.clone(),
+            target: PathAndQuery::from_static("/"),
+            headers: HeaderMap::new(),
+            needs_key_check: false,
+            parsed: ParsedRequest::default(),
+        }
+    }
 }
 
 /// Of an answer. The first has its head.

@@ -1,50 +1,59 @@
 //! One request, from its first attempt to the end of its answer.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use axum::response::Response;
 use hyper::http::response::Parts;
 use kvatlas_dispatcher::registry::DispatchError;
 use kvatlas_dispatcher::{Leg, Ticket};
-use kvatlas_engines::transfer::Outgoing;
+use kvatlas_engines::transfer::{Outgoing, transfer_of};
 use kvatlas_fleet::Stream;
-use kvatlas_route::{Demand, Profile, Role, RouteError};
-use kvatlas_wire::{Continuation, Decode, Failure, Fault, Flow, Relay, Route, Turn, Watcher, write_event};
-use tokio::time::{Instant, timeout};
+use kvatlas_route::{Demand, Outcome, Profile, Role, RouteError};
+use kvatlas_wire::{Continuation, Decode, Failure, Fault, Flow, Relay, Route, Turn};
+use tokio::time::timeout;
 use tower::retry::budget::Budget;
 use tracing::debug;
 
-use super::client::{self, Client, ClientRequest, Piece};
+use super::access_log::Entry;
+use super::blame::Blame;
+use super::client::{self, ClientRequest, Piece};
+use super::delivery::Delivery;
 use super::hand_off::{self, Prefilled};
 use super::settings::{Resume, WarmBy};
-use super::upstream::{self, Failed, Reply, within};
+use super::upstream::Failed;
 use super::{Proxy, headers};
 use crate::error::{ApiError, Code};
+use crate::intake::credentials;
+use crate::memory::Share;
 
 /// A short answer can end before its prefill leg has, which should still keep its blocks.
 const LAST_PREFILL_TIMEOUT: Duration = Duration::from_secs(2);
-/// For the end of a stream after its `[DONE]`, so that the connection can be used again.
-const LAST_BYTES_TIMEOUT: Duration = Duration::from_millis(100);
 /// A request that came as ids has not needed its tokenizer before.
 const TOKENIZER_PATIENCE: Duration = Duration::from_secs(5);
+/// A worker that does not know the model computes nothing, so that many are asked besides `--max-attempts`.
+const MAX_UNKNOWING_WORKERS: usize = 16;
 
-pub(super) async fn answer(proxy: Arc<Proxy>, request: ClientRequest) -> Result<Response, ApiError> {
+pub(super) async fn answer(
+    proxy: Arc<Proxy>,
+    request: Arc<ClientRequest>,
+    share: Share,
+    entry: Entry,
+) -> Result<Response, ApiError> {
     client::respond(|client| async {
+        let relay = Relay::new(request.route, proxy.settings.resume != Resume::Off);
         let mut exchange = Exchange {
+            blame: Blame::new(proxy.registry.clone()),
             proxy,
-            request: request.into(),
-            client,
-            relay: Relay::default(),
-            head: None,
+            request,
+            delivery: Delivery::new(client, relay, share),
             refusal: None,
             obstacle: String::new(),
-            shunned: Vec::new(),
-            suspects: Vec::new(),
-            outcome: Some("cancelled"),
+            entry,
         };
-        let last = exchange.run().await.inspect_err(|_| exchange.outcome = None)?;
-        exchange.client.emit(last).await;
+        let last = exchange.run().await.inspect_err(|error| exchange.entry.note_error(error))?;
+        last.head.iter().for_each(|head| exchange.entry.note_head(head.status.as_u16()));
+        exchange.delivery.emit(last).await;
         Ok(())
     })
     .await
@@ -53,92 +62,75 @@ pub(super) async fn answer(proxy: Arc<Proxy>, request: ClientRequest) -> Result<
 struct Exchange {
     proxy: Arc<Proxy>,
     request: Arc<ClientRequest>,
-    client: Client,
-    relay: Relay,
-    /// A stream's head waits for its first event, so that until then another worker can be tried.
-    head: Option<Parts>,
+    delivery: Delivery,
     /// A worker's error stays here until another attempt does better.
     refusal: Option<Box<Piece>>,
     /// Why the stream cannot be continued.
     obstacle: String,
-    shunned: Vec<String>,
-    /// Either of a pair may be why its transfer failed. They are taken again, in this order, if there are no others.
-    suspects: Vec<String>,
-    outcome: Option<&'static str>,
+    blame: Blame,
+    entry: Entry,
 }
 
 impl Exchange {
     /// Returns the last piece of the answer.
     async fn run(&mut self) -> Result<Piece, ApiError> {
         let mut ticket = self.book()?;
-        let mut last_failure = String::new();
+        let mut last_failure = Fault::Failed.with("");
         let mut attempts = 0;
+        let mut unknowing = 0;
         let why = loop {
-            attempts += 1;
             let partner = ticket.prefill.as_ref().map(|leg| leg.worker().to_owned());
             let outgoing = match self.prepare(&ticket.answers) {
                 Ok(outgoing) => outgoing,
                 Err(why) => break why.into(),
             };
-            let Failed { worker, failure, answer } = match self.attempt(ticket, outgoing).await {
+            let failed = match self.attempt(ticket, outgoing).await {
                 Ok(Some(last)) => return Ok(last),
                 Ok(None) => {
-                    attempts -= 1;
                     ticket = self.book()?;
                     continue;
                 }
                 Err(failed) => failed,
             };
-            self.refusal = answer.or(self.refusal.take());
-            self.flush().await;
-            self.head = None;
-            let Failure { fault, detail } = failure;
-            self.proxy.faults.count(fault.name());
-            debug!(worker, fault = fault.name(), attempt = attempts, "an attempt failed");
-            last_failure = format!("the worker {worker:?} failed ({}): {detail}", fault.name());
-            if fault == Fault::Refused {
-                let last = match self.refusal {
-                    None if !self.relay.has_begun => Err(Code::InvalidRequest.with(detail)),
-                    _ => self.give_up(format!("{last_failure}; another would refuse it too")),
-                };
-                self.outcome = Some("refused");
-                return last;
+            last_failure = Box::pin(self.note_failure(failed, partner)).await;
+            let fault = last_failure.fault;
+            match fault {
+                Fault::Refused => break "another would refuse it too".into(),
+                Fault::TimedOut => break "it may still be computing the answer, so no other is asked".into(),
+                Fault::Overloaded => break "the proxy itself is at a limit".into(),
+                Fault::UnknownModel if unknowing == MAX_UNKNOWING_WORKERS => {
+                    break "so did too many others".into();
+                }
+                Fault::UnknownModel => unknowing += 1,
+                _ => {
+                    attempts += 1;
+                    match Box::pin(self.mend()).await.and_then(|flow| self.pay_for(flow, fault, attempts)) {
+                        Ok(Flow::Done) => return Ok(self.succeed(None, None)),
+                        Ok(Flow::More) => {}
+                        Err(why) => break why,
+                    }
+                }
             }
-            self.blame(worker, partner, fault);
-            match Box::pin(self.mend()).await {
-                Ok(Flow::Done) => return Ok(self.succeed(None, None)),
-                Ok(Flow::More) => {}
-                Err(why) => break why,
-            }
-            if attempts >= self.proxy.settings.max_attempts.get() {
-                break "it has had its --max-attempts".into();
-            }
-            if fault != Fault::Unreachable && !self.proxy.retries.withdraw() {
-                self.proxy.attempts.count("over_budget");
-                break "--retry-budget is spent".into();
-            }
-            self.proxy.attempts.count(if self.relay.has_begun { "resumed" } else { "retried" });
             match self.book() {
                 Ok(next) => ticket = next,
                 Err(_) => break "no other worker is healthy".into(),
             }
         };
-        self.give_up(format!("{last_failure}; {why}"))
+        self.give_up(last_failure, &why)
     }
 
     fn book(&self) -> Result<Ticket, ApiError> {
         let parsed = &self.request.parsed;
         let registry = &self.proxy.registry;
-        let longer = self.relay.continuation.as_ref().and_then(|it| it.longer_prompt());
+        let longer = self.delivery.relay.continuation.as_ref().and_then(|it| it.longer_prompt());
         let book = |spared: usize| {
-            let admits = |stream: &Stream, profile: &Profile| {
-                profile.url.is_some()
-                    && self.shunned.iter().chain(&self.suspects[spared..]).all(|it| it != stream.worker())
+            let admits = |stream: &Stream, it: &Profile| {
+                it.url.is_some() && self.blame.admits(stream.worker(), spared)
             };
             parsed.dispatch(registry, longer, Demand { admits: Some(&admits), ..Demand::default() })
         };
         let booked =
-            (1..=self.suspects.len()).fold(book(0), |booked, spared| booked.or_else(|_| book(spared)));
+            (1..=self.blame.suspects()).fold(book(0), |booked, spared| booked.or_else(|_| book(spared)));
         booked.map_err(|error| match error {
             DispatchError::Route(RouteError::NoCandidate) => {
                 Code::NoHealthyWorker.with(format!("no worker of the model {:?} has a `url`", parsed.model))
@@ -149,29 +141,35 @@ impl Exchange {
 
     /// Until the client has something, each attempt decides anew whether its stream can be continued.
     fn prepare(&mut self, leg: &Leg) -> Result<Outgoing, &'static str> {
-        let route = self.request.route;
-        let members = &self.request.parsed.members;
+        let parsed = &self.request.parsed;
+        let (route, members) = (parsed.route, &parsed.members);
         let quirks = leg.identity().quirks();
         let settings = &self.proxy.settings;
-        if !self.relay.has_begun {
-            self.relay.turn = (leg.decision.role == Role::Decode).then(Turn::default);
+        let relay = &mut self.delivery.relay;
+        self.entry.note_attempt(leg, parsed.prompt.ids.len() + parsed.prompt.unscored_tokens);
+        if !relay.has_begun {
+            let may_tell_handle = leg.decision.role == Role::Decode && self.request.route.has_prompt();
+            relay.turn = may_tell_handle.then(Turn::default);
             let continuation = match settings.resume {
                 Resume::Tokens if quirks.streams_ids.contains(&route) => {
                     Continuation::new(route, members, quirks.single_ids_end_characters)
                         .map_err(|field| format!("a request with this `{field}` cannot be continued"))
                 }
-                Resume::Tokens => Err("its engine is not known to stream token ids".into()),
+                Resume::Tokens => Err("its engine is not known to stream token ids on this route".into()),
                 _ => Err(String::new()),
             };
-            self.relay.continuation = continuation.map(Box::new).map_err(|why| self.obstacle = why).ok();
+            relay.continuation = continuation.map(Box::new).map_err(|why| self.obstacle = why).ok();
         }
-        if let Some(continuation) = &mut self.relay.continuation {
-            let (route, body) = continuation.begin(members, leg.identity().context_tokens)?;
+        if let Some(continuation) = &mut relay.continuation {
+            let (route, body) =
+                continuation.begin(members, leg.identity().context_tokens, quirks.keep_stop_field)?;
             return Ok(Outgoing::new(route, body));
         }
         // Only the reply's own ids can prove that the next turn extends it.
-        let needs_ids = quirks.keeps_turns && settings.warming() == Some(WarmBy::Transfer);
-        if let Some(turn) = self.relay.turn.as_mut().filter(|_| needs_ids) {
+        let needs_ids = quirks.keeps_turns
+            && settings.warming() == Some(WarmBy::Transfer)
+            && quirks.streams_ids.contains(&route);
+        if let Some(turn) = relay.turn.as_mut().filter(|_| needs_ids) {
             turn.hides_ids = members.small("return_token_ids") != true;
             return Ok(Outgoing::new(
                 route,
@@ -183,7 +181,15 @@ impl Exchange {
 
     /// `None` if the attempt is not to count.
     async fn attempt(&mut self, ticket: Ticket, outgoing: Outgoing) -> Result<Option<Piece>, Failed> {
-        let Ticket { answers: leg, prefill } = ticket;
+        let Ticket { answers: mut leg, mut prefill } = ticket;
+        if self.request.needs_key_check {
+            Box::pin(self.proxy.check_engine_key(&leg, &self.request)).await?;
+        }
+        let is_uncarried =
+            |it: &mut Leg| transfer_of(it.identity().engine).is_ok_and(|it| !it.carries(outgoing.route));
+        if prefill.take_if(is_uncarried).is_some() {
+            leg.prefilled_by = None;
+        }
         let Some(prefill) = prefill else { return self.serve(leg, outgoing).await.map(Some) };
         let prefiller = prefill.worker().to_owned();
         let last = match Box::pin(hand_off::prefill(&self.proxy, &self.request, prefill, outgoing)).await? {
@@ -201,11 +207,10 @@ impl Exchange {
                 }
                 serving.await
             }
-            Prefilled::Complete(_) if self.relay.has_begun => Err(Failed {
-                worker: prefiller,
-                failure: Fault::Malformed.with("it began anew"),
-                answer: None,
-            }),
+            Prefilled::Complete(_) if self.delivery.relay.has_begun => {
+                let failure = Fault::Malformed.with("it began anew");
+                Err(Failed { worker: prefiller, failure, answer: None, decision: None })
+            }
             Prefilled::Complete(mut whole) => {
                 whole.head.iter_mut().for_each(|head| self.describe(&leg, head));
                 Ok(self.succeed(None, Some(*whole)))
@@ -216,58 +221,62 @@ impl Exchange {
 
     /// Has one worker give the answer, or the rest of it.
     async fn serve(&mut self, mut leg: Leg, outgoing: Outgoing) -> Result<Piece, Failed> {
-        let patience = self.proxy.settings.answer_timeout;
-        let (mut head, reply) = upstream::send(&leg, outgoing, &self.request.headers, patience).await?;
+        let sent = Instant::now();
+        let (mut head, reply) = self.proxy.send(&leg, &self.request, outgoing).await?;
+        let status = head.status.as_u16();
         self.refusal = None;
         self.describe(&leg, &mut head);
-        if headers::is_stream(&head.headers) {
-            self.head = Some(head).filter(|_| !self.relay.has_begun);
-            self.relay_stream(&mut leg, reply).await.map_err(Failed::at(&leg))?;
-            return Ok(self.succeed(Some(&leg), None));
-        }
-        let body = within(patience, reply.whole()).await.map_err(Failed::at(&leg))?;
-        let usage = Watcher::usage_of(&body).map_err(Failed::at(&leg))?;
-        if self.relay.has_begun {
-            return Err(Failed::at(&leg)(Fault::Malformed.with("its answer is not a stream")));
-        }
-        leg.has_computed = true;
-        leg.compare(usage);
-        let changed = self.relay.turn.as_mut().and_then(|turn| turn.read(&body));
-        Ok(self
-            .succeed(Some(&leg), Some(Piece::whole(head, changed.map_or(body, |it| it.to_string().into())))))
-    }
-
-    async fn relay_stream(&mut self, leg: &mut Leg, mut reply: Reply) -> Result<(), Failure> {
-        self.relay.begin_stream();
-        let mut deadline = Instant::now() + self.proxy.settings.answer_timeout;
+        let mut arrival = self.delivery.begin(head, reply, sent).map_err(Failed::at(&leg))?;
+        let mut is_under_way = false;
         loop {
-            let bytes = within(deadline - Instant::now(), reply.next()).await?;
-            let seen = self.relay.events_seen;
-            let flow = self.relay.push(&bytes.ok_or_else(|| Fault::Broken.with("the stream ended early"))?);
-            if self.relay.events_seen > seen {
-                leg.note_first_token();
-                deadline = Instant::now() + self.proxy.settings.stall_timeout;
+            let flow = self.delivery.advance(&mut leg, &mut arrival, &self.proxy.settings).await;
+            let relay = &mut self.delivery.relay;
+            if let Some(id) = relay.stream.watcher.stored_id.take_if(|_| !is_under_way) {
+                self.proxy.intake.stored.note(id, leg.worker());
             }
-            if flow? == Flow::Done {
+            if relay.has_begun && !std::mem::replace(&mut is_under_way, true) {
+                self.note_beginning(status);
+            }
+            if flow.map_err(Failed::at(&leg))? == Flow::Done {
                 break;
             }
-            self.flush().await;
+            self.delivery.flush(Some(&mut arrival)).await;
         }
-        leg.compare(self.relay.usage());
-        if self.relay.continuation.as_ref().is_none_or(|it| it.has_usage) {
-            tokio::spawn(timeout(LAST_BYTES_TIMEOUT, reply.whole()));
+        let relay = &mut self.delivery.relay;
+        if self.delivery.is_stream && relay.continuation.as_ref().is_none_or(|it| !it.is_cut_short) {
+            arrival.keep_connection();
         }
-        Ok(())
+        let runs_model = self.request.route.runs_model();
+        match relay.stream.error.take().filter(|_| runs_model) {
+            Some(failure) if !relay.has_begun => {
+                Err(Failed::with_answer(&leg, failure, self.delivery.take_piece(true)))
+            }
+            Some(Failure { fault, .. }) => {
+                self.proxy.faults.count(fault.name());
+                leg.report(if fault == Fault::Refused { Outcome::Unknown } else { Outcome::Doubtful });
+                self.entry.outcome =
+                    Some(if fault == Fault::Refused { "refused" } else { Code::WorkerFailed.name() });
+                Ok(self.delivery.take_piece(true))
+            }
+            None => {
+                leg.has_computed = true;
+                leg.compare(relay.usage());
+                leg.report(if runs_model { Outcome::Success } else { Outcome::Unknown });
+                Ok(self.succeed(Some(&leg), None))
+            }
+        }
     }
 
-    fn take_piece(&mut self, is_last: bool) -> Piece {
-        Piece { head: self.head.take(), data: std::mem::take(&mut self.relay.out).into(), is_last }
-    }
-
-    async fn flush(&mut self) {
-        if !self.relay.out.is_empty() {
-            let piece = self.take_piece(false);
-            self.client.emit(piece).await;
+    /// The client is getting this worker's answer, so no other will be asked for it from the start.
+    fn note_beginning(&mut self, status: u16) {
+        let relay = &self.delivery.relay;
+        self.entry.note_head(status);
+        if relay.stream.error.is_none() {
+            self.blame.confirm();
+        }
+        let is_warmed = relay.turn.is_some() && self.proxy.settings.warming().is_some();
+        if relay.continuation.is_none() && !is_warmed {
+            self.request = self.request.without_prompt().into();
         }
     }
 
@@ -276,8 +285,7 @@ impl Exchange {
         to.insert("x-kvatlas-worker", headers::text(leg.worker()));
         to.insert("x-kvatlas-rank", leg.decision.stream.rank().into());
         if self.proxy.settings.reveal_hits {
-            let hit = leg.prefilled_by.as_ref().map_or(leg.decision.cached_tokens, |it| it.1);
-            to.insert("x-kvatlas-cached-tokens", hit.into());
+            to.insert("x-kvatlas-cached-tokens", leg.predicted_hit().into());
         }
         if let Some((worker, _)) = &leg.prefilled_by {
             to.insert("x-kvatlas-prefill-worker", headers::text(worker));
@@ -287,40 +295,50 @@ impl Exchange {
         }
     }
 
-    /// With the leg that ended the answer, if one did, and the answer if it is not a stream.
+    /// With the leg that ended the answer, if one did, and the answer if it did not come through the relay.
     fn succeed(&mut self, leg: Option<&Leg>, whole: Option<Piece>) -> Piece {
         self.proxy.retries.deposit();
-        self.outcome = Some("answered");
+        self.blame.confirm();
+        self.entry.outcome = Some("answered");
+        let relay = &mut self.delivery.relay;
         if self.proxy.settings.warming() == Some(WarmBy::Transfer)
-            && let Relay { turn: Some(turn), continuation: Some(continuation), .. } = &mut self.relay
+            && let Relay { turn: Some(turn), continuation: Some(continuation), .. } = relay
         {
             turn.ids = continuation.longer_prompt().unwrap_or_default().into();
         }
-        self.proxy.warming.after_turn(&self.proxy, &self.request, self.relay.turn.take().zip(leg));
-        whole.unwrap_or_else(|| self.take_piece(true))
+        if self.request.route.has_prompt() {
+            self.proxy.warming.after_turn(&self.proxy, &self.request, relay.turn.take().zip(leg));
+        }
+        whole.unwrap_or_else(|| self.delivery.take_piece(true))
     }
 
-    fn blame(&mut self, worker: String, partner: Option<String>, fault: Fault) {
-        match partner {
-            Some(partner) if fault == Fault::Failed && partner != worker => {
-                let pair = [worker, partner];
-                pair.iter()
-                    .filter_map(|name| self.proxy.registry.get(name))
-                    .for_each(|it| it.doubt_identity());
-                self.suspects.extend(pair);
-            }
-            // It can still continue the chat as a completion.
-            _ if fault == Fault::IgnoredIds && self.request.route == Route::Chat => {}
-            _ => self.shunned.push(worker),
+    /// Returns the failure in words that name the worker.
+    async fn note_failure(&mut self, failed: Failed, partner: Option<String>) -> Failure {
+        let Failed { worker, failure: Failure { fault, detail }, answer, decision } = failed;
+        self.refusal = answer.or(self.refusal.take());
+        self.proxy.faults.count(fault.name());
+        debug!(worker, fault = fault.name(), "an attempt failed");
+        let detail = format!("the worker {worker:?} failed ({}): {detail}", fault.name());
+        let judged = if self.request.route.runs_model() { fault } else { Fault::Refused };
+        decision.into_iter().for_each(|decision| self.blame.judge(*decision, judged));
+        if fault == Fault::UnknownModel {
+            self.proxy.registry.relist(credentials(&self.request.headers));
         }
+        // One that ignores the ids in a chat can still continue it as a completion.
+        if fault != Fault::IgnoredIds || self.request.route != Route::Chat {
+            self.blame.avoid(worker, partner, fault);
+        }
+        self.delivery.flush(None).await;
+        Failure { fault, detail }
     }
 
     /// Makes the stream ready for another worker, or ends it if nothing of it is missing.
     async fn mend(&mut self) -> Result<Flow, String> {
         let registry = &self.proxy.registry;
-        match (self.proxy.settings.resume, &mut self.relay.continuation) {
+        let Relay { has_begun, continuation, out, .. } = &mut self.delivery.relay;
+        match (self.proxy.settings.resume, continuation) {
             (Resume::Off, _) => Err("--resume is off".into()),
-            _ if !self.relay.has_begun => Ok(Flow::More),
+            _ if !*has_begun => Ok(Flow::More),
             (Resume::Retry, _) => Err("the answer had begun, and --resume is not tokens".into()),
             (Resume::Tokens, None) => Err(self.obstacle.clone()),
             (Resume::Tokens, Some(continuation)) => {
@@ -332,25 +350,48 @@ impl Exchange {
                 };
                 let decode =
                     model.map(|model| move |ids: &[u32], skips_special| model.decode(ids, skips_special));
-                Ok(continuation.after_break(decode.as_ref().map(|it| it as Decode), &mut self.relay.out)?)
+                Ok(continuation.after_break(decode.as_ref().map(|it| it as Decode), out)?)
             }
         }
     }
 
-    /// A stream that has begun ends in an error event, and without `[DONE]`.
-    fn give_up(&mut self, message: String) -> Result<Piece, ApiError> {
-        let error = Code::WorkerFailed.with(message);
-        self.outcome = Some(error.code.name());
-        if !self.relay.has_begun {
+    /// Takes another attempt from the limits, if the answer needs one.
+    fn pay_for(&self, flow: Flow, fault: Fault, attempts: usize) -> Result<Flow, String> {
+        if flow == Flow::Done {
+            return Ok(flow);
+        }
+        if attempts >= self.proxy.settings.max_attempts.get() {
+            return Err("it has had its --max-attempts".into());
+        }
+        if fault != Fault::Unreachable && !self.proxy.retries.withdraw() {
+            self.proxy.attempts.count("over_budget");
+            return Err("--retry-budget is spent".into());
+        }
+        self.proxy.attempts.count(if self.delivery.relay.has_begun { "resumed" } else { "retried" });
+        Ok(flow)
+    }
+
+    /// The client gets the worker's own last words if there are any. Otherwise a stream that has begun ends in an
+    /// error event.
+    fn give_up(&mut self, Failure { fault, detail }: Failure, why: &str) -> Result<Piece, ApiError> {
+        let code = match fault {
+            Fault::Overloaded => Code::Overloaded,
+            Fault::TimedOut => Code::WorkerTimeout,
+            _ => Code::WorkerFailed,
+        };
+        let error = code.with(format!("{detail}; {why}"));
+        let is_refusal = matches!(fault, Fault::Refused | Fault::UnknownModel);
+        self.entry.outcome = Some(if is_refusal { "refused" } else { code.name() });
+        let Relay { has_begun, continuation, out, stream, .. } = &mut self.delivery.relay;
+        if !*has_begun {
             return self.refusal.take().map(|whole| *whole).ok_or(error);
         }
-        write_event(&mut self.relay.out, serde_json::json!(error.into_body()));
-        Ok(self.take_piece(true))
-    }
-}
-
-impl Drop for Exchange {
-    fn drop(&mut self) {
-        self.outcome.inspect(|outcome| self.proxy.outcomes.count(outcome));
+        if !self.delivery.is_stream {
+            return Err(error);
+        }
+        if !continuation.as_mut().is_some_and(|it| it.end_as_worker_did(out)) {
+            self.request.route.write_error(error.as_refusal(), stream.events, out);
+        }
+        Ok(self.delivery.take_piece(true))
     }
 }

@@ -1,15 +1,20 @@
 //! Having one worker prefill for another.
 
+use std::sync::Arc;
+use std::time::Instant;
+
 use axum::response::Response;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use kvatlas_dispatcher::Leg;
+use kvatlas_dispatcher::waiting::Awaited;
 use kvatlas_engines::transfer::{self, HandOver, Opening, Outgoing, Pair};
-use kvatlas_wire::{Failure, Relay, Watcher};
+use kvatlas_route::Outcome;
+use kvatlas_wire::{Fault, Relay, Step};
 
 use super::client::{ClientRequest, Piece};
-use super::upstream::{self, Failed, within};
+use super::upstream::{Failed, within};
 use super::{Proxy, headers};
 
 pub(super) enum Prefilled {
@@ -22,14 +27,15 @@ pub(super) enum Prefilled {
 }
 
 pub(super) async fn prefill(
-    proxy: &Proxy,
-    request: &ClientRequest,
+    proxy: &Arc<Proxy>,
+    request: &Arc<ClientRequest>,
     mut leg: Leg,
     outgoing: Outgoing,
 ) -> Result<Prefilled, Failed> {
     let identity = leg.identity().clone();
     let profile = leg.decision.profile.clone();
     let pair = Pair {
+        id: fastrand::u128(..),
         route: outgoing.route,
         request: &outgoing.body,
         settings: proxy.settings.transfer(),
@@ -38,15 +44,14 @@ pub(super) async fn prefill(
         prefill_rank: leg.rank(),
         earlier_turn: proxy.warming.earlier_turn(proxy, request, &mut leg),
     };
-    let patience = proxy.settings.answer_timeout;
     let flow = transfer::transfer_of(identity.engine).map_err(Failed::at(&leg))?;
     let Opening { prefill, decode } = flow.open(&pair).map_err(Failed::at(&leg))?;
     if let Some(decode) = decode {
-        let headers = request.headers.clone();
-        let prefilling = async move { run(&mut leg, prefill, &headers, patience).await.map(drop) };
+        let (proxy, request) = (proxy.clone(), request.clone());
+        let prefilling = async move { run(&proxy, &mut leg, &request, prefill).await.map(drop) };
         return Ok(Prefilled::Decode(decode, Some(Box::pin(prefilling))));
     }
-    let answer = run(&mut leg, prefill, &request.headers, patience).await;
+    let answer = run(proxy, &mut leg, request, prefill).await;
     if pair.earlier_turn.is_some() {
         proxy.warming.count_fetch(answer.is_ok());
         if answer.is_err() {
@@ -66,21 +71,29 @@ pub(super) async fn prefill(
 }
 
 async fn run(
+    proxy: &Proxy,
     leg: &mut Leg,
+    request: &ClientRequest,
     outgoing: Outgoing,
-    headers: &hyper::HeaderMap,
-    patience: std::time::Duration,
 ) -> Result<Bytes, Failed> {
-    let (head, reply) = upstream::send(leg, outgoing, headers, patience).await?;
-    let body = within(patience, reply.whole()).await.map_err(Failed::at(leg))?;
-    let read_usage = || -> Result<_, Failure> {
-        if headers::is_stream(&head.headers) {
-            let mut relay = Relay::default();
-            return relay.push(&body).map(|_| relay.usage());
-        }
-        Watcher::usage_of(&body)
+    let sent = Instant::now();
+    let mut relay = Relay::new(outgoing.route, false);
+    let (head, reply) = proxy.send(leg, request, outgoing).await?;
+    let awaited = Awaited::Whole(proxy.settings.answer_timeout);
+    let body = within(leg, awaited, sent, proxy.read_whole(reply)).await.map_err(Failed::at(leg))?;
+    let error = if headers::is_stream(&head.headers) {
+        relay.push(&body).err().or(relay.stream.error.take())
+    } else if let Step::Error(failure) = relay.stream.watcher.read(&body) {
+        Some(failure)
+    } else {
+        None
     };
-    leg.compare(read_usage().map_err(Failed::at(leg))?);
-    leg.note_first_token();
+    if let Some(failure) = error {
+        let answer = (failure.fault == Fault::Refused).then(|| Piece::whole(head, body).into());
+        return Err(Failed { answer, ..Failed::at(leg)(failure) });
+    }
+    leg.compare(relay.usage());
+    leg.note_output(Instant::now());
+    leg.report(Outcome::Success);
     Ok(body)
 }

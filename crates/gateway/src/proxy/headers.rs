@@ -4,6 +4,8 @@ use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
 use kvatlas_engines::steering::is_steering_header;
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
+pub(super) const REQUEST_ID: HeaderName = HeaderName::from_static(crate::intake::REQUEST_ID);
+
 fn is_hop_by_hop(name: &str) -> bool {
     matches!(
         name,
@@ -38,6 +40,13 @@ pub(super) fn for_worker(mut headers: HeaderMap) -> HeaderMap {
 pub(super) fn for_client(mut headers: HeaderMap) -> HeaderMap {
     remove(&mut headers, |name, _| name.starts_with("x-kvatlas-"));
     headers
+}
+
+/// The client's own, or a new one.
+pub(super) fn request_id(headers: &HeaderMap) -> HeaderValue {
+    // A copy, since the client's would keep the whole buffer in which it was read.
+    let given = headers.get(REQUEST_ID).and_then(|it| HeaderValue::from_bytes(it.as_bytes()).ok());
+    given.or_else(|| crate::intake::new_request_id().try_into().ok()).unwrap_or(HeaderValue::from_static(""))
 }
 
 pub(super) fn is_stream(headers: &HeaderMap) -> bool {

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -11,9 +12,25 @@ use kvatlas_engines::trtllm::Schedule;
 
 #[derive(clap::Args)]
 pub(crate) struct ProxySettings {
-    /// Serve the OpenAI routes here, and pass each request to the best worker
+    /// Serve the engines' inference routes here, and pass each request to the best worker
     #[arg(long, value_name = "ADDR", value_parser = flags::address)]
     pub(crate) proxy_listen: Option<SocketAddr>,
+
+    /// A PEM certificate chain, with which the proxy speaks TLS
+    #[arg(long, value_name = "FILE")]
+    pub(crate) proxy_tls_cert: Option<PathBuf>,
+
+    /// The PEM key of the proxy's certificate
+    #[arg(long, value_name = "FILE")]
+    pub(crate) proxy_tls_key: Option<PathBuf>,
+
+    /// A TOML file with the API keys that the proxy requires, each with its tenant. It may change
+    #[arg(long, value_name = "FILE")]
+    pub(super) proxy_keys: Option<PathBuf>,
+
+    /// Log a line for each of the proxy's requests, without its prompt
+    #[arg(long, value_name = "BOOL", default_value = "false")]
+    pub(super) access_log: bool,
 
     /// Tell the proxy's clients their predicted hit, which shows how much of another's prompt they have guessed
     #[arg(long, value_name = "BOOL", default_value = "false")]
@@ -31,7 +48,7 @@ pub(crate) struct ProxySettings {
     #[arg(long, value_name = "COUNT", default_value = "1000", value_parser = clap::value_parser!(u32).range(1..=1 << 24))]
     pub(super) retry_budget: u32,
 
-    /// How long a worker has for a whole answer, or for the first token of a stream
+    /// How long a worker has for the first token of a stream, or may show no progress on a whole answer
     #[arg(long, value_name = "TIME", default_value = "10m", value_parser = flags::duration)]
     pub(super) answer_timeout: Duration,
 
@@ -88,6 +105,11 @@ impl ProxySettings {
             (
                 self.warm_prefill && config.policy != Policy::Default,
                 "--warm-prefill needs --policy default, since no other sends a turn to its prefix",
+            ),
+            (
+                self.proxy_listen.is_none()
+                    && (self.access_log || self.proxy_keys.is_some() || self.proxy_tls_cert.is_some()),
+                "--proxy-keys, --proxy-tls-cert and --access-log need --proxy-listen",
             ),
             (transfers && !self.warm_prefill, "--warm-by transfer needs --warm-prefill"),
             (

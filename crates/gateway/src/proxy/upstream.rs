@@ -1,136 +1,176 @@
-//! Connections to workers.
-//!
-//! Each thread keeps its own, so that a request never changes threads. Dropping a reply before
-//! its end closes the connection, which is how engines learn that a request is cancelled.
+//! Sending one leg of a request to its worker.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use http_body_util::{BodyExt, Collected, Full, LengthLimitError, Limited};
-use hyper::body::Incoming;
-use hyper::header::HeaderMap;
+use hyper::header::{self, HeaderMap};
 use hyper::http::response::Parts;
-use hyper::{Method, Request};
-use hyper_timeout::TimeoutConnector;
-use hyper_util::client::legacy::Client;
-use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::{TokioExecutor, TokioTimer};
+use hyper::{Method, StatusCode};
 use kvatlas_dispatcher::Leg;
+use kvatlas_dispatcher::waiting::Awaited;
 use kvatlas_engines::steering::RANK_HEADER;
 use kvatlas_engines::transfer::Outgoing;
-use kvatlas_engines::url::{CONNECT_TIMEOUT, IDLE_LIMIT, root_cause};
-use kvatlas_route::Contact;
-use kvatlas_wire::{Failure, Fault, Watcher};
+use kvatlas_route::{Contact, Decision};
+use kvatlas_wire::{Failure, Fault, Step, Watcher};
 use tokio::time::timeout;
 
-use super::client::Piece;
-use super::headers;
+use super::Proxy;
+use super::client::{ClientRequest, Piece};
+use super::pool::{Call, Reply};
+use crate::error::ApiError;
 
-const MAX_WHOLE_BYTES: usize = 256 << 20;
-
-thread_local! {
-    static CLIENT: Client<TimeoutConnector<HttpConnector>, Full<Bytes>> = {
-        let mut connector = HttpConnector::new();
-        connector.set_nodelay(true);
-        // The connector's own limit would leave out the lookup of the name.
-        let mut connector = TimeoutConnector::new(connector);
-        connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
-        let mut builder = Client::builder(TokioExecutor::new());
-        builder.pool_idle_timeout(IDLE_LIMIT).pool_timer(TokioTimer::new()).build(connector)
-    };
-}
+pub(super) const MODELS_PATH: &str = "/v1/models";
+/// Of an answer that has to be read whole.
+pub(super) const MAX_WHOLE_BYTES: usize = 256 << 20;
+const LIST_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// An attempt that has failed.
 pub(super) struct Failed {
     pub(super) worker: String,
     pub(super) failure: Failure,
-    /// The worker's own answer, if that has an error's status.
+    /// The worker's own answer, if it gave a whole one.
     pub(super) answer: Option<Box<Piece>>,
+    /// Unless the worker has been blamed already.
+    pub(super) decision: Option<Box<Decision>>,
 }
 
 impl Failed {
     pub(super) fn at(leg: &Leg) -> impl FnOnce(Failure) -> Self {
-        |failure| Self { worker: leg.worker().into(), failure, answer: None }
+        |failure| Self { worker: leg.worker().into(), failure, answer: None, decision: leg.defer_outcome() }
+    }
+
+    pub(super) fn with_answer(leg: &Leg, failure: Failure, answer: Piece) -> Self {
+        Self { answer: Some(answer.into()), ..Self::at(leg)(failure) }
     }
 }
 
+pub(super) fn overloaded(error: ApiError) -> Failure {
+    Fault::Overloaded.with(error.message)
+}
+
+/// Waits for something from a leg's worker, from which nothing has come `since` then.
 pub(super) async fn within<T>(
-    patience: Duration,
+    leg: &Leg,
+    awaited: Awaited,
+    since: Instant,
     work: impl Future<Output = Result<T, Failure>>,
 ) -> Result<T, Failure> {
-    timeout(patience, work).await.unwrap_or_else(|_| Err(Fault::Stalled.with("nothing came in time")))
+    tokio::select! {
+        biased;
+        outcome = work => outcome,
+        failure = leg.given_up(awaited, since) => Err(failure),
+    }
 }
 
-/// Gives the start of an answer whose status is a success.
-pub(super) async fn send(
-    leg: &Leg,
-    outgoing: Outgoing,
-    headers: &HeaderMap,
-    patience: Duration,
-) -> Result<(Parts, Reply), Failed> {
-    let mut headers = headers.clone();
-    for (name, value) in
-        leg.rank().map(|rank| (RANK_HEADER, rank.into())).into_iter().chain(outgoing.signature)
-    {
-        headers.insert(name, value);
-    }
-    let url = [leg.url().unwrap_or_default(), outgoing.route.path()].concat();
-    let sent = within(patience, call(Method::POST, url, headers, outgoing.body.to_bytes())).await;
-    if let Err(Failure { fault: Fault::Unreachable, detail }) = &sent
-        && let Some(worker) = leg.registry.get(leg.worker())
-    {
-        worker.note_contact(Contact::Failing, Some(format!("the proxy cannot connect: {detail}")));
-    }
-    let (head, reply) = sent.map_err(Failed::at(leg))?;
-    if head.status.is_success() {
-        return Ok((head, reply));
-    }
-    let body = within(patience, reply.whole()).await.map_err(Failed::at(leg))?;
-    let words =
-        Watcher::usage_of(&body).err().map(|failure| format!(": {}", failure.detail)).unwrap_or_default();
-    let failure = Fault::of_status(head.status.as_u16()).with(format!("it answers {}{words}", head.status));
-    Err(Failed { answer: Some(Piece::whole(head, body).into()), ..Failed::at(leg)(failure) })
-}
-
-/// The head is as a client may get it.
-pub(super) async fn call(
-    method: Method,
-    url: String,
-    headers: HeaderMap,
-    body: Bytes,
-) -> Result<(Parts, Reply), Failure> {
-    let mut request = Request::new(Full::new(body));
-    *request.method_mut() = method;
-    *request.uri_mut() = url.try_into().map_err(|error| Fault::Unreachable.with(error))?;
-    *request.headers_mut() = headers;
-    let response = CLIENT.with(|client| client.request(request)).await.map_err(|error| {
-        if error.is_connect() { Fault::Unreachable } else { Fault::Broken }.with(root_cause(&error))
-    })?;
-    let (theirs, body) = response.into_parts();
-    let (mut head, ()) = hyper::Response::new(()).into_parts();
-    head.status = theirs.status;
-    head.headers = headers::for_client(theirs.headers);
-    Ok((head, Reply(body)))
-}
-
-pub(super) struct Reply(Incoming);
-
-impl Reply {
-    /// `None` at its end.
-    pub(super) async fn next(&mut self) -> Result<Option<Bytes>, Failure> {
-        while let Some(frame) = self.0.frame().await {
-            if let Ok(data) = frame.map_err(|error| Fault::Broken.with(root_cause(&error)))?.into_data() {
-                return Ok(Some(data));
-            }
+impl Proxy {
+    /// Gives the start of an answer whose status is a success.
+    pub(super) async fn send(
+        &self,
+        leg: &Leg,
+        request: &ClientRequest,
+        Outgoing { route, mut body, signature }: Outgoing,
+    ) -> Result<(Parts, Reply), Failed> {
+        let began = Instant::now();
+        let rank = leg.rank();
+        let mut headers = request.headers.clone();
+        for (name, value) in rank.map(|rank| (RANK_HEADER, rank.into())).into_iter().chain(signature) {
+            headers.insert(name, value);
         }
-        Ok(None)
+        if let Some((field, rank)) = route.rank_field().zip(rank) {
+            body = body.rewrite(|_| false, &[(field, rank.into())]);
+        }
+        let patience = self.settings.answer_timeout;
+        let is_stream = body.get("stream") == Some(true);
+        let awaited = if is_stream { Awaited::Output(patience) } else { Awaited::Whole(patience) };
+        let mut bytes = body.to_bytes();
+        if body.is_changed() {
+            let share =
+                self.intake.memory.take(bytes.len()).await.map_err(overloaded).map_err(Failed::at(leg))?;
+            bytes = share.attach(bytes);
+        }
+        let path = if route == request.parsed.route { request.target.as_str() } else { route.path() };
+        let url = leg.url().unwrap_or_default();
+        let call = Call { method: request.method.clone(), url, path, headers, body: bytes };
+        let sent = within(leg, awaited, began, self.pool.send(call)).await;
+        let (head, reply) = sent.map_err(|failure| note_unreachable(leg, failure))?;
+        if head.status.is_success() {
+            return Ok((head, reply));
+        }
+        let body =
+            within(leg, awaited, began, Box::pin(self.read_whole(reply))).await.map_err(Failed::at(leg))?;
+        let words = match Watcher::default().read(&body) {
+            Step::Error(failure) => format!(": {}", failure.detail),
+            _ => String::new(),
+        };
+        let fault = match head.status {
+            StatusCode::NOT_FOUND if may_be_loaded_elsewhere(leg, request) => Fault::UnknownModel,
+            status => Fault::of_status(status.as_u16()),
+        };
+        let failure = fault.with(format!("it answers {}{words}", head.status));
+        Err(Failed::with_answer(leg, failure, Piece::whole(head, body)))
     }
 
-    pub(super) async fn whole(self) -> Result<Bytes, Failure> {
-        let collected = Limited::new(self.0, MAX_WHOLE_BYTES).collect().await;
-        collected.map(Collected::to_bytes).map_err(|error| {
-            if error.is::<LengthLimitError>() { Fault::Malformed } else { Fault::Broken }
-                .with(root_cause(&*error))
-        })
+    /// vLLM's API key guards only the routes below `/v1`. An operator who relies on it must not have the others opened.
+    pub(super) async fn check_engine_key(&self, leg: &Leg, request: &ClientRequest) -> Result<(), Failed> {
+        let identity = leg.identity();
+        let may_have_key = identity.listing.is_none() || leg.registry.engine_key.is_some();
+        if !may_have_key || identity.quirks().guards_every_route {
+            return Ok(());
+        }
+        let listed = self.list_models(leg.url().unwrap_or_default(), &request.headers).await;
+        let (head, body) = listed.map_err(|failure| note_unreachable(leg, failure))?;
+        if head.status.is_success() || head.status == StatusCode::NOT_FOUND {
+            return Ok(());
+        }
+        let failure = Fault::of_status(head.status.as_u16()).with(format!("it answers {}", head.status));
+        Err(Failed::with_answer(leg, failure, Piece::whole(head, body)))
     }
+
+    pub(super) async fn list_models(
+        &self,
+        url: &str,
+        headers: &HeaderMap,
+    ) -> Result<(Parts, Bytes), Failure> {
+        let mut headers = headers.clone();
+        headers.remove(header::CONTENT_TYPE);
+        let ask = async {
+            let call = Call { method: Method::GET, url, path: MODELS_PATH, headers, body: Bytes::new() };
+            let (head, reply) = self.pool.send(call).await?;
+            Ok((head, self.read_whole(reply).await?))
+        };
+        timeout(LIST_TIMEOUT, ask)
+            .await
+            .unwrap_or_else(|_| Err(Fault::Unavailable.with("it does not list its models")))
+    }
+
+    pub(super) async fn read_whole(&self, mut reply: Reply) -> Result<Bytes, Failure> {
+        let mut share = self.intake.memory.empty_share();
+        let mut whole = Vec::new();
+        while let Some(piece) = reply.next().await? {
+            if whole.len() + piece.len() > MAX_WHOLE_BYTES {
+                return Err(too_long());
+            }
+            share.resize(whole.len() + piece.len()).await.map_err(overloaded)?;
+            whole.extend_from_slice(&piece);
+        }
+        Ok(share.attach(whole.into()))
+    }
+}
+
+pub(super) fn too_long() -> Failure {
+    Fault::Malformed.with(format!("its answer is longer than {MAX_WHOLE_BYTES} bytes"))
+}
+
+fn note_unreachable(leg: &Leg, failure: Failure) -> Failed {
+    if let Some(worker) = leg.registration().filter(|_| failure.fault == Fault::Unreachable) {
+        worker.note_contact(Contact::Failing, Some(format!("the proxy cannot connect: {}", failure.detail)));
+    }
+    Failed::at(leg)(failure)
+}
+
+/// A worker was sent a name that its list lacks only because nobody's has it.
+fn may_be_loaded_elsewhere(leg: &Leg, ClientRequest { parsed, .. }: &ClientRequest) -> bool {
+    let Decision { stream, profile, .. } = &leg.decision;
+    let is_other_name = !parsed.name.is_empty() && parsed.name != stream.model();
+    is_other_name && parsed.holder.is_none() && profile.lists(&parsed.name) != Some(false)
 }

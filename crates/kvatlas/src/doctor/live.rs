@@ -55,7 +55,7 @@ pub(super) async fn examine(
     hashes: HashFlags,
     prompt: Option<PromptFile>,
 ) -> Result<Diagnosis> {
-    let client = kvatlas_engines::url::client()?;
+    let client = kvatlas_engines::client::plain().map_err(anyhow::Error::from_boxed)?;
     // Without the token, which an engine must not be sent.
     let (status, body) = fetch(client.get(format!("{url}/v1/workers"))).await.map_err(|error| {
         anyhow!(

@@ -17,6 +17,7 @@ use tracing::{error, info, warn};
 pub(crate) use self::file::read_workers;
 pub(crate) use self::flags::Flags;
 pub(crate) use self::workers::WorkerFlags;
+use crate::shutdown::{Request, Signals};
 
 pub(crate) async fn run(flags: Flags, given: &ArgMatches) -> anyhow::Result<ExitCode> {
     let (mut flags, tables, config) = match flags.config {
@@ -38,17 +39,21 @@ pub(crate) async fn run(flags: Flags, given: &ArgMatches) -> anyhow::Result<Exit
         warn!(variable, "this variable is not a setting");
     }
     raise_file_limit();
-    let shutdown = crate::shutdown::requested()?;
+    let mut signals = Signals::catch()?;
     let (dispatcher, servers) = flags.into_settings(tables)?;
     let mut service = Service::start(dispatcher, servers).await?;
-    match config {
+    let request = match config {
         Some((path, text)) => tokio::select! {
-            () = shutdown => {}
+            request = signals.next() => request,
             never = reload::follow(&path, text, given, &mut service) => match never {},
         },
-        None => shutdown.await,
-    }
+        None => signals.next().await,
+    };
     info!("stopping");
+    tokio::select! {
+        () = service.drain(request == Request::Terminate) => {}
+        _ = signals.next() => warn!("a second signal has cut off the requests under way"),
+    }
     Ok(match service.stop().await {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

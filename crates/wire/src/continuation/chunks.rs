@@ -3,9 +3,9 @@
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::Continuation;
+use super::{BreakEvent, Continuation};
 use crate::sse::{self, DONE, write_event};
-use crate::{Failure, Fault, Flow, Route, Usage};
+use crate::{Failure, Fault, Route, Step, Usage};
 
 /// Of a chat's `delta`, in the order in which a model writes them.
 pub(super) const TEXT_FIELDS: [&str; 3] = ["reasoning", "reasoning_content", "content"];
@@ -16,35 +16,50 @@ const MAX_IDS: usize = 1 << 22;
 type Object = Map<String, Value>;
 type Texts = [String; 3];
 
+/// Leaves null, as an engine has it for a client that did not ask for ids.
 fn take_ids(owner: &mut Object, name: &str) -> Option<Vec<u32>> {
-    serde_json::from_value(owner.shift_remove(name)?).ok()
+    serde_json::from_value(owner.get_mut(name)?.take()).ok()
 }
 
 impl Continuation {
     /// Writes to `out` what the client gets for one of the worker's events.
-    pub fn take(&mut self, event: &[u8], out: &mut Vec<u8>) -> Result<Flow, Failure> {
+    pub fn take(&mut self, event: &[u8], out: &mut Vec<u8>) -> Result<Step, Failure> {
         let mut chunk: Object = match sse::data(event).as_deref() {
-            Some(DONE) if self.has_finish => return Ok(self.end(out)),
-            Some(DONE) => return Err(Fault::Broken.with("the stream ended without a finish reason")),
+            Some(DONE) => {
+                self.write_held_text(out);
+                out.extend_from_slice(event);
+                return Ok(Step::Done);
+            }
             Some(json) => serde_json::from_slice(json)
                 .map_err(|_| Fault::Malformed.with("an event is not a JSON object"))?,
-            None => return Ok(Flow::More),
+            None => {
+                out.extend_from_slice(event);
+                return Ok(Step::Preamble);
+            }
         };
-        if let Some(error) = chunk.get("error").filter(|error| !error.is_null()) {
-            return Err(Failure::of_error(error));
+        let error = match chunk.get("choices").map(|choices| &choices[0]["finish_reason"]) {
+            Some(reason) if reason == "error" => Some(Failure::of_finish_error()),
+            _ => chunk.get("error").filter(|error| !error.is_null()).map(Failure::of_error),
+        };
+        match error {
+            Some(failure) if failure.fault == Fault::Refused && self.identity.is_none() => {
+                out.extend_from_slice(event);
+                return Ok(Step::Error(failure));
+            }
+            Some(failure) => {
+                self.break_event = chunk.contains_key("error").then(|| BreakEvent::Error(event.into()));
+                return Err(failure);
+            }
+            None => {}
         }
         let choice = chunk.get_mut("choices").and_then(|choices| choices.get_mut(0)?.as_object_mut());
-        match choice.map(std::mem::take) {
-            Some(choice) if !self.has_finish => return self.take_choice(chunk, choice, out),
-            None if self.has_finish && chunk.get("usage").is_some_and(Value::is_object) => {
-                self.correct_usage(&mut chunk);
-                if !std::mem::replace(&mut self.has_usage, true) && self.params.usage {
-                    self.write(chunk, out);
-                }
-            }
-            _ => {}
+        if let Some(choice) = choice.filter(|_| !self.has_finish).map(std::mem::take) {
+            return self.take_choice(chunk, choice, out);
         }
-        Ok(Flow::More)
+        self.has_usage |= self.has_finish && chunk.get("usage").is_some_and(Value::is_object);
+        self.correct_usage(&mut chunk);
+        self.write(chunk, self.is_successor, out);
+        Ok(if self.identity.is_some() { Step::Output } else { Step::Preamble })
     }
 
     fn take_choice(
@@ -52,41 +67,52 @@ impl Continuation {
         mut chunk: Object,
         mut choice: Object,
         out: &mut Vec<u8>,
-    ) -> Result<Flow, Failure> {
+    ) -> Result<Step, Failure> {
+        let abort = choice.get_mut("finish_reason").filter(|reason| *reason == "abort").map(Value::take);
         let finish = choice.get("finish_reason").and_then(Value::as_str);
-        let has_finish = finish.map(Failure::check_finish).transpose()?.is_some();
+        let has_finish = finish.is_some();
+        let has_stopped = finish == Some("stop");
         let is_first = self.identity.is_none();
+        if abort.is_some() && (is_first || self.awaits_first_chunk) {
+            return Err(self.note_abort());
+        }
         self.check_prompt(&mut chunk, &mut choice, is_first)?;
-        let (texts, has_other) = self.take_texts(&mut choice, is_first);
+        let (texts, has_other) = self.take_texts(&mut choice);
         let before = self.committed;
         self.count_ids(take_ids(&mut choice, "token_ids"), &texts, has_finish);
-        if self.params.ids && self.committed > before {
+        let tells_ids = self.params.ids && self.committed > before;
+        if tells_ids {
             choice.insert("token_ids".into(), json!(self.ids.get(self.prompt_tokens + before..)));
         }
 
         let (texts, stop) = self.filter(texts, has_finish);
-        if let Some(stop) = &stop {
+        if let Some(stop) = stop.as_ref().filter(|_| !has_stopped) {
             choice.extend([
                 ("finish_reason".into(), "stop".into()),
                 ("stop_reason".into(), stop.as_str().into()),
             ]);
         }
         self.has_finish = has_finish || stop.is_some();
-        if is_first
-            || has_other
-            || self.has_finish
-            || choice.contains_key("token_ids")
-            || texts.iter().any(|it| !it.is_empty())
-        {
+        if is_first || has_other || self.has_finish || tells_ids || texts.iter().any(|it| !it.is_empty()) {
             self.identity.get_or_insert_with(|| {
                 IDENTITY.iter().filter_map(|&key| Some((key.into(), chunk.get(key)?.clone()))).collect()
             });
             chunk["choices"] = json!([self.with_texts(choice, texts)]);
             self.correct_usage(&mut chunk);
-            self.write(chunk, out);
+            self.write(chunk, self.is_successor, out);
         }
         // An engine that has finished by itself still has its usage to tell.
-        Ok(if stop.is_some() && !has_finish { self.end(out) } else { Flow::More })
+        if stop.is_some() && !has_finish {
+            self.is_cut_short = true;
+            self.end_for_worker(out);
+            return Ok(Step::Done);
+        }
+        abort.map_or(Ok(Step::Output), |_| Err(self.note_abort()))
+    }
+
+    fn note_abort(&mut self) -> Failure {
+        self.break_event = Some(BreakEvent::Abort);
+        Fault::Unavailable.with("the engine aborted the request")
     }
 
     /// Learns the prompt from the first worker, and holds each later one to it.
@@ -117,12 +143,12 @@ impl Continuation {
     }
 
     /// Also says whether the chunk has something else for the client, which ids cannot bring back.
-    fn take_texts(&mut self, choice: &mut Object, is_first: bool) -> (Texts, bool) {
+    fn take_texts(&mut self, choice: &mut Object) -> (Texts, bool) {
         let text = |value: Option<&Value>| value.and_then(Value::as_str).unwrap_or_default().to_owned();
         let Some(Value::Object(delta)) = choice.get_mut("delta") else {
-            return ([String::new(), String::new(), text(choice.shift_remove("text").as_ref())], false);
+            return ([String::new(), String::new(), text(choice.get("text"))], false);
         };
-        if !is_first {
+        if self.is_successor {
             delta.shift_remove("role");
         }
         let is_other = |(key, value): (&String, &Value)| {
@@ -214,25 +240,36 @@ impl Continuation {
         }
     }
 
-    fn write(&self, mut chunk: Object, out: &mut Vec<u8>) {
-        chunk.extend(self.identity.clone().unwrap_or_default());
+    fn write(&self, mut chunk: Object, takes_identity: bool, out: &mut Vec<u8>) {
+        chunk.extend(self.identity.as_ref().filter(|_| takes_identity).cloned().unwrap_or_default());
         write_event(out, Value::Object(chunk));
     }
 
-    pub(super) fn write_finish(&mut self, reason: &str, out: &mut Vec<u8>) {
+    /// What looked like the start of a stop string, in a stream that ends without a finish reason.
+    pub(super) fn write_held_text(&mut self, out: &mut Vec<u8>) {
+        if !self.has_finish && self.filters.iter().any(|filter| filter.holds_text()) {
+            self.write_finish(Value::Null, out);
+        }
+    }
+
+    pub(super) fn write_finish(&mut self, reason: impl Into<Value>, out: &mut Vec<u8>) {
         let choice = [("index", 0.into()), ("logprobs", Value::Null), ("finish_reason", reason.into())];
         let texts = self.filters.each_mut().map(|filter| filter.flush());
         let choice =
             self.with_texts(choice.into_iter().map(|(key, value)| (key.into(), value)).collect(), texts);
-        self.write(Object::from_iter([("choices".into(), json!([choice]))]), out);
+        self.write(Object::from_iter([("choices".into(), json!([choice]))]), true, out);
     }
 
-    pub(super) fn end(&mut self, out: &mut Vec<u8>) -> Flow {
+    /// Writes what a worker sends after its finish reason.
+    pub(super) fn end_for_worker(&mut self, out: &mut Vec<u8>) {
         if self.params.usage && !self.has_usage && self.prompt_tokens > 0 {
             let usage = json!({"prompt_tokens": self.prompt_tokens, "completion_tokens": self.committed, "total_tokens": self.ids.len()});
-            self.write(Object::from_iter([("choices".into(), json!([])), ("usage".into(), usage)]), out);
+            self.write(
+                Object::from_iter([("choices".into(), json!([])), ("usage".into(), usage)]),
+                true,
+                out,
+            );
         }
         write_event(out, "[DONE]");
-        Flow::Done
     }
 }

@@ -1,8 +1,8 @@
 //! One stream for the client, made of the streams of several workers.
 //!
 //! Ids are *committed* only with a chunk that carries text. Later ones may end inside a character,
-//! and the client has seen nothing of them. Stop strings are matched here, because an engine
-//! that matches them sends ids whose text it holds back.
+//! and the client has seen nothing of them. Stop strings are cut off here, because an engine
+//! that cuts them off sends ids whose text it holds back.
 
 mod chunks;
 
@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 
 use crate::resumable::SamplingParams;
 use crate::stop::StopFilter;
-use crate::{Flow, Members, Route, Usage};
+use crate::{Flow, Members, Route, Usage, write_event};
 
 /// Enough for a decoder to know the spacing and the character that the next id belongs to.
 const CONTEXT_IDS: usize = 8;
@@ -21,11 +21,21 @@ const CHAT_FIELDS: [&str; 6] =
 /// Gives the text of ids, without special tokens if so told.
 pub type Decode<'a> = &'a dyn Fn(&[u32], bool) -> Option<String>;
 
+enum BreakEvent {
+    Abort,
+    Error(Vec<u8>),
+}
+
 pub struct Continuation {
     /// Of the first worker, as it told it.
     pub usage: Option<Usage>,
-    /// The worker has sent all but `[DONE]`.
-    pub has_usage: bool,
+    /// The stream was ended here, while the worker was still generating.
+    pub is_cut_short: bool,
+    has_usage: bool,
+    /// The worker is not the one with which the client's stream began.
+    is_successor: bool,
+    /// The event with which the worker broke off, if it sent one.
+    break_event: Option<BreakEvent>,
     route: Route,
     params: SamplingParams,
     /// A chunk with one id and some text ends at a whole character, as in vLLM.
@@ -71,6 +81,9 @@ impl Continuation {
             avoids_chat_route: false,
             has_finish: false,
             has_usage: false,
+            is_cut_short: false,
+            is_successor: false,
+            break_event: None,
         })
     }
 
@@ -88,7 +101,8 @@ impl Continuation {
     /// says why it cannot be continued.
     pub fn after_break(&mut self, decode: Option<Decode>, out: &mut Vec<u8>) -> Result<Flow, &'static str> {
         if self.has_finish {
-            return Ok(self.end(out));
+            self.end_for_worker(out);
+            return Ok(Flow::Done);
         }
         self.obstacle.map_or(Ok(()), Err)?;
         self.ids.truncate(self.prompt_tokens + self.committed);
@@ -106,23 +120,51 @@ impl Continuation {
         }
         if self.params.max_tokens.is_some_and(|most| self.committed >= most) {
             self.write_finish("length", out);
-            return Ok(self.end(out));
+            self.end_for_worker(out);
+            return Ok(Flow::Done);
         }
         Ok(Flow::More)
     }
 
-    /// Begins a worker's part, and gives its route and body. `context_tokens` is the most that it takes.
+    /// For a stream that no other worker continues. Returns false unless the worker ended it in words of its own.
+    pub fn end_as_worker_did(&mut self, out: &mut Vec<u8>) -> bool {
+        match self.break_event.take() {
+            Some(BreakEvent::Abort) => {
+                self.write_finish("abort", out);
+                self.end_for_worker(out);
+            }
+            Some(BreakEvent::Error(event)) => {
+                self.write_held_text(out);
+                out.extend(event);
+                write_event(out, "[DONE]");
+            }
+            None => return false,
+        }
+        true
+    }
+
+    pub(crate) fn heap_bytes(&self) -> usize {
+        size_of_val(&self.ids[..])
+    }
+
+    /// Begins a worker's part, and gives its route and body. `context_tokens` is the most that it takes,
+    /// and `keep_stop` its field for leaving a stop string in the text.
     pub fn begin(
         &mut self,
         request: &Members,
         context_tokens: Option<usize>,
+        keep_stop: Option<&'static str>,
     ) -> Result<(Route, Members), &'static str> {
         (self.inherited, self.awaits_first_chunk) = (self.committed, true);
-        let mut options = request.small("stream_options");
-        options["include_usage"] = true.into();
-        let mut set = vec![("return_token_ids", true.into()), ("stream_options", options)];
+        self.is_successor = self.identity.is_some();
+        self.break_event = None;
+        let mut set = vec![("return_token_ids", true.into())];
+        // An engine that stops by itself tells its usage, with the hit.
+        let keep_stop = keep_stop.filter(|_| !self.params.stops.strings.is_empty());
+        set.extend(keep_stop.map(|field| (field, true.into())));
+        let is_withheld_stop = |name: &str| name == "stop" && keep_stop.is_none();
         if self.committed == 0 {
-            return Ok((self.route, request.rewrite(|name| name == "stop", &set)));
+            return Ok((self.route, request.rewrite(is_withheld_stop, &set)));
         }
         let route = if self.avoids_chat_route { Route::Completions } else { self.route };
         let mut left = self.params.max_tokens.map(|most| most - self.committed);
@@ -137,11 +179,12 @@ impl Continuation {
                     .ok_or("the worker cannot continue a chat, and its context length is unknown")?,
             );
         }
-        set.push(route.schema().continuing_from(&self.ids));
+        set.push(route.schema().continuing_from(&self.ids).ok_or("its route takes no ids")?);
         set.extend(left.map(|left| ("max_tokens", left.into())));
         set.push(("min_tokens", self.params.min_tokens.saturating_sub(self.committed).into()));
         let is_dropped = |name: &str| {
-            matches!(name, "stop" | "max_completion_tokens")
+            is_withheld_stop(name)
+                || name == "max_completion_tokens"
                 || (self.avoids_chat_route && CHAT_FIELDS.contains(&name))
         };
         Ok((route, request.rewrite(is_dropped, &set)))

@@ -11,8 +11,8 @@ use crate::{Members, Turn};
 pub(super) struct Chat;
 
 impl Schema for Chat {
-    fn path(&self) -> &'static str {
-        "/v1/chat/completions"
+    fn paths(&self) -> &'static [&'static str] {
+        &["/v1/chat/completions"]
     }
 
     fn resumable_tokens(&self, request: &Members) -> Result<Option<usize>, &'static str> {
@@ -22,8 +22,8 @@ impl Schema for Chat {
         Ok(setting(request, "max_completion_tokens")?.or(setting(request, "max_tokens")?))
     }
 
-    fn continuing_from(&self, ids: &[u32]) -> (&'static str, Value) {
-        ("kv_transfer_params", json!({"prompt_token_ids": ids}))
+    fn continuing_from(&self, ids: &[u32]) -> Option<(&'static str, Value)> {
+        Some(("kv_transfer_params", json!({"prompt_token_ids": ids})))
     }
 
     fn with_reply(

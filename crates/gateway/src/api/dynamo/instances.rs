@@ -19,6 +19,7 @@ use utoipa::{IntoParams, ToSchema};
 use super::{DEFAULT_GROUP, Refusal, conflict, parse};
 use crate::api::Shared;
 use crate::api::workers::MAX_SPEC_BYTES;
+use crate::body;
 use crate::error::{ApiError, Code};
 
 #[derive(Deserialize, ToSchema)]
@@ -39,7 +40,7 @@ pub(in crate::api) async fn register(
     State(shared): State<Arc<Shared>>,
     body: Body,
 ) -> Result<(StatusCode, Json<Value>), Refusal> {
-    let given: Registration = parse(&shared.bodies.read(body, MAX_SPEC_BYTES).await?)?;
+    let given: Registration = parse(&body::read(&shared.memory, body, MAX_SPEC_BYTES).await?)?;
     let Registration { instance_id, model_name: model, block_size, .. } = given;
     let address = |field, text: &str| {
         text.parse::<Endpoint>().map_err(|error| Code::InvalidRequest.with(format!("`{field}`: {error}")))
@@ -93,7 +94,7 @@ pub(in crate::api) async fn unregister(
     body: Body,
 ) -> Result<Json<Value>, Refusal> {
     let Removal { instance_id, model_name, routing_group, dp_rank } =
-        parse(&shared.bodies.read(body, MAX_SPEC_BYTES).await?)?;
+        parse(&body::read(&shared.memory, body, MAX_SPEC_BYTES).await?)?;
     shared.registry.readiness.restored().await;
     let _turn = shared.dynamo.changing.lock();
     let is_meant = |(model, rank): &(String, DynamoRank)| {

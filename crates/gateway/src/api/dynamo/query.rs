@@ -14,7 +14,7 @@ use utoipa::ToSchema;
 
 use super::{DEFAULT_GROUP, Ranks, Refusal, parse};
 use crate::api::Shared;
-use crate::body::{MAX_JSON_BYTES, parse_object};
+use crate::body::{self, MAX_JSON_BYTES, parse_object};
 use crate::error::{ApiError, Code};
 
 /// Dynamo's own limit. A parsed hash takes up to four times the bytes of its JSON.
@@ -112,7 +112,7 @@ pub(in crate::api) async fn by_tokens(
     State(shared): State<Arc<Shared>>,
     body: Body,
 ) -> Result<Json<Overlap>, Refusal> {
-    let body = shared.bodies.read(body, MAX_JSON_BYTES).await?;
+    let body = body::read(&shared.memory, body, MAX_JSON_BYTES).await?;
     let began = Instant::now();
     let mut ids = Vec::new();
     let quick = token_json::extract(&body, "token_ids", &mut ids);
@@ -141,7 +141,7 @@ pub(in crate::api) async fn by_hashes(
     State(shared): State<Arc<Shared>>,
     body: Body,
 ) -> Result<Json<Overlap>, Refusal> {
-    let body = shared.bodies.read(body, MAX_HASHES_BYTES).await?;
+    let body = body::read(&shared.memory, body, MAX_HASHES_BYTES).await?;
     let began = Instant::now();
     let HashQuery { block_hashes, model_name, routing_group, cache_salt } = parse(&body)?;
     if cache_salt.is_some() {

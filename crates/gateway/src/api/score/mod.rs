@@ -17,7 +17,7 @@ use kvatlas_wire::{Members, Route};
 use self::answer::ScoreAnswer;
 pub(super) use self::request::{RawOptions, ScoreRequest};
 use super::Shared;
-use crate::body::{MAX_JSON_BYTES, MAX_TOKENS};
+use crate::body::{self, MAX_JSON_BYTES, MAX_TOKENS};
 use crate::error::{ApiError, Code};
 
 /// After a longer prompt, the thread's buffer is given back.
@@ -77,7 +77,7 @@ pub(super) async fn with_prompt(
         let essence = kind.as_bytes().split(|&byte| byte == b';').next().unwrap_or_default();
         essence.trim_ascii().eq_ignore_ascii_case(b"application/octet-stream")
     });
-    let body = shared.bodies.read(body, if is_raw { MAX_TOKENS * 4 } else { MAX_JSON_BYTES }).await?;
+    let body = body::read(&shared.memory, body, if is_raw { MAX_TOKENS * 4 } else { MAX_JSON_BYTES }).await?;
     if !is_raw && head.uri.query().is_some_and(|query| !query.is_empty()) {
         return Err(Code::InvalidRequest.with(
             "a query goes with Content-Type: application/octet-stream; for JSON, put its fields in the body",

@@ -15,12 +15,28 @@ use crate::body::{WholeBody, bounded, check_tokens, parse_object, unreadable};
 use crate::error::{ApiError, Code};
 
 const MAX_MEDIA_HASH_BYTES: usize = 512;
+/// All others are the engine's to judge.
+const FIELDS_BESIDE_A_ROUTE: [&str; 11] = [
+    "route",
+    "model",
+    "token_ids",
+    "lora_name",
+    "cache_salt",
+    "extra_key",
+    "prompt_logprobs",
+    "mm",
+    "workers",
+    "limit",
+    "explain",
+];
 
 #[derive(Debug, Default, PartialEq, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub(in crate::api) struct ScoreRequest {
     /// A base model, or one of its adapters.
     pub(in crate::api) model: String,
+    /// `/v1/messages` or `/v1/responses`, if the rest of the body is a request for that route.
+    route: Option<String>,
     /// One of this, `prompt` and `messages` is needed.
     token_ids: Option<Vec<u32>>,
     #[schema(value_type = Option<String>)]
@@ -96,6 +112,10 @@ impl ScoreRequest {
         let json = Bytes::from_owner(json);
         let members = Members::parse(json.clone())
             .map_err(|error| parse_object::<Self>(&json).err().unwrap_or_else(|| unreadable(error)))?;
+        if members.has("route") {
+            let own = members.rewrite(|name| !FIELDS_BESIDE_A_ROUTE.contains(&name), &[]);
+            return Ok((parse_object(&own.to_bytes())?, members));
+        }
         if members.raw("prompt").is_some_and(|json| !json.starts_with('"')) {
             return Err(Code::InvalidRequest.with("`prompt` must be a string; ids go in `token_ids`"));
         }
@@ -145,6 +165,13 @@ impl ScoreRequest {
 
     /// `None` for ids.
     pub(in crate::api) fn text_route(&self) -> Result<Option<Route>, ApiError> {
+        if let Some(path) = &self.route {
+            let route = Route::at(path).filter(|it| it.has_prompt() && self.token_ids.is_none());
+            return route.map(Some).ok_or_else(|| {
+                Code::InvalidRequest
+                    .with("`route` must be /v1/messages or /v1/responses, and goes without `token_ids`")
+            });
+        }
         match (&self.token_ids, self.prompt, self.messages) {
             (Some(_), None, None) => Ok(None),
             (None, Some(_), None) => Ok(Some(Route::Completions)),

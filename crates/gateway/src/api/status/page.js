@@ -20,7 +20,7 @@ const MAX_FINDINGS = 20;
 const MAX_POINTS = 60;
 const PLOT = { left: 40, top: 10, width: 590, height: 145 };
 /** @type {Record<string, string>} */
-const TONES = { exact: "good", healthy: "good", idle: "faint", down: "bad", unhealthy: "bad" };
+const TONES = { exact: "good", healthy: "good", idle: "faint", down: "bad", ejected: "bad", unhealthy: "bad" };
 
 /** @type {Stream[]} */
 let streams = [];

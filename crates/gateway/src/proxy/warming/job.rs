@@ -16,9 +16,9 @@ use serde_json::json;
 use tokio::time::sleep;
 
 use super::Skip;
+use crate::proxy::Proxy;
 use crate::proxy::client::ClientRequest;
 use crate::proxy::settings::WarmBy;
-use crate::proxy::{Proxy, upstream};
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(50);
 const IDLE_PATIENCE: Duration = Duration::from_secs(10);
@@ -52,9 +52,9 @@ impl Job {
             WarmBy::Request => Outgoing::new(self.request.route, members),
             WarmBy::Transfer => self.transfer_request(&leg, ids)?,
         };
-        let sent = upstream::send(&leg, outgoing, &self.request.headers, super::JOB_TIMEOUT).await;
+        let sent = self.proxy.send(&leg, &self.request, outgoing).await;
         if let Ok((_, reply)) = sent
-            && reply.whole().await.is_ok()
+            && reply.discard().await.is_ok()
         {
             leg.note_first_token();
             return Ok(());
@@ -120,7 +120,7 @@ impl Job {
             profile.role == Role::Prefill && profile.url.is_some() && profile.is_ready() && is_partner
         };
         let demand =
-            || Demand { purpose: Purpose::Warm, admits: Some(&admits), unscored_tokens, explain: false };
+            || Demand { purpose: Purpose::Warm, admits: Some(&admits), unscored_tokens, ..Demand::default() };
         loop {
             let booked = self.request.parsed.dispatch(registry, Some(ids), demand());
             match booked {

@@ -1,0 +1,107 @@
+//! What is noted of each request when it ends. Nothing of its prompt or its answer is.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use hyper::Method;
+use hyper::header::HeaderValue;
+use kvatlas_dispatcher::Leg;
+use tracing::info;
+
+use super::Proxy;
+use crate::error::ApiError;
+
+/// The target of its lines, which are written at any log level.
+pub const ACCESS_LOG: &str = "access";
+const MAX_TEXT_CHARS: usize = 200;
+
+pub(super) struct Entry {
+    proxy: Arc<Proxy>,
+    /// `None` for a request that the metrics leave out.
+    pub(super) outcome: Option<&'static str>,
+    /// `None` without `--access-log`.
+    pub(super) line: Option<Box<Line>>,
+}
+
+pub(super) struct Line {
+    began: Instant,
+    request_id: String,
+    method: Method,
+    path: String,
+    pub(super) tenant: Option<Arc<str>>,
+    pub(super) status: Option<u16>,
+    model: Option<String>,
+    worker: Option<String>,
+    prompt_tokens: Option<usize>,
+    cached_tokens: Option<usize>,
+    attempts: usize,
+    first_byte: Option<Duration>,
+}
+
+impl Entry {
+    pub(super) fn new(proxy: &Arc<Proxy>, request_id: &HeaderValue, method: &Method, path: &str) -> Self {
+        let clip = |text: &str| text.chars().take(MAX_TEXT_CHARS).collect();
+        let line = proxy.settings.access_log.then(|| Line {
+            began: Instant::now(),
+            request_id: clip(&String::from_utf8_lossy(request_id.as_bytes())),
+            method: method.clone(),
+            path: clip(path),
+            tenant: None,
+            status: None,
+            model: None,
+            worker: None,
+            prompt_tokens: None,
+            cached_tokens: None,
+            attempts: 0,
+            first_byte: None,
+        });
+        Self { proxy: proxy.clone(), outcome: Some("cancelled"), line: line.map(Box::new) }
+    }
+
+    pub(super) fn note_attempt(&mut self, leg: &Leg, prompt_tokens: usize) {
+        let Some(line) = &mut self.line else { return };
+        line.model = Some(leg.decision.stream.model().into());
+        line.worker = Some(leg.worker().into());
+        line.prompt_tokens = Some(prompt_tokens);
+        line.cached_tokens = Some(leg.predicted_hit());
+        line.attempts += 1;
+    }
+
+    /// The client is being given the head of its answer.
+    pub(super) fn note_head(&mut self, status: u16) {
+        if let Some(line) = self.line.as_mut().filter(|it| it.status.is_none()) {
+            line.status = Some(status);
+            line.first_byte = Some(line.began.elapsed());
+        }
+    }
+
+    pub(super) fn note_error(&mut self, error: &ApiError) {
+        self.outcome = Some(error.code.name());
+        self.note_head(error.code.status().as_u16());
+    }
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        self.outcome.inspect(|outcome| self.proxy.outcomes.count(outcome));
+        let Some(line) = &self.line else { return };
+        let millis = |time: Duration| time.as_millis() as u64;
+        info!(
+            target: ACCESS_LOG,
+            request_id = line.request_id,
+            tenant = line.tenant.as_deref(),
+            method = line.method.as_str(),
+            path = line.path,
+            status = line.status,
+            outcome = self.outcome,
+            model = line.model,
+            worker = line.worker,
+            attempts = line.attempts,
+            prompt_tokens = line.prompt_tokens,
+            cached_tokens = line.cached_tokens,
+            first_byte_ms = line.first_byte.map(millis),
+            total_ms = millis(line.began.elapsed()),
+            "request"
+        );
+    }
+}
