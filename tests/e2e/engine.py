@@ -53,7 +53,7 @@ class Engine:
         # A request with the header x-hold waits for these, before and after its first token.
         self.may_begin, self.may_end = threading.Event(), threading.Event()
         self.running, self.hangs_up_on_get = 0, False
-        self.stream_seconds = 0.0
+        self.stream_seconds, self.refuses_with, self.is_silent = 0.0, 0, False
         self._cache: set[int] = set()
         # It keeps few, so that a late replica is exact only by a warm start.
         self._batches: deque[tuple[int, bytes]] = deque(maxlen=8)
@@ -201,6 +201,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         if self.server.engine.hangs_up_on_get:
             return
+        if self.server.engine.is_silent:
+            self.server.engine.may_end.wait(PATIENCE)
         page = self.server.engine.describe(self.path)
         self._begin(404 if page is None else 200)
         self.wfile.write((page or "").encode())
@@ -212,6 +214,8 @@ class _Handler(BaseHTTPRequestHandler):
             request = json.loads(seen.body)
         except ValueError:
             return self._begin(400)
+        if engine.refuses_with:
+            return self._begin(engine.refuses_with)
         engine.running += 1
         try:
             for piece in engine.complete(request, "x-hold" in self.headers):

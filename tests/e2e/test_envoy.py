@@ -166,6 +166,32 @@ def test_what_has_no_prompt_goes_by_load_and_nothing_passes_without_the_picker(s
     assert sum(fleet.counts()) == 5
 
 
+def test_messages_and_responses_follow_their_prefix(scene):
+    fleet = Fleet(scene, "full-duplex", "--tokenizer=m=HuggingFaceTB/SmolLM2-135M-Instruct", "--tokenize-timeout=50s")
+    for number, (route, field) in enumerate([("/v1/messages", "messages"), ("/v1/responses", "input")]):
+        request = {"model": "m", field: [{"role": "user", "content": f"{route} " * 200}]}
+        fleet.cache(number, fleet.service.call("POST", "/v1/tokenize", {**request, "route": route}).json()["token_ids"])
+        assert {call("POST", f"{fleet.url}{route}?beta=true", request).status for _ in range(4)} == {200}
+    assert fleet.counts() == [4, 4, 0]
+
+
+@pytest.mark.parametrize("status", [500, 400])
+def test_a_worker_loses_its_traffic_for_its_own_errors_alone(scene, status):
+    fleet, tokens = Fleet(scene, "full-duplex"), prompt(1, 64)
+    fleet.cache(0, tokens)
+    fleet.engines[0].refuses_with = status
+    assert [fleet.complete(tokens).status for _ in range(6)] == [status] * 3 + [200 if status == 500 else 400] * 3
+
+
+def test_a_request_on_a_silent_worker_ends(scene):
+    fleet = Fleet(scene, "full-duplex", roles=(None,))
+    held = begin("POST", f"{fleet.url}/v1/messages", {"model": "m"}, {"x-hold": "1"})
+    eventually(lambda: fleet.engines[0].running, 1)
+    fleet.engines[0].is_silent = True
+    response = held.getresponse()
+    assert (response.status, json.load(response)["type"]) == (502, "error")
+
+
 def test_a_decode_worker_is_told_its_prefill_worker(scene):
     fleet, tokens = Fleet(scene, "full-duplex", roles=("prefill", "prefill", "decode")), prompt(1, 64)
     fleet.cache(1, tokens)

@@ -49,7 +49,7 @@ def test_replacing_every_engine_and_then_the_proxy_fails_no_request(scene):
         return engine
 
     def configure():
-        scene.write("next.toml", f"workers = {json.dumps([it.url for it in engines])}").rename(config)
+        scene.write("next.toml", f"worker = {json.dumps([it.url for it in engines])}").rename(config)
 
     engines, config, outcomes = [start_engine() for _ in range(3)], scene.folder / "kvatlas.toml", Counter()
     configure()
@@ -90,7 +90,7 @@ def test_replacing_every_engine_and_then_the_proxy_fails_no_request(scene):
 
 def test_a_second_signal_cuts_the_drain_short(scene):
     engine = Engine(scene)
-    replica = Replica(scene, scene.write("kvatlas.toml", f"workers = ['{engine.url}']"), "--shutdown-delay=0s")
+    replica = Replica(scene, scene.write("kvatlas.toml", f"worker = ['{engine.url}']"), "--shutdown-delay=0s")
     eventually(replica.is_ready)
     held = begin("POST", f"{replica.url}/v1/completions", {"model": "m", "prompt": [1]}, {"x-hold": "1"})
     eventually(lambda: engine.running, 1)

@@ -1,6 +1,7 @@
 //! A request's outermost fields, with their values left as the client wrote them.
 
 use std::fmt;
+use std::ops::Range;
 
 use bytes::Bytes;
 use bytestring::ByteString;
@@ -39,21 +40,23 @@ impl Members {
 
     /// Also reads the field `name` into `ids`, if it is a plain array of ids.
     pub fn parse_with_ids(json: Bytes, name: &str, ids: &mut Vec<u32>) -> Result<Self, Error> {
-        let mut quick = || {
-            let (rest, array) = token_json::extract(&json, name, ids)?;
+        let extracted = token_json::extract(&json, name, ids);
+        let quick = |(rest, array): (Vec<u8>, Range<usize>)| {
             // Keeping a long rest would double the body's memory.
             let mut this = Self::parse(Some(rest).filter(|rest| rest.len() <= MAX_SMALL_BYTES)?).ok()?;
             let mut named = this.entries.iter_mut().filter(|(other, _)| other == name);
             named.next().filter(|_| named.next().is_none())?.1 = json.slice(array).try_into().ok()?;
             Some(Self { original: Some(json.clone()), ..this })
         };
-        quick().map(Ok).unwrap_or_else(|| {
-            // Too many are left for the caller to refuse.
-            if ids.len() <= crate::MAX_TOKENS {
-                ids.clear();
-            }
-            Self::parse(json)
-        })
+        let start = extracted.as_ref().map(|(_, array)| json[array.start..].as_ptr());
+        let parsed = extracted.and_then(quick).map_or_else(|| Self::parse(json.clone()), Ok);
+        // The field may come twice. Too many ids are left for the caller to refuse.
+        let are_the_fields =
+            parsed.as_ref().is_ok_and(|it| start.is_some() && it.raw(name).map(str::as_ptr) == start);
+        if !are_the_fields && ids.len() <= crate::MAX_TOKENS {
+            ids.clear();
+        }
+        parsed
     }
 
     /// Each name with its JSON, repeated ones too.
@@ -142,5 +145,21 @@ impl<'a> Visitor<'a> for Entries<'a> {
             entries.push((name, self.0.slice_ref(json.get())));
         }
         Ok(entries)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ids_are_read_beside_a_rest_of_any_length_unless_a_later_field_replaces_them() {
+        for padding in [String::new(), "x".repeat(MAX_SMALL_BYTES)] {
+            for (later, expected) in [("", &[1, 2][..]), (r#","prompt":"text""#, &[])] {
+                let (json, mut ids) = (format!(r#"{{"a":"{padding}","prompt":[1,2]{later}}}"#), Vec::new());
+                Members::parse_with_ids(json.into(), "prompt", &mut ids).unwrap();
+                assert_eq!(ids, expected);
+            }
+        }
     }
 }

@@ -204,7 +204,13 @@ impl Handler for Proxy {
         let mut entry = Entry::new(self, &request_id, &head.method, path);
         let answered = match self.admit(head, body, &request_id, &mut entry).await {
             Ok(Admitted::Forwarded(request, share)) => {
-                exchange::answer(self.clone(), request, share, entry).await
+                let answered = exchange::answer(self.clone(), request, share, entry).await;
+                // The body has been read, so no error needs to end the connection.
+                Ok(answered.unwrap_or_else(|error| {
+                    let mut response = error.into_response_for(shape);
+                    response.extensions_mut().clear();
+                    response
+                }))
             }
             Ok(Admitted::Answered(response)) => {
                 entry.outcome = None;

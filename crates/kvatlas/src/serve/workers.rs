@@ -58,8 +58,10 @@ fn parse_worker(text: &str) -> anyhow::Result<(String, WorkerSpec)> {
             spec.events = Some(text.parse()?);
             name.into()
         }
-        Some(("http", _)) => spec.url.insert(text.parse()?).to_string().replacen("http://", "", 1),
-        _ => bail!("it must start with http://, tcp:// or ipc://"),
+        Some((scheme @ ("http" | "https"), _)) => {
+            spec.url.insert(text.parse()?).to_string().split_off(scheme.len() + "://".len())
+        }
+        _ => bail!("it must start with http://, https://, tcp:// or ipc://"),
     };
     Ok((name, spec))
 }
