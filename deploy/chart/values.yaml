@@ -35,8 +35,10 @@ tokenSecret: ""
 storeSecret: ""
 
 picker:
-  # In standalone mode: a kubernetes.io/tls Secret, for a gateway that dials its picker over TLS.
+  # In standalone mode: a kubernetes.io/tls Secret, for a gateway that checks its picker's certificate.
   tlsSecret: ""
+  # In standalone mode: how long the requests of a pod that is leaving may go on.
+  drainSeconds: 600
 
 # Room for `memory_limit`, the bodies under way and a tokenizer.
 resources:

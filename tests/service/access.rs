@@ -32,6 +32,9 @@ fn keys_are_required_replaced_by_the_engines_and_read_again() {
     assert_eq!([status("authorization", "Bearer sk-engine"), status("x-other", "sk-first")], [401; 2]);
     let get = |path| fleet.client.get(format!("{}{path}", fleet.url)).send().unwrap().status();
     assert_eq!([get("/health"), get("/v1/models")], [200, 401]);
+    let preflight = fleet.client.request("OPTIONS".parse().unwrap(), format!("{}/v1/messages", fleet.url));
+    assert!(!preflight.body("sk-first").send().unwrap().headers().contains_key("x-kvatlas-worker"));
+    assert!(stub.calls.lock().unwrap().last().unwrap().body.is_empty());
     assert!(!format!("{:?}", stub.take_calls()).contains("sk-first"));
     let line = fleet.service.logged("request");
     let logged = ["tenant", "path", "status", "worker", "outcome"].map(|field| &line[field]);

@@ -128,12 +128,14 @@ fn a_whole_answer_is_asked_of_another_worker_only_if_the_first_is_seen_idle() {
         let asked = is_asked.clone();
         let slow = fleet.enlist(Stub::start("slow", move |call| match (&*call.request.path, step) {
             ("/metrics", Some(step)) => {
-                let count = tokens.fetch_add(step, Ordering::SeqCst);
+                // It moves at first, which shows that it can.
+                let count = tokens
+                    .fetch_add(if tokens.load(Ordering::SeqCst) < 3 { 1 } else { step }, Ordering::SeqCst);
                 call.reply(
                     200,
                     format!("vllm:num_requests_running 0\nvllm:generation_tokens_total {count}\n"),
                 );
-                asked.store(true, Ordering::SeqCst);
+                asked.store(count >= 3, Ordering::SeqCst);
             }
             ("/v1/completions", _) => sleep(Duration::from_secs(6)),
             _ => {}
@@ -144,4 +146,12 @@ fn a_whole_answer_is_asked_of_another_worker_only_if_the_first_is_seen_idle() {
         assert_eq!(fleet.complete(json!({"prompt": prompt(0, 64)})), expected);
         assert_eq!(slow.take_calls().len() + other.take_calls().len(), runs);
     }
+}
+
+#[test]
+fn a_worker_without_counters_whose_whole_answers_never_come_loses_its_traffic() {
+    let fleet = Proxied::start(0, &["--answer-timeout=300ms", "--policy=round-robin"]);
+    let _stubs = [Stub::start("hung", failing(Call::hang)), Stub::well("well")].map(|it| fleet.enlist(it));
+    let timeouts = (0..10).filter(|_| fleet.complete(json!({})) == "504").count();
+    assert_eq!(timeouts, 3);
 }

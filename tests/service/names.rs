@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::engine::Engine;
 use crate::eventually;
 use crate::proxied::Proxied;
-use crate::stub::Stub;
+use crate::stub::{Call, Stub};
 
 /// The workers that got a request for this model, or the statuses of its errors.
 fn servers_of(fleet: &Proxied, model: &str) -> Value {
@@ -22,6 +22,7 @@ fn an_adapter_goes_only_where_it_is_loaded_also_at_run_time_among_several_models
     let _other = fleet.enlist_with(Stub::well("other").listing(&["other"]), json!({"model": "other"}));
     assert_eq!(servers_of(&fleet, "poems"), json!(["tuned"]));
     assert!(plain.take_calls().is_empty());
+    assert_eq!(fleet.complete(json!({"model": "sql"})), "404");
     let plain = plain.listing(&["m", "+sql"]);
     tuned.take_calls();
     assert_eq!(servers_of(&fleet, "sql"), json!(["plain"]));
@@ -29,7 +30,7 @@ fn an_adapter_goes_only_where_it_is_loaded_also_at_run_time_among_several_models
     // It moves before any list has been read again.
     let _moved = (plain.listing(&["m", "+poems"]), tuned.listing(&["m"]));
     eventually(|| servers_of(&fleet, "poems"), json!(["plain"]));
-    assert_eq!(servers_of(&fleet, "made up"), json!(["404"]));
+    assert_eq!(fleet.complete(json!({"model": "made up"})), "404");
 }
 
 #[test]
@@ -57,6 +58,33 @@ fn a_list_behind_an_api_key_is_read_with_the_clients() {
 }
 
 #[test]
+fn a_404_does_not_hide_the_failure_of_a_worker_that_may_have_the_adapter() {
+    let fleet = Proxied::start(0, &["--policy=round-robin"]);
+    let hiding = |name, answer: fn(&mut Call)| {
+        fleet.enlist(Stub::start(name, move |call| match &*call.request.path {
+            "/v1/models" => call.refuse(401),
+            "/v1/completions" => answer(call),
+            _ => {}
+        }))
+    };
+    let _stubs = [hiding("lacks", |call| call.refuse(404)), hiding("breaks", Call::hang_up)];
+    (0..4).for_each(|_| assert_eq!(fleet.complete(json!({"model": "poems"})), "502"));
+}
+
+#[test]
+fn an_engine_that_gains_a_key_is_not_left_open_on_other_routes() {
+    let fleet = Proxied::start(0, &[]);
+    let stub = fleet.enlist(Stub::well("a"));
+    assert_eq!(fleet.ask("/invocations", &json!({})).0, 200);
+    stub.follow(|call| {
+        if call.request.path.starts_with("/v1") {
+            call.refuse(401)
+        }
+    });
+    assert_eq!(fleet.ask("/invocations", &json!({})).0, 401);
+}
+
+#[test]
 fn while_a_model_is_renamed_each_name_reaches_all_that_list_it() {
     let fleet = Proxied::start(0, &[]);
     let discovered = json!({"model": null});
@@ -70,17 +98,18 @@ fn while_a_model_is_renamed_each_name_reaches_all_that_list_it() {
     fleet.service.call("DELETE", "/v1/workers/old", "");
     assert_eq!(servers_of(&fleet, "m"), json!(["new"]));
     fleet.service.call("DELETE", "/v1/workers/new", "");
-    assert_eq!([servers_of(&fleet, "m"), servers_of(&fleet, "next")], [json!(["503"]), json!(["503"])]);
+    assert_eq!(["m", "next"].map(|model| fleet.complete(json!({"model": model}))), ["503"; 2]);
+    assert_eq!(fleet.client.get(format!("{}/v1/models/next", fleet.url)).send().unwrap().status(), 503);
 }
 
 #[test]
 fn sglang_is_sent_an_adapter_after_a_colon_where_that_is_loaded() {
     let fleet = Proxied::start(0, &["--policy=round-robin"]);
     let sglang = |name| Stub::of_owner(name, "sglang", |_| {});
-    let plain = fleet.enlist(sglang("plain"));
-    let _tuned = fleet.enlist(sglang("tuned").listing(&["m", "+poems"]));
+    let plain = fleet.enlist_with(sglang("plain").listing(&["m:7b"]), json!({"model": "m:7b"}));
+    let _tuned = fleet.enlist_with(sglang("tuned").listing(&["m:7b", "+poems"]), json!({"model": "m:7b"}));
     let _other = fleet.enlist_with(Stub::well("other").listing(&["other"]), json!({"model": "other"}));
-    assert_eq!(servers_of(&fleet, "m:poems"), json!(["tuned"]));
+    assert_eq!(servers_of(&fleet, "m:7b:poems"), json!(["tuned"]));
     assert!(plain.take_calls().is_empty());
 }
 

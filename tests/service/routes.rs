@@ -1,5 +1,7 @@
 //! Every inference route passes the proxy, and its answers arrive as they were sent.
 
+use std::io::{BufRead, BufReader};
+
 use serde_json::{Value, json};
 
 use crate::engine::prompt;
@@ -207,6 +209,27 @@ fn a_stream_that_breaks_is_tried_again_or_ends_in_its_routes_own_error() {
 }
 
 #[test]
+fn a_stream_of_lines_is_not_held_back() {
+    let fleet = Proxied::start(0, &[]);
+    let script = |call: &mut Call| {
+        call.send(200, "application/x-ndjson", "", "{}\n");
+        call.hang()
+    };
+    let _stub = fleet.enlist(Stub::start("a", on_post(script)));
+    let response = fleet.client.post(format!("{}/api/chat", fleet.url)).body("{}").send().unwrap();
+    assert_eq!(BufReader::new(response).lines().next().unwrap().unwrap(), "{}");
+}
+
+#[test]
+fn a_response_that_the_engine_will_truncate_is_not_scored() {
+    let fleet = Proxied::start(1, &[]);
+    for (output, reason) in [(1000, Value::Null), (2000, json!("unsupported"))] {
+        let request = json!({"model": "m", "route": "/v1/responses", "input": "a".repeat(3000), "truncation": "auto", "max_output_tokens": output});
+        assert_eq!(fleet.service.call("POST", "/v1/tokenize", request).1["fallback"]["reason"], reason);
+    }
+}
+
+#[test]
 fn a_long_answer_arrives_whole() {
     let answer = json!({"data": "é".repeat(3 << 20)}).to_string();
     let fleet = Proxied::start(0, &["--request-memory=2MiB"]);
@@ -262,4 +285,6 @@ fn a_stored_response_is_found_on_its_worker_also_by_another_replica() {
         assert!(unknown.0 == 404 && unknown.1.contains("the engine's words"));
         stubs.iter().for_each(|it| drop(it.take_calls()));
     }
+    stubs[0].follow(Call::hang_up);
+    assert_eq!(replicas[0].ask("/v1/responses", &json!({"previous_response_id": "resp_x"})).0, 503);
 }

@@ -55,7 +55,7 @@ impl Request {
 }
 
 impl Call {
-    fn send(&mut self, status: u16, kind: &str, length: &str, body: &str) {
+    pub(crate) fn send(&mut self, status: u16, kind: &str, length: &str, body: &str) {
         self.is_answered = true;
         let answer =
             format!("HTTP/1.1 {status} X\r\ncontent-type: {kind}\r\nconnection: close\r\n{length}\r\n{body}");

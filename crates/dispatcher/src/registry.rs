@@ -147,7 +147,7 @@ impl Registry {
         })??;
         let mut answers = Leg::new(self, answers);
         let prefill = prefill.map(|it| Leg::new(self, it));
-        answers.prefilled_by = prefill.as_ref().map(|it| (it.worker().into(), it.cached_tokens()));
+        answers.prefilled_by = prefill.as_ref().map(|it| (it.worker().into(), it.predicted_hit()));
         Ok(Ticket { answers, prefill })
     }
 

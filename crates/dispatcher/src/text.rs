@@ -63,14 +63,24 @@ impl Text {
     ) -> Tokenized {
         let began = Instant::now();
         let is_sglang = identity.as_ref().is_some_and(|it| it.quirks().renders_like_sglang);
+        // The engine cuts the start off a response's prompt that leaves no room for the output.
+        let room = identity
+            .as_ref()
+            .and_then(|it| it.context_tokens)
+            .filter(|_| members.get("truncation") == Some("auto"));
+        let room = room.map(|most| most.saturating_sub(members.get("max_output_tokens").unwrap_or(0)));
         let request =
             Request { route, members, dialect: if is_sglang { Dialect::Sglang } else { Dialect::Vllm } };
-        let tokenized = match self.sources_of(model, identity) {
+        let mut tokenized = match self.sources_of(model, identity) {
             Ok(sources) => {
                 self.tokenizers.tokenize(&sources, request, began + patience.unwrap_or(self.timeout)).await
             }
             Err(shortfall) => Tokenized::nothing(&request, shortfall),
         };
+        if let Some(room) = room.filter(|&room| tokenized.ids.len() + tokenized.unscored_tokens > room) {
+            let shortfall = Some(Reason::Unsupported.with("the engine will truncate the prompt"));
+            tokenized = Tokenized { ids: Vec::new(), unscored_tokens: room, shortfall };
+        }
         self.seconds.observe(began.elapsed().as_secs_f64());
         tokenized.shortfall.iter().for_each(|shortfall| self.fallbacks.count(shortfall.reason.name()));
         match &tokenized.shortfall {

@@ -128,11 +128,26 @@ impl Leg {
         self.registration().inspect(|worker| worker.activity.note_progress(now));
     }
 
-    /// Of several failures only the first counts.
+    /// Only the first counts, except that a success takes back the failure of a request that seemed to hang.
     pub fn report(&self, outcome: Outcome) {
-        if !self.has_outcome.swap(true, Ordering::Relaxed) || outcome == Outcome::Success {
-            self.registry.report_outcome(&self.decision, outcome);
+        if outcome == Outcome::Success {
+            self.registration().inspect(|worker| worker.activity.note_progress(Instant::now()));
         }
+        match (self.has_outcome.swap(true, Ordering::Relaxed), outcome) {
+            (false, _) => self.registry.report_outcome(&self.decision, outcome),
+            (true, Outcome::Success) => self.registry.report_outcome(&self.decision, Outcome::LateSuccess),
+            (true, _) => {}
+        }
+    }
+
+    /// The worker that prefills for it, until the first token.
+    pub(crate) fn awaited_partner(&self) -> Option<Arc<Worker>> {
+        self.registry.get(&self.prefilled_by.as_ref().filter(|_| !self.has_first_token)?.0)
+    }
+
+    /// The engine will choose among several ranks itself, so nothing can be said of the hit.
+    fn has_unnamed_rank(&self) -> bool {
+        self.rank().is_none() && self.registration().is_some_and(|it| it.identity_and_ranks().1 > 1)
     }
 
     /// For an error that is to be judged after the lease has ended. `None` if a failure has been reported already.
@@ -142,7 +157,8 @@ impl Leg {
 
     /// That of the worker which computes the prompt.
     pub fn predicted_hit(&self) -> usize {
-        self.prefilled_by.as_ref().map_or(self.decision.cached_tokens, |&(_, hit)| hit)
+        let own = if self.has_unnamed_rank() { 0 } else { self.decision.cached_tokens };
+        self.prefilled_by.as_ref().map_or(own, |&(_, hit)| hit)
     }
 
     pub fn note_first_token(&mut self) {
@@ -153,7 +169,9 @@ impl Leg {
     }
 
     pub fn compare(&self, usage: Option<Usage>) {
-        if let (Some(forecast), Some(usage)) = (self.decision.forecast, usage) {
+        if let (Some(forecast), Some(usage)) = (self.decision.forecast, usage)
+            && !self.has_unnamed_rank()
+        {
             let delivered = usage.cached_tokens().or(self.identity().tells_hits.then_some(0));
             self.registry.compare(self.worker(), forecast, usage.prompt_tokens, delivered);
         }

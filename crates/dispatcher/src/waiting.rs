@@ -10,8 +10,10 @@ use tokio::time::sleep_until;
 use crate::Leg;
 
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
-/// A worker that has a request and shows no progress for so long counts as failing it. The request still waits.
+/// A worker that has requests and shows no progress for so long counts as failing them. They still wait.
 const HANG_AFTER: Duration = Duration::from_secs(30);
+/// Without a counter, a long prefill shows no progress either.
+const HANG_WITHOUT_COUNTER_AFTER: Duration = Duration::from_secs(120);
 /// A request that has heard from its worker since then is not given up because the probes have not.
 const SILENCE: Duration = Duration::from_secs(5);
 /// A busy engine may have lost one request, so a whole answer waits for at most so many times its patience.
@@ -37,23 +39,37 @@ impl Leg {
         loop {
             sleep_until(next_look.into()).await;
             next_look = Instant::now() + interval;
-            let waited = since.elapsed();
-            let activity = self.registration().map(|worker| &worker.activity);
-            let idle = activity.map_or(waited, |it| waited.min(it.last_progress().elapsed()));
-            // Without a counter, an answer that is not streamed looks the same whether or not it is being made.
-            let is_seen_idle = matches!(awaited, Awaited::Output(_))
-                || activity.is_some_and(|it| it.tells_progress.load(Ordering::Relaxed));
-            if idle >= SILENCE && activity.is_some_and(|it| it.is_silent.load(Ordering::Relaxed)) {
+            let now = Instant::now();
+            let waited = now.saturating_duration_since(since);
+            let worker = self.registration();
+            let activity = worker.map(|it| &it.activity);
+            let own_progress = worker.map(|it| it.last_progress());
+            let idle_after = |began: Instant, progress: Option<Instant>| {
+                now.saturating_duration_since(progress.map_or(began, |at| at.max(began)))
+            };
+            let is_silent = activity.is_some_and(|it| it.is_silent.load(Ordering::Relaxed));
+            if is_silent && idle_after(since, own_progress) >= SILENCE {
                 return Fault::Stalled.with("it has gone silent");
             }
-            if is_seen_idle && idle >= HANG_AFTER {
-                self.report(Outcome::Failure);
+            // A decode worker may have nothing to do until its partner has prefilled.
+            let partner = self.awaited_partner();
+            let progress = own_progress.max(partner.as_ref().map(|it| it.last_progress()));
+            let idle = idle_after(since, progress);
+            let has_counter = activity.is_some_and(|it| it.tells_progress.load(Ordering::Relaxed));
+            let hang_after = match awaited {
+                _ if has_counter => HANG_AFTER,
+                Awaited::Output(_) => HANG_WITHOUT_COUNTER_AFTER,
+                // It looks the same whether or not it is being made.
+                Awaited::Whole(_) => Duration::MAX,
+            };
+            if activity.is_some_and(|it| idle_after(it.note_wait(since, now), progress) >= hang_after) {
+                self.report(if partner.is_some() { Outcome::Doubtful } else { Outcome::Failure });
             }
             match awaited {
                 Awaited::Output(_) if waited >= patience => {
                     return Fault::Stalled.with("nothing came in time");
                 }
-                Awaited::Whole(_) if idle >= patience && is_seen_idle => {
+                Awaited::Whole(_) if idle >= patience && has_counter => {
                     return Fault::Stalled.with("its engine has computed nothing for too long");
                 }
                 Awaited::Whole(_) if idle >= patience || waited >= patience * MOST_PATIENCES => {

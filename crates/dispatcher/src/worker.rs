@@ -73,7 +73,7 @@ pub struct WorkerView {
     pub health_error: Option<String>,
     /// The last one that it has shown, be it to a client's key.
     listing: Option<Arc<Listing>>,
-    pub(crate) numbering: Option<Numbering>,
+    numbering: Option<Numbering>,
 }
 
 /// How a node whose first rank is not 0 numbers its ranks in requests.
@@ -99,7 +99,7 @@ impl WorkerView {
     }
 
     /// Whether a request's rank may mean another one than the events' rank of that number.
-    pub(crate) fn has_two_numberings(&self) -> bool {
+    fn has_two_numberings(&self) -> bool {
         self.identity.quirks().may_count_ranks_locally
             && self.slots.len() > 1
             && self.streams().zip(0..).any(|(stream, position)| stream.rank() != position)
@@ -179,6 +179,14 @@ impl Worker {
             Numbering::AsInEvents => (view.slots.len() > 1).then_some(rank),
             Numbering::FromZero => Some(view.streams().position(|it| it.rank() == rank)? as u32),
         }
+    }
+
+    /// Its highest rank, while that may have either of two numbers.
+    pub(crate) fn rank_of_unknown_numbering(&self) -> Option<Arc<Stream>> {
+        let view = &self.inner.lock().view;
+        let highest = view.streams().max_by_key(|stream| stream.rank())?;
+        let is_unknown = view.numbering.is_none() && view.has_two_numberings();
+        (is_unknown && highest.rank() as usize >= view.slots.len()).then(|| highest.clone())
     }
 
     pub(crate) fn note_numbering(&self, numbering: Option<Numbering>) {

@@ -143,7 +143,8 @@ impl Identity {
         let body = json!({"model": model, "prompt": [0], "max_tokens": 1});
         match request.json(&body).send().await.ok()?.status() {
             StatusCode::OK => Some(true),
-            StatusCode::BAD_REQUEST => Some(false),
+            // Some releases fail on a rank that they do not have.
+            StatusCode::BAD_REQUEST | StatusCode::INTERNAL_SERVER_ERROR => Some(false),
             _ => None,
         }
     }

@@ -91,7 +91,10 @@ impl Reading {
                     continue;
                 }
                 // SGLang counts tokens only when a request ends, but its cache fills as it goes.
-                "vllm:generation_tokens_total" | "vllm:kv_cache_usage_perc" | "sglang:num_used_tokens" => {
+                "vllm:generation_tokens_total"
+                | "vllm:prompt_tokens_total"
+                | "vllm:kv_cache_usage_perc"
+                | "sglang:num_used_tokens" => {
                     *reading.progress.get_or_insert_default() +=
                         value().filter(|it| it.is_finite()).unwrap_or_default();
                     continue;

@@ -38,6 +38,8 @@ pub struct ScopeFields<'a> {
     pub members: &'a Members,
     pub route: Route,
     pub named_adapter: Option<&'a str>,
+    /// The same, if `model` is read as `BASE:ADAPTER`.
+    pub adapter_after_colon: Option<&'a str>,
 }
 
 impl ScopeFields<'_> {

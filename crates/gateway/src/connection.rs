@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
 use axum::response::Response;
-use futures_util::{StreamExt, stream};
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream};
 use hyper::Request;
 use hyper::body::Incoming;
 use hyper::header::{self, HeaderValue};
@@ -29,6 +30,7 @@ const LINGER: Duration = Duration::from_secs(2);
 /// A gateway opens another connection for more.
 const MAX_STREAMS: u32 = 4096;
 const STREAM_WINDOW_BYTES: u32 = 128 << 10;
+const PIECE_BYTES: usize = 16 << 10;
 /// A gateway that has vanished must not keep its leases.
 const KEEPALIVE: Duration = Duration::from_secs(20);
 const TLS_HANDSHAKE_BYTE: u8 = 0x16;
@@ -119,16 +121,21 @@ async fn serve_http2<H: Handler>(
     stopping: watch::Receiver<bool>,
 ) {
     let has_asked = Notify::new();
+    let first_request = has_asked.notified();
     let service = service_fn(|mut request: Request<Incoming>| {
-        has_asked.notify_one();
+        has_asked.notify_waiters();
         if let Some(host) = request.uri().authority().and_then(|it| HeaderValue::from_str(it.as_str()).ok()) {
             request.headers_mut().entry(header::HOST).or_insert(host);
         }
         let handler = handler.clone();
         async move {
-            let response = handler.answer(request).await;
-            let is_open_ended = !H::IS_GRPC && response.body().size_hint().exact().is_none();
-            Ok::<_, Infallible>(if is_open_ended { response.map(with_send_timeout) } else { response })
+            let mut response = handler.answer(request).await;
+            let length = response.body().size_hint().exact();
+            if H::IS_GRPC || length.is_some_and(|it| it <= PIECE_BYTES as u64) {
+                return Ok::<_, Infallible>(response);
+            }
+            response.headers_mut().extend(length.map(|it| (header::CONTENT_LENGTH, it.into())));
+            Ok(response.map(with_send_timeout))
         }
     });
     let mut builder = http2::Builder::new(TokioExecutor::new());
@@ -139,21 +146,30 @@ async fn serve_http2<H: Handler>(
     builder.initial_connection_window_size(STREAM_WINDOW_BYTES * MAX_STREAMS);
     let mut connection = std::pin::pin!(builder.serve_connection(TokioIo::new(socket), service));
     tokio::select! {
-        _ = connection.as_mut() => {}
+        _ = connection.as_mut() => return,
         // hyper would wait for ever for the preface.
-        Err(_) = timeout(KEEPALIVE, has_asked.notified()) => {}
-        () = when_stopping(stopping) => {
-            connection.as_mut().graceful_shutdown();
-            connection.await.unwrap_or_default();
-        }
+        Err(_) = timeout(KEEPALIVE, first_request) => return,
+        () = when_stopping(stopping) => {}
+        () = when_unused(&has_asked), if !H::IS_GRPC => {}
     }
+    connection.as_mut().graceful_shutdown();
+    connection.await.unwrap_or_default();
+}
+
+async fn when_unused(has_asked: &Notify) {
+    while timeout(HEAD_TIMEOUT, has_asked.notified()).await.is_ok() {}
 }
 
 /// A client of HTTP/2 can stop reading one stream without TCP noticing, and would then hold its worker for ever.
 fn with_send_timeout(body: Body) -> Body {
     let (sender, mut receiver) = mpsc::channel(1);
     tokio::spawn(async move {
-        let mut pieces = body.into_data_stream();
+        // Copies, so that what waits in the connection keeps no long piece and its share of the budget.
+        let in_copies = |mut rest: Bytes| {
+            let next = move || Some(rest.split_to(rest.len().min(PIECE_BYTES))).filter(|it| !it.is_empty());
+            stream::iter(std::iter::from_fn(next).map(|piece| Ok(Bytes::copy_from_slice(&piece))))
+        };
+        let mut pieces = body.into_data_stream().map_ok(in_copies).try_flatten();
         let pass_on = async {
             loop {
                 let piece = pieces.next().await;

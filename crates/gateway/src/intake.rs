@@ -72,7 +72,10 @@ impl Intake {
         if parsed.name.len() > MAX_NAME_BYTES {
             return Err(Code::UnknownModel.with(format!("`model` is longer than {MAX_NAME_BYTES} bytes")));
         }
+        let mut share = self.memory.take(parsed.own_bytes()).await?;
         self.resolve(&mut parsed, head).await;
+        share.resize(parsed.own_bytes()).await?;
+        parsed.share = Some(share);
         Ok(parsed)
     }
 
@@ -91,8 +94,13 @@ impl Intake {
             parsed.members = parsed.members.rewrite(|_| false, &[("cache_salt", salt)]);
         }
         let named_adapter = named.is_adapter.then_some(&*parsed.name);
-        parsed.scope =
-            ScopeFields { members: &parsed.members, route: parsed.route, named_adapter }.scope(engines);
+        parsed.scope = ScopeFields {
+            members: &parsed.members,
+            route: parsed.route,
+            named_adapter,
+            adapter_after_colon: named.after_colon.as_deref(),
+        }
+        .scope(engines);
         parsed.model = named.base;
     }
 
@@ -110,8 +118,8 @@ impl Intake {
         if parsed.route.has_prompt() && !parsed.has_ids {
             Box::pin(self.tokenize(parsed)).await?;
         }
-        parsed.share = Some(self.memory.take(size_of_val(&parsed.prompt.ids[..])).await?);
-        Ok(())
+        let bytes = parsed.own_bytes();
+        parsed.share.get_or_insert_with(|| self.memory.empty_share()).resize(bytes).await
     }
 
     /// A batch is routed by the start that its prompts have in common.

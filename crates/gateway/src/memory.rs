@@ -90,6 +90,12 @@ impl Share {
         has_room
     }
 
+    /// For what is held anyway. Others are then refused for longer.
+    pub(crate) fn overdraw(&mut self, bytes: usize) {
+        self.budget.0.used.fetch_add(bytes, Ordering::Relaxed);
+        self.budget.0.used.fetch_sub(std::mem::replace(&mut self.bytes, bytes), Ordering::Relaxed);
+    }
+
     pub(crate) async fn resize(&mut self, bytes: usize) -> Result<(), ApiError> {
         if !self.try_resize(bytes) {
             self.budget.0.spent.notify_waiters();

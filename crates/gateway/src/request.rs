@@ -30,11 +30,17 @@ pub(crate) struct ParsedRequest {
     pub(crate) has_ids: bool,
     /// The worker that has the stored response which it names.
     pub(crate) holder: Option<String>,
-    /// For the ids, and for fields that were rewritten.
+    /// For [`ParsedRequest::own_bytes`].
     pub(crate) share: Option<Share>,
 }
 
 impl ParsedRequest {
+    /// What it holds besides the client's body. Any field of a body that was changed may be a copy.
+    pub(crate) fn own_bytes(&self) -> usize {
+        let fields = self.members.entries().filter(|_| self.members.is_changed());
+        size_of_val(&self.prompt.ids[..]) + fields.map(|(_, json)| json.len()).sum::<usize>()
+    }
+
     /// Books workers for the client's prompt, or for other ids in its scope.
     pub(crate) fn dispatch(
         &self,

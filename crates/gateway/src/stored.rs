@@ -54,22 +54,32 @@ impl StoredResponses {
         if stored_response_in_path(&path) != Some(id) {
             return Ok(None);
         }
-        let answering = registry.workers().into_iter().filter(|it| it.contact() == Contact::Answering);
+        let started = registry.workers().into_iter().filter(|it| it.contact() != Contact::Never);
         let mut workers: Vec<_> =
-            answering.filter_map(|it| Some((it.view().spec.url?, with_model(&it)?))).collect();
+            started.filter_map(|it| Some((it.view().spec.url?, with_model(&it)?))).collect();
         workers.sort_by_key(|(_, (_, own))| own != model);
         let asking = workers.into_iter().map(|(url, holder)| {
             let sent = registry.client.get(url.join(&path)).headers(credentials.clone()).send();
-            async { sent.await.is_ok_and(|answer| answer.status().is_success()).then_some(holder) }
+            async { (sent.await.ok().map(|answer| answer.status()), holder) }
         });
         let search = async {
             let _turn = self.searches.acquire().await;
-            let found = stream::iter(asking).buffer_unordered(ASKED_AT_ONCE).filter_map(std::future::ready);
-            std::pin::pin!(found).next().await
+            let mut answers = stream::iter(asking).buffer_unordered(ASKED_AT_ONCE);
+            let mut is_certain = true;
+            while let Some((status, holder)) = answers.next().await {
+                if status.is_some_and(|it| it.is_success()) {
+                    self.note(id.into(), &holder.0);
+                    return Ok(Some(holder));
+                }
+                is_certain &= status.is_some_and(|it| !it.is_server_error())
+                    || !(model.is_empty() || model == holder.1);
+            }
+            // After a 404 the client would give up a conversation that may still be there.
+            let doubt =
+                || Code::NoHealthyWorker.with("a worker that may have the stored response does not answer");
+            is_certain.then_some(None).ok_or_else(doubt)
         };
-        let found = timeout(SEARCH_TIMEOUT, search).await;
-        let found =
-            found.map_err(|_| Code::Overloaded.with("the search for the stored response took too long"))?;
-        Ok(found.inspect(|(worker, _)| self.note(id.into(), worker)))
+        let late = |_| Err(Code::Overloaded.with("the search for the stored response took too long"));
+        timeout(SEARCH_TIMEOUT, search).await.unwrap_or_else(late)
     }
 }

@@ -13,6 +13,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
     Success,
+    /// Of a request that had been reported as hanging. The worker was only slow.
+    LateSuccess,
     Failure,
     /// An error that the request itself may have caused, and that no other worker was asked about.
     Doubtful,
@@ -68,10 +70,13 @@ impl Record {
         now: Instant,
     ) -> Option<Change> {
         match (outcome, &mut self.ejection) {
+            (Outcome::Success, Some(ejection)) if decision.booked < ejection.since => {}
+            (Outcome::Success | Outcome::LateSuccess, _) => {
+                return std::mem::take(self).ejection.map(|_| Change::Readmitted);
+            }
             (_, Some(ejection)) if decision.booked < ejection.since => {}
             (Outcome::Unknown, Some(ejection)) if decision.is_trial => ejection.next_trial = None,
             (Outcome::Unknown, _) => {}
-            (Outcome::Success, _) => return std::mem::take(self).ejection.map(|_| Change::Readmitted),
             (_, Some(ejection)) => {
                 ejection.since = now;
                 ejection.pause = LONGEST_PAUSE.min(ejection.pause * 2);
@@ -103,7 +108,7 @@ impl Router {
             Outcome::Failure => well() > 1,
             // One client's bad requests must not take a whole fleet out, worker by worker.
             Outcome::Doubtful => well() > peers().count().div_ceil(2),
-            Outcome::Success | Outcome::Unknown => false,
+            Outcome::Success | Outcome::LateSuccess | Outcome::Unknown => false,
         };
         state.target_of(stream)?.record.note(outcome, decision, may_eject, now)
     }

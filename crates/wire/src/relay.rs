@@ -97,15 +97,15 @@ impl Relay {
         Ok(Flow::More)
     }
 
-    /// Whether the client lacks nothing, should the worker's stream break now.
+    /// Whether nothing is lost if the worker's stream breaks now. After one choice's error, others may go on.
     pub fn is_whole(&self) -> bool {
-        self.stream.has_last || self.stream.error.is_some()
+        self.stream.has_last || (self.stream.error.is_some() && !self.has_begun)
     }
 
     /// The worker has ended its stream in good order, and without `[DONE]`.
     pub fn end(&mut self) -> Result<(), Failure> {
         let may_end = self.continuation.is_none() && (self.stream.has_finish || !self.route.has_prompt());
-        if !may_end && !self.is_whole() {
+        if !may_end && !self.stream.has_last && self.stream.error.is_none() {
             return Err(Fault::Broken.with("the stream ended early"));
         }
         self.out.extend(self.stream.splitter.rest().iter().filter(|_| self.turn.is_none()));

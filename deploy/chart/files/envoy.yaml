@@ -35,6 +35,9 @@ static_resources:
                             safe_regex:
                               regex: "/v1/(responses(/[a-zA-Z0-9_-]+(/cancel)?)?|audio/trans(criptions|lations))"
                           route: { cluster: engines, timeout: 0s }
+                        # vLLM's API key does not guard its inference routes outside /v1, so those stay closed.
+                        - match: { safe_regex: { regex: "/(generate|health|ping)" } }
+                          route: { cluster: engines, timeout: 0s }
                 http_filters:
                   - name: envoy.filters.http.ext_proc
                     typed_config:

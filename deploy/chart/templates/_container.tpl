@@ -5,7 +5,7 @@
 {{- $settings := dict "listen" (print $any ":8080") "ext_proc_listen" (print (ternary "127.0.0.1" $any $isSidecar) ":9002") -}}
 {{- $_ := set $settings "peer" (printf "http://%s-peers.%s.svc:8080" (include "kvatlas.name" .) .Release.Namespace) -}}
 {{- /* Both fit the pod's grace period. A sidecar is stopped only after its Envoy. */ -}}
-{{- $_ := merge $settings (dict "shutdown_delay" (ternary "0s" "5s" $isSidecar) "drain_timeout" "20s") -}}
+{{- $_ := merge $settings (dict "shutdown_delay" (ternary "0s" "5s" $isSidecar) "drain_timeout" (printf "%ds" (ternary 20 (int .Values.picker.drainSeconds) $isSidecar))) -}}
 {{- range $key, $value := .Values.discovery }}{{ if $value }}{{ $_ := set $settings (print "kube_" $key) $value }}{{ end }}{{ end -}}
 {{- if .Values.storeSecret }}{{ $_ := set $settings "store_channel" (printf "%s/%s" .Release.Namespace .Release.Name) }}{{ end -}}
 {{- if $hasTls }}{{ $_ := merge $settings (dict "ext_proc_cert" "/tls/tls.crt" "ext_proc_key" "/tls/tls.key") }}{{ end -}}

@@ -22,7 +22,7 @@ spec:
       serviceAccountName: {{ include "kvatlas.name" . }}
       automountServiceAccountToken: {{ ne (include "kvatlas.discovers" .) "" }}
       enableServiceLinks: false
-      terminationGracePeriodSeconds: {{ add 35 (ternary .Values.envoy.drainSeconds 0 $isSidecar) }}
+      terminationGracePeriodSeconds: {{ add 35 (ternary .Values.envoy.drainSeconds .Values.picker.drainSeconds $isSidecar) }}
       securityContext:
         runAsNonRoot: true
         runAsUser: 65532

@@ -1,12 +1,11 @@
 //! One health check, with what it takes to tell a lost probe or a busy engine from an outage.
 
-use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use kvatlas_engines::{EngineApi, Miss, RequestError};
 use tokio::time::sleep;
 
-use crate::activity::Activity;
+use crate::worker::Worker;
 
 const RECHECK_PAUSE: Duration = Duration::from_millis(200);
 /// An engine whose health check has not returned for so long, and that shows no progress, is not just busy.
@@ -28,13 +27,9 @@ pub(super) struct HealthCheck {
 
 impl HealthCheck {
     /// A worker that is not `in_service` has nothing to lose, and so is asked only once.
-    pub(super) async fn run(
-        &mut self,
-        engine: EngineApi<'_>,
-        in_service: bool,
-        activity: &Activity,
-        reached: impl Fn(SocketAddr),
-    ) -> Verdict {
+    pub(super) async fn run(&mut self, engine: EngineApi<'_>, in_service: bool, worker: &Worker) -> Verdict {
+        let reached = |address| worker.note_address(address);
+        let progress = worker.last_progress();
         let began = Instant::now();
         let busy_since = self.busy_since.take().unwrap_or(began);
         let is_fault = |error: &RequestError| error.status.is_none_or(|status| status.is_server_error());
@@ -45,10 +40,10 @@ impl HealthCheck {
             // SGLang checks its health by generating a token, which waits behind a long prefill.
             Some(Miss::Silence) => match engine.check("/v1/models", &reached).await {
                 Err(error @ RequestError { miss: Some(Miss::Refusal | Miss::OwnShortage), .. }) => error,
-                Err(RequestError { miss: Some(Miss::Silence), .. }) if activity.last_progress() < began => {
+                Err(RequestError { miss: Some(Miss::Silence), .. }) if worker.last_progress() == progress => {
                     first
                 }
-                _ if busy_since.max(activity.last_progress()).elapsed() > LONGEST_BUSY => {
+                _ if busy_since.max(worker.last_progress()).elapsed() > LONGEST_BUSY => {
                     return Verdict::Failing(first);
                 }
                 _ => {

@@ -1,6 +1,7 @@
 //! Asking a worker that has a URL whether it is well, and how busy.
 
 mod health;
+mod numbering;
 mod weights;
 
 use std::convert::Infallible;
@@ -14,7 +15,7 @@ use tokio::time::{sleep, timeout};
 use self::health::{HealthCheck, Verdict};
 use self::weights::{AdapterWatch, Clears, WeightWatch};
 use crate::registry::Registry;
-use crate::worker::{Numbering, Worker};
+use crate::worker::Worker;
 
 /// While nothing is routed, load and health are asked for no more often than this.
 const IDLE_INTERVAL: Duration = Duration::from_secs(5);
@@ -51,6 +52,7 @@ impl Probe<'_> {
                 () = amended => {}
                 () = Box::pin(self.follow_health(engine, &spec)) => {}
                 () = Box::pin(self.follow_load(engine)) => {}
+                () = Box::pin(numbering::follow(self.worker, engine)) => {}
             }
         }
     }
@@ -65,8 +67,7 @@ impl Probe<'_> {
         loop {
             let activity = &self.worker.activity;
             let before = self.worker.contact();
-            let reached = |address| self.worker.note_address(address);
-            let verdict = Box::pin(check.run(engine, before == Contact::Answering, activity, reached)).await;
+            let verdict = Box::pin(check.run(engine, before == Contact::Answering, self.worker)).await;
             let is_silent = matches!(verdict, Verdict::Silent(_));
             let fault = match verdict {
                 Verdict::Unknown => {
@@ -125,9 +126,6 @@ impl Probe<'_> {
                 Box::pin(self.review_weights(engine, &identity, (&mut weights, &mut adapters))).await;
             }
             self.worker.note_contact(contact, cause);
-            if contact == Contact::Answering {
-                Box::pin(self.learn_numbering(engine)).await;
-            }
             sleep(self.registry.load_interval.min(HEALTH_INTERVAL)).await;
             if contact == Contact::Answering {
                 tokio::select! {
@@ -162,20 +160,6 @@ impl Probe<'_> {
             let paths = listed.and_then(|listed| adapters.observe(listed, identity, &streams));
             paths.into_iter().for_each(|paths| self.worker.note_adapter_paths(paths));
         }
-    }
-
-    /// Only one of the two numberings has the node's highest rank, and no route tells which it uses.
-    async fn learn_numbering(&self, engine: EngineApi<'_>) {
-        let view = self.worker.view();
-        let last = view.streams().max_by_key(|stream| stream.rank());
-        let is_open = view.numbering.is_none() && view.has_two_numberings();
-        let Some(last) = last.filter(|it| is_open && it.rank() as usize >= view.slots.len()) else { return };
-        let takes = |rank| Identity::takes_rank(engine, last.model(), rank);
-        self.worker.note_numbering(match takes(last.rank()).await {
-            Some(true) => Some(Numbering::AsInEvents),
-            Some(false) if takes(0).await == Some(true) => Some(Numbering::FromZero),
-            _ => None,
-        });
     }
 
     async fn follow_load(&self, engine: EngineApi<'_>) {
@@ -227,16 +211,15 @@ impl Probe<'_> {
         }
     }
 
-    /// A batch of events shows work too, as in a long prefill.
-    fn note_progress(&self, reading: &Reading, before: &mut Option<(Option<f64>, u64)>) {
+    fn note_progress(&self, reading: &Reading, before: &mut Option<f64>) {
         let activity = &self.worker.activity;
-        let batches =
-            self.worker.streams().iter().filter_map(|it| it.report().last_seq).fold(0, u64::wrapping_add);
-        let now = (reading.progress, batches);
-        if before.replace(now).is_some_and(|before| before != now) {
+        if std::mem::replace(before, reading.progress)
+            .zip(reading.progress)
+            .is_some_and(|(then, now)| then != now)
+        {
             activity.note_progress(Instant::now());
+            activity.tells_progress.store(true, Ordering::Relaxed);
         }
-        activity.tells_progress.store(reading.progress.is_some(), Ordering::Relaxed);
     }
 
     fn pass_on(&self, reading: &Reading, has_restarted: bool) {

@@ -82,8 +82,7 @@ impl Integration for Sglang {
 
     /// It runs the base model under an adapter's bare name.
     fn adapter_of(&self, request: &ScopeFields) -> Option<String> {
-        let after_colon = request.named_adapter.and_then(|name| Some(name.split_once(':')?.1.trim()));
-        after_colon.filter(|it| !it.is_empty()).map(str::to_owned).or_else(|| request.text("lora_path"))
+        request.adapter_after_colon.map(str::to_owned).or_else(|| request.text("lora_path"))
     }
 
     fn is_uncached(&self, request: &ScopeFields) -> bool {

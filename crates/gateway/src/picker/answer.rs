@@ -21,14 +21,25 @@ pub(super) struct Answer {
     is_stream: bool,
     /// Its output is thrown away, or is the start of an answer that is not a stream. `None` once it holds too much.
     relay: Option<Relay>,
+    /// It has had its `[DONE]`.
     is_done: bool,
+    has_ended: bool,
     share: Share,
 }
 
 impl Answer {
     pub(super) fn new(intake: Arc<Intake>, ticket: Ticket, route: Route, is_stream: bool) -> Self {
         let relay = Some(Relay::new(route, false));
-        Self { share: intake.memory.empty_share(), intake, ticket, route, is_stream, relay, is_done: false }
+        Self {
+            share: intake.memory.empty_share(),
+            intake,
+            ticket,
+            route,
+            is_stream,
+            relay,
+            is_done: false,
+            has_ended: false,
+        }
     }
 
     pub(super) fn leg(&self) -> &Leg {
@@ -50,6 +61,7 @@ impl Answer {
         };
         let has_output = relay.stream.outputs > outputs;
         if has_output {
+            self.ticket.prefill.iter().for_each(|leg| leg.report(Outcome::Success));
             self.ticket.first_token();
             self.ticket.answers.note_output(Instant::now());
         }
@@ -64,6 +76,9 @@ impl Answer {
 
     /// The gateway has shown all of it.
     pub(super) fn end(&mut self) {
+        if std::mem::replace(&mut self.has_ended, true) {
+            return;
+        }
         let leg = &self.ticket.answers;
         let fault = self.relay.as_mut().and_then(|relay| {
             if self.is_stream {
@@ -80,7 +95,7 @@ impl Answer {
                 .for_each(|id| self.intake.stored.note(id, leg.worker()));
             if let Step::Error(failure) = step { Some(failure.fault) } else { None }
         });
-        leg.report(outcome_of(self.route, fault));
+        self.ticket.legs().for_each(|leg| leg.report(outcome_of(self.route, fault)));
     }
 }
 
@@ -97,7 +112,12 @@ pub(super) fn outcome_of(route: Route, fault: Option<Fault>) -> Outcome {
 impl Drop for Answer {
     fn drop(&mut self) {
         // Clients leave as soon as they have the last event, and the gateway then shows no end.
-        if self.is_done || self.relay.as_ref().is_some_and(|it| it.is_whole() || !it.out.is_empty()) {
+        if self.is_done
+            || self
+                .relay
+                .as_ref()
+                .is_some_and(|it| it.is_whole() || it.stream.error.is_some() || !it.out.is_empty())
+        {
             self.end();
         }
         self.ticket.answers.compare(self.relay.as_ref().and_then(Relay::usage));

@@ -23,7 +23,7 @@ use super::messages::{self, BodyMode, reply};
 use super::pick::{Pick, Subset};
 use crate::body::{MAX_JSON_BYTES, WholeBody};
 use crate::error::{ApiError, Code};
-use crate::intake::{Head, REQUEST_ID, new_request_id};
+use crate::intake::{Head, REQUEST_ID, credentials, new_request_id};
 use crate::memory::Share;
 use crate::request::ParsedRequest;
 
@@ -143,10 +143,11 @@ impl Conversation {
         // Without the answer's body, a worker that is answering cannot be told from one that is not.
         let shows_output = matches!(response_mode, BodyMode::Streamed | BodyMode::FullDuplex);
         let leg = match &*stage {
-            Stage::Chosen(pick) if shows_output && !pick.has_fallbacks() => Some(&pick.ticket.answers),
+            Stage::Chosen(pick) if shows_output => Some(&pick.ticket.answers),
             Stage::Answering(answer) if shows_output => Some(answer.leg()),
             _ => None,
         };
+        let may_move = matches!(&*stage, Stage::Chosen(pick) if pick.has_fallbacks());
         let is_uploading = withheld.is_some() || matches!(stage, Stage::Gathering(_));
         let awaited = if *wants_stream { Awaited::Output } else { Awaited::Whole }(NO_PATIENCE_LIMIT);
         let ended = async {
@@ -154,6 +155,9 @@ impl Conversation {
                 _ if is_uploading => picker.intake.memory.upload_ended(*since).await,
                 Some(leg) => {
                     let failure = leg.given_up(awaited, since.into_std()).await;
+                    if may_move {
+                        return std::future::pending().await;
+                    }
                     Code::WorkerFailed.with(format!(
                         "the worker {:?} failed: {}",
                         leg.worker(),
@@ -365,9 +369,13 @@ impl Conversation {
         pick.ticket.legs().for_each(|leg| leg.has_computed = is_booked);
         let shows_body = !headers.end_of_stream && self.response_mode != BodyMode::None;
         if !is_success || !shows_body {
-            pick.ticket
-                .answers
-                .report(outcome_of(self.route, (!is_success).then(|| Fault::of_status(status))));
+            // The gateway's own rate limit gives 429 too.
+            let fault =
+                (!is_success).then(|| if status == 429 { Fault::Refused } else { Fault::of_status(status) });
+            pick.ticket.legs().for_each(|leg| leg.report(outcome_of(self.route, fault)));
+        }
+        if status == 404 && pick.names_other_than_base() {
+            self.picker.registry.relist(credentials(&self.headers));
         }
         if is_booked && !headers.end_of_stream {
             let is_stream = messages::header(headers, "content-type").starts_with("text/event-stream");

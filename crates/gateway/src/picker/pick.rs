@@ -49,6 +49,10 @@ pub(super) struct Pick {
 }
 
 impl Pick {
+    pub(super) fn names_other_than_base(&self) -> bool {
+        !self.parsed.name.is_empty() && self.parsed.name != self.parsed.model
+    }
+
     pub(super) fn has_fallbacks(&self) -> bool {
         !self.fallbacks.is_empty()
     }

@@ -47,7 +47,7 @@ impl Blame {
             Fault::Broken | Fault::Malformed | Fault::Stalled => {
                 self.registry.report_outcome(&decision, Outcome::Failure)
             }
-            Fault::Failed | Fault::Unavailable => self.undecided.push(decision),
+            Fault::Failed | Fault::Unavailable | Fault::TimedOut => self.undecided.push(decision),
             _ => self.registry.report_outcome(&decision, Outcome::Unknown),
         }
     }

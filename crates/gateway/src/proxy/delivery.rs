@@ -96,7 +96,7 @@ impl Delivery {
         if !self.share.try_resize(held) {
             match self.is_stream || self.relay.turn.is_some() {
                 // An answer that has been computed is worth more than one that is yet to begin.
-                true if held <= MAX_HELD_BYTES => {}
+                true if held <= MAX_HELD_BYTES => self.share.overdraw(held),
                 true => Box::pin(self.share.resize(held)).await.map_err(overloaded)?,
                 false => self.relay.has_begun |= flow == Ok(Flow::More),
             }
@@ -106,9 +106,10 @@ impl Delivery {
 
     /// A decode worker's answer is held whole, since the client must not get its hand-off fields.
     fn gather(&mut self, bytes: &[u8]) -> Result<Flow, Failure> {
+        let is_lines = self.head.as_ref().is_some_and(|head| headers::is_stream_of_lines(&head.headers));
         let Relay { out, has_begun, turn, .. } = &mut self.relay;
         out.extend_from_slice(bytes);
-        *has_begun |= turn.is_none() && out.len() > MAX_HELD_BYTES;
+        *has_begun |= turn.is_none() && (is_lines || out.len() > MAX_HELD_BYTES);
         if out.len() > MAX_WHOLE_BYTES { Err(too_long()) } else { Ok(Flow::More) }
     }
 

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use axum::response::Response;
 use hyper::http::response::Parts;
+use hyper::{Method, StatusCode};
 use kvatlas_dispatcher::registry::DispatchError;
 use kvatlas_dispatcher::{Leg, Ticket};
 use kvatlas_engines::transfer::{Outgoing, transfer_of};
@@ -92,8 +93,13 @@ impl Exchange {
                 }
                 Err(failed) => failed,
             };
-            last_failure = Box::pin(self.note_failure(failed, partner)).await;
-            let fault = last_failure.fault;
+            let fault = failed.failure.fault;
+            // A worker that may have had the model has failed, so the client is not told that there is none.
+            let is_told = fault != Fault::UnknownModel || attempts == 0;
+            let failure = Box::pin(self.note_failure(failed, partner, is_told)).await;
+            if is_told {
+                last_failure = failure;
+            }
             match fault {
                 Fault::Refused => break "another would refuse it too".into(),
                 Fault::TimedOut => break "it may still be computing the answer, so no other is asked".into(),
@@ -282,6 +288,10 @@ impl Exchange {
 
     /// Only for a success, since a client that the engine refuses must not learn what is cached.
     fn describe(&self, leg: &Leg, Parts { headers: to, .. }: &mut Parts) {
+        // A preflight has shown no key.
+        if self.request.method == Method::OPTIONS {
+            return;
+        }
         to.insert("x-kvatlas-worker", headers::text(leg.worker()));
         to.insert("x-kvatlas-rank", leg.decision.stream.rank().into());
         if self.proxy.settings.reveal_hits {
@@ -313,9 +323,15 @@ impl Exchange {
     }
 
     /// Returns the failure in words that name the worker.
-    async fn note_failure(&mut self, failed: Failed, partner: Option<String>) -> Failure {
+    async fn note_failure(&mut self, failed: Failed, partner: Option<String>, is_told: bool) -> Failure {
         let Failed { worker, failure: Failure { fault, detail }, answer, decision } = failed;
-        self.refusal = answer.or(self.refusal.take());
+        if is_told {
+            let is_ours = matches!(fault, Fault::TimedOut | Fault::Overloaded);
+            let still_holds = |it: &Piece| {
+                !is_ours && it.head.as_ref().is_some_and(|head| head.status != StatusCode::NOT_FOUND)
+            };
+            self.refusal = answer.or(self.refusal.take().filter(|it| still_holds(it)));
+        }
         self.proxy.faults.count(fault.name());
         debug!(worker, fault = fault.name(), "an attempt failed");
         let detail = format!("the worker {worker:?} failed ({}): {detail}", fault.name());

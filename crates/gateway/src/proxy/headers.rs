@@ -53,6 +53,11 @@ pub(super) fn is_stream(headers: &HeaderMap) -> bool {
     headers.get(header::CONTENT_TYPE).is_some_and(|it| it.as_bytes().starts_with(b"text/event-stream"))
 }
 
+/// As on Ollama's routes.
+pub(super) fn is_stream_of_lines(headers: &HeaderMap) -> bool {
+    headers.get(header::CONTENT_TYPE).is_some_and(|it| it.as_bytes().starts_with(b"application/x-ndjson"))
+}
+
 /// What is not plain ASCII is percent-encoded.
 pub(super) fn text(text: &str) -> HeaderValue {
     const ENCODED: &AsciiSet = &CONTROLS.add(b' ').add(b'%');

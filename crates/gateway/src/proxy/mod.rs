@@ -17,14 +17,14 @@ mod warming;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::Body;
+use axum::body::{Body, HttpBody};
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use hyper::body::Incoming;
 use hyper::header::{self, HeaderMap, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::http::uri::PathAndQuery;
-use hyper::{Method, Request};
+use hyper::{Method, Request, Version};
 use kvatlas_dispatcher::counters::{Counters, Page};
 use kvatlas_dispatcher::registry::Registry;
 use kvatlas_wire::{Route, stored_response_in_path};
@@ -119,7 +119,7 @@ impl Proxy {
 
     async fn admit(
         &self,
-        Parts { method, uri, mut headers, .. }: Parts,
+        Parts { method, uri, version, mut headers, .. }: Parts,
         body: Incoming,
         request_id: &HeaderValue,
         entry: &mut Entry,
@@ -131,18 +131,18 @@ impl Proxy {
         if let Some(rest) = model_in_path.filter(|_| method == Method::GET) {
             return Box::pin(models::answer(self, &headers, rest)).await.map(Admitted::Answered);
         }
-        let route = route_of(&method, path, model_in_path.is_some())?;
-        // A connection keeps the buffer in which it has read the body.
-        let buffer = hyper::body::Body::size_hint(&body)
-            .upper()
-            .unwrap_or(u64::MAX)
-            .min(Self::READ_BUFFER_BYTES as u64);
+        let route = route_of(&method, path)?;
+        // A preflight has shown no key, so it gets no memory for a body.
+        let body = if method == Method::OPTIONS { Body::empty() } else { Body::new(body) };
+        // A connection of HTTP/1 keeps the buffer in which it has read the body.
+        let most = if version == Version::HTTP_2 { 0 } else { Self::READ_BUFFER_BYTES };
+        let buffer = body.size_hint().upper().map_or(most, |length| length.min(most as u64) as usize);
         let memory = &self.intake.memory;
-        let share = memory.take(REQUEST_BYTES + buffer as usize).await?;
-        let body = Bytes::from_owner(body::read(memory, Body::new(body), MAX_JSON_BYTES).await?);
+        let share = memory.take(REQUEST_BYTES + buffer).await?;
+        let body = Bytes::from_owner(body::read(memory, body, MAX_JSON_BYTES).await?);
         let head = Head { route, path, headers: &headers };
         let mut parsed = self.intake.read(head, body).await?;
-        if parsed.model.is_empty() && method == Method::POST && Route::at(path).is_some() {
+        if parsed.model.is_empty() && method != Method::OPTIONS && Route::at(path).is_some() {
             return Err(self.lack_of_model(parsed.unreadable));
         }
         self.intake.complete(&mut parsed, head).await?;
@@ -168,22 +168,24 @@ impl Proxy {
 }
 
 /// Only what is known to be an inference route is forwarded.
-fn route_of(method: &Method, path: &str, is_model_list: bool) -> Result<Route, ApiError> {
+fn route_of(method: &Method, path: &str) -> Result<Route, ApiError> {
     let is_stored =
         || stored_response_in_path(path).is_some_and(|id| path.starts_with(&format!("/v1/responses/{id}")));
     let (route, takes) = match Route::at(path) {
         Some(route) => (route, Method::POST),
         None if is_stored() && path.matches('/').count() == 3 => (Route::Auxiliary, Method::GET),
         None if is_stored() && path.matches('/').count() == 4 => (Route::Auxiliary, Method::POST),
-        None if is_model_list && path == MODELS_PATH => (Route::Auxiliary, Method::GET),
+        None if path == MODELS_PATH || path == "/api/tags" => (Route::Auxiliary, Method::GET),
         None => {
             return Err(
                 Code::UnknownRoute.with(format!("{path} is not one of the engines' inference routes"))
             );
         }
     };
-    match method {
-        &Method::OPTIONS => Ok(Route::Auxiliary),
+    match *method {
+        Method::OPTIONS => Ok(Route::Auxiliary),
+        // SGLang takes it on its own routes.
+        Method::PUT if Route::at(path).is_some() => Ok(route),
         _ if *method == takes => Ok(route),
         _ => Err(Code::WrongMethod.with(format!("{path} does not take {method}"))),
     }

@@ -31,6 +31,10 @@ pub(super) async fn answer(proxy: &Proxy, headers: &HeaderMap, rest: &str) -> Re
                 .push((health, url.to_string()));
         }
     }
+    let fleet = &proxy.registry.fleet;
+    if urls.is_empty() && !fleet.models().is_empty() {
+        return Err(Code::NoHealthyWorker.with("no worker is healthy"));
+    }
     let asking: Vec<_> = urls.into_values().map(|urls| ask_any(proxy, urls, headers)).collect();
     let answers: Vec<_> = futures_util::stream::iter(asking).buffered(AT_ONCE).collect().await;
     let mut cards = Vec::new();
@@ -50,6 +54,9 @@ pub(super) async fn answer(proxy: &Proxy, headers: &HeaderMap, rest: &str) -> Re
     };
     let name = percent_decode_str(name).decode_utf8_lossy();
     let card = cards.into_iter().find(|card| card["id"] == *name);
+    if card.is_none() && (fleet.has_lost(&name) || fleet.models().iter().any(|it| *it == name)) {
+        return Err(Code::NoHealthyWorker.with(format!("no healthy worker lists the model {name:?}")));
+    }
     card.map(|card| Json(card).into_response())
         .ok_or_else(|| Code::UnknownModel.with(format!("no worker lists the model {name:?}")))
 }

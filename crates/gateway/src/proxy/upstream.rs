@@ -112,9 +112,7 @@ impl Proxy {
 
     /// vLLM's API key guards only the routes below `/v1`. An operator who relies on it must not have the others opened.
     pub(super) async fn check_engine_key(&self, leg: &Leg, request: &ClientRequest) -> Result<(), Failed> {
-        let identity = leg.identity();
-        let may_have_key = identity.listing.is_none() || leg.registry.engine_key.is_some();
-        if !may_have_key || identity.quirks().guards_every_route {
+        if leg.identity().quirks().guards_every_route {
             return Ok(());
         }
         let listed = self.list_models(leg.url().unwrap_or_default(), &request.headers).await;

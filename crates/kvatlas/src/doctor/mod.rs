@@ -57,7 +57,10 @@ pub(crate) async fn run(flags: Flags) -> Result<ExitCode> {
         live::examine(&flags.target.parse()?, flags.token, flags.wait, flags.hashes, prompt).await?
     } else {
         let (target, is_there) = (&flags.target, flags.target == "-" || Path::new(&flags.target).exists());
-        anyhow::ensure!(is_there, "there is no capture {target:?}; an address must start with http://");
+        anyhow::ensure!(
+            is_there,
+            "there is no capture {target:?}; an address must start with http:// or https://"
+        );
         capture::examine(Path::new(&flags.target), flags.hashes, prompt)?
     };
     let Diagnosis { streams, findings, groups } = &diagnosis;

@@ -57,6 +57,15 @@ fn trials_come_one_at_a_time_and_ever_more_seldom_until_one_succeeds() {
 }
 
 #[test]
+fn a_request_that_only_seemed_to_hang_takes_its_failure_back() {
+    let mut rig = Rig::new(2);
+    let slow = [(); 3].map(|()| rig.book_on(0));
+    rig.pass(Duration::from_secs(30));
+    slow.iter().for_each(|it| _ = rig.router.report_outcome(it, Outcome::Failure, rig.now));
+    assert_eq!(rig.router.report_outcome(&slow[0], Outcome::LateSuccess, rig.now), Some(Change::Readmitted));
+}
+
+#[test]
 fn failures_leave_the_last_worker_and_doubtful_errors_half_of_them() {
     for (outcome, ejected) in [(Outcome::Failure, 7), (Outcome::Doubtful, 4)] {
         let rig = Rig::new(8);

@@ -41,6 +41,7 @@ pub(super) const AUXILIARY: Paths = Paths(&[
     "/v1/responses/render",
     "/v1/chat/completions/derender",
     "/v1/completions/derender",
+    "/api/show",
     "/parse_function_call",
     "/separate_reasoning",
 ]);
