@@ -1,8 +1,7 @@
 //! Connections to workers.
 //!
-//! Each thread keeps its own, so that a request never changes threads. The pool is ours because a library's adds a
-//! fifth to the proxy's latency. Dropping a reply before its end closes the connection, which is how engines learn
-//! that a request is cancelled.
+//! Each thread keeps its own, so that a request never changes threads and takes no lock. Dropping a reply before its
+//! end closes the connection, which is how engines learn that a request is cancelled.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
