@@ -1,8 +1,11 @@
 //! `kvatlas simulate`.
 
+use std::process::Command;
+
 use serde_json::{Value, json};
 
 use crate::FIXTURES;
+use crate::proxied::with;
 use crate::verification::{BASIC, file_of, report};
 
 fn request(milliseconds: u64, ids: &[u64]) -> Value {
@@ -21,15 +24,122 @@ fn assert_near(value: &Value, expected: f64) {
 #[test]
 fn the_timing_model_is_the_documented_one() {
     let requests = [request(0, &[1, 2]), request(0, &[1, 3])];
-    let result = simulate(&requests, &["--workers=1", "--prefill-rate=1000"]).1;
+    let flags = ["--workers=1", "--prefill-rate=1000", "--context-token-time=1us"];
+    let result = simulate(&requests, &flags).1;
     assert_near(&result["pooled_hit_rate"], 512.0 / 2050.0);
-    assert_eq!(result["policies"].as_object().unwrap().len(), 8);
+    assert_eq!(result["policies"].as_object().unwrap().len(), 10);
+    // One step prefills both, and four more decode both.
     for outcome in result["policies"].as_object().unwrap().values() {
         assert_near(&outcome["hit_rate"], 512.0 / 2050.0);
-        assert_near(&outcome["ttft_p99"], 1.025 + 0.513);
-        assert_near(&outcome["ttft_mean"], 1.025 + 0.513 / 2.0);
-        assert_near(&outcome["latency_mean"], 1.025 + 0.513 / 2.0 + 4.0 * 0.025);
+        assert_near(&outcome["ttft_mean"], 1.025 + 0.513);
+        assert_near(&outcome["latency_mean"], 1.025 + 0.513 + 4.0 * (0.025 + 2.0 * 1026e-6));
     }
+    // In steps of 1,025 tokens the second is prefilled beside the first one's decoding.
+    let outcome =
+        simulate(&requests, &[&flags[..], &["--step-tokens=1025"]].concat()).1["policies"]["default"].take();
+    assert_near(&outcome["ttft_p50"], 1.025);
+    assert_near(&outcome["ttft_max"], 1.025 + 0.513 + 0.025 + 1026e-6);
+}
+
+fn on_one_worker(requests: &[Value], flags: &[&str]) -> Value {
+    simulate(requests, &[&["--workers=1", "--policy=default"], flags].concat()).1["policies"]["default"]
+        .take()
+}
+
+#[test]
+fn running_requests_pin_their_blocks_and_are_preempted_when_they_outgrow_the_cache() {
+    let long = |id| with(request(0, &[id, id + 1]), json!({"output_length": 600}));
+    let outcome = |cache| on_one_worker(&[long(1), long(3)], &[cache]);
+    let [waiting, preempting, roomy] =
+        ["--cache-tokens=1536", "--cache-tokens=2560", "--cache-tokens=3072"].map(outcome);
+    assert!(waiting["ttft_max"].as_f64() > Some(15.0) && preempting["ttft_max"].as_f64() < Some(1.0));
+    assert_eq!([&waiting, &preempting, &roomy].map(|it| &it["preemptions"]), [0, 1, 0]);
+    assert!(preempting["latency_mean"].as_f64() > roomy["latency_mean"].as_f64());
+}
+
+#[test]
+fn an_offload_tier_keeps_what_the_gpu_evicts_and_the_index_knows_it() {
+    let requests: Vec<_> = (0..80).map(|n| request(n * 10_000, &[n % 8 * 2, n % 8 * 2 + 1])).collect();
+    let hit_rate = |more: &[&str]| {
+        let flags = [&["--workers=4", "--policy=default", "--cache-tokens=1024"], more].concat();
+        simulate(&requests, &flags).1["policies"]["default"]["hit_rate"].as_f64().unwrap()
+    };
+    assert!(hit_rate(&[]) < 0.5 && (hit_rate(&["--offload-tokens=1M"]) - 0.9 * 1024.0 / 1025.0).abs() < 1e-6);
+}
+
+fn session() -> Value {
+    let turn = |blocks: u64, pause| json!({"in": blocks * 64 + 1, "out": 64, "hash_ids": Vec::from_iter(1..=blocks), "think_time": pause});
+    json!({"block_size": 64, "requests": [turn(10, 0), {"type": "subagent", "requests": []}, turn(12, 500)]})
+}
+
+#[test]
+fn a_user_waits_for_each_answer_and_pause_and_its_reply_is_cached() {
+    let flags = ["--users=1", "--duration=1000s", "--max-pause=10s", "--context-token-time=0s"];
+    let outcome = on_one_worker(&[session()], &flags);
+    // The second turn hits the first one's prompt and reply, and no playing of the session hits another.
+    assert!((outcome["hit_rate"].as_f64().unwrap() - 704.0 / (641.0 + 769.0)).abs() < 0.01, "{outcome}");
+    let seconds = 10.0 + 2.0 * 63.0 * 0.025 + (641.0 + 65.0) / 7000.0;
+    assert!((0.89..=1.0).contains(&(outcome["turns"].as_f64().unwrap() * seconds / 2.0)), "{outcome}");
+    assert_eq!(outcome["goodput"], outcome["turns"]);
+    assert_eq!(on_one_worker(&[session()], &[&flags[..], &["--ttft-target=1ms"]].concat())["goodput"], 0.0);
+    assert!(simulate(&[session()], &[]).2.contains("give --users"));
+    assert!(simulate(&[request(0, &[1])], &["--users=1"]).2.contains("line 1: it is not a session"));
+}
+
+#[test]
+fn too_many_users_make_the_caches_thrash_unless_sessions_are_admitted() {
+    let folder = tempfile::tempdir().unwrap();
+    let page = folder.path().join("report.html");
+    let fleet =
+        ["--workers=2", "--cache-tokens=200k", "--duration=15m", "--policy=llm-d,llm-d-thunder-agent"];
+    let traffic = ["simulate", "--workload=agents", "--users=8,60", "--report", page.to_str().unwrap()];
+    let result = report(&[&traffic[..], &fleet].concat()).1;
+    let figure =
+        |at: usize, policy, name| result["user_counts"][at]["policies"][policy][name].as_f64().unwrap();
+    assert!(figure(1, "llm-d", "hit_rate") < 0.6 * figure(0, "llm-d", "hit_rate"), "{result}");
+    assert!(figure(1, "llm-d-thunder-agent", "turns") > 1.1 * figure(1, "llm-d", "turns"), "{result}");
+    assert!(std::fs::read_to_string(page).unwrap().contains("Goodput, by the number of users"));
+}
+
+#[test]
+fn traces_are_read_as_people_export_them() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = |name: &str, text: &str, flags: &[&str]| {
+        let path = folder.path().join(name);
+        if !text.is_empty() {
+            std::fs::write(&path, text).unwrap();
+        }
+        report(&[&["simulate", path.to_str().unwrap(), "--policy=default"], flags].concat())
+    };
+    let clean = simulate(&[request(0, &[1, 2]), request(900, &[1, 3])], &["--policy=default"]).1;
+    let first =
+        r#"{"timestamp": "0", "input_length": 1025.0, "output_length": " 5", "hash_ids": [1.0, "2"]}"#;
+    let second = request(900, &[1, 3]);
+    for text in [format!("{first}\n{second}\n"), format!("\u{feff} [\r\n{first},\r\n{second:#}]\n")] {
+        assert_eq!(run("trace", &text, &[]).1, clean);
+    }
+    for (text, words) in [
+        (
+            format!("[{second},{}]", first.replace("1025.0", "1025.5")),
+            "record 2: `input_length`: it is not a whole number",
+        ),
+        (
+            first.replace("1025.0", "\"1,025\""),
+            "line 1: `input_length`: it is a text that is not a plain number",
+        ),
+        (format!("[{second},"), "record 2: EOF"),
+    ] {
+        let errors = run("trace", &text, &[]).2;
+        assert!(errors.contains(words), "{errors}");
+    }
+
+    std::fs::create_dir(folder.path().join("sessions")).unwrap();
+    std::fs::write(folder.path().join("sessions/LICENSE"), "free").unwrap();
+    let users = ["--users=2", "--duration=5m"];
+    let alone = run("sessions/one.json", &session().to_string(), &users).1;
+    let packed = Command::new("tar").args(["-czf", "all.tar.gz", "sessions"]).current_dir(&folder).status();
+    assert!(packed.unwrap().success() && alone["policies"]["default"]["turns"].as_f64() > Some(0.0));
+    assert_eq!([run("sessions", "", &users).1, run("all.tar.gz", "", &users).1], [alone.clone(), alone]);
 }
 
 #[test]

@@ -89,7 +89,7 @@ fn the_line_is_right_although_sequence_numbers_repeat_after_a_restart() {
 fn unreadable_input_and_a_missing_gpu_are_named() {
     for (line, words) in [
         (json!({"kind": "message", "frames": ["?"]}), "line 1: `frames`"),
-        (json!([1]), "line 1: it is not a JSON object"),
+        (json!([1]), "record 1: it is not a JSON object"),
         (json!({"kind": "meta"}), "no event stream"),
     ] {
         let (code, _, errors) = report(&["verify", file_of(&[line]).path().to_str().unwrap()]);

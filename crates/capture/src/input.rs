@@ -8,6 +8,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use flate2::read::MultiGzDecoder;
+use lzma_rust2::XzReader;
+use serde::Deserializer;
+use serde::de::{SeqAccess, Visitor};
+use serde_json::value::RawValue;
 use thiserror::Error;
 
 use crate::chunks::{ChunkReader, MAGIC, Step};
@@ -18,6 +22,9 @@ use crate::{Content, Item, Place, parts};
 const MAX_LINE_BYTES: u64 = 256 << 20;
 const BUFFER_BYTES: usize = 1 << 16;
 const MAX_COMPRESSIONS: usize = 2;
+const TAR_HEADER_BYTES: u64 = 512;
+const TAR_MAGIC_AT: usize = 257;
+const BOM: &[u8] = "\u{feff}".as_bytes();
 const STANDARD_INPUT: &str = "standard input";
 
 #[derive(Debug, Error)]
@@ -61,6 +68,20 @@ impl Input {
             // A crash may come between moving one part aside and beginning the next.
             Err(_) if !files.is_empty() => {}
             Err(error) => return Err(ReadError::new(name_of(path), error)),
+        }
+        Ok(Self { name: name_of(path), files, spool: None })
+    }
+
+    /// The traces and archives in a folder, in the order of their names.
+    pub fn open_folder(path: &Path) -> Result<Self, ReadError> {
+        let listed = path
+            .read_dir()
+            .and_then(|entries| entries.map(|it| Ok(it?.path())).collect::<io::Result<Vec<_>>>());
+        let mut files = listed.map_err(|error| ReadError::new(name_of(path), error))?;
+        files.retain(|it| is_trace_name(it) && it.is_file());
+        files.sort();
+        if files.is_empty() {
+            return Err(ReadError::new(name_of(path), "the folder has no .json, .jsonl or .tar file"));
         }
         Ok(Self { name: name_of(path), files, spool: None })
     }
@@ -120,6 +141,29 @@ fn name_of(path: &Path) -> Arc<str> {
     path.display().to_string().replace(char::is_control, "\u{fffd}").into()
 }
 
+/// Beside the traces there may be a licence, or the hidden files that macOS adds.
+fn is_trace_name(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    !name.starts_with('.')
+        && name.split('.').skip(1).any(|it| matches!(it, "json" | "jsonl" | "ndjson" | "tar" | "tgz"))
+}
+
+/// Gives each item of a JSON array to a function, until that returns false.
+struct EachItem<F>(F);
+
+impl<'de, F: FnMut(&RawValue) -> bool> Visitor<'de> for EachItem<F> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("an array")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<(), A::Error> {
+        while items.next_element::<Box<RawValue>>()?.is_some_and(|item| (self.0)(&item)) {}
+        Ok(())
+    }
+}
+
 struct Counted<'a> {
     source: Box<dyn Read + 'a>,
     done: &'a Cell<u64>,
@@ -131,7 +175,7 @@ impl Read for Counted<'_> {
     }
 }
 
-/// Takes off gzip and zstd, and says whether a capture is under them.
+/// Takes off gzip, zstd and xz, and says whether a capture is under them.
 fn unwrap<'a>(mut source: Box<dyn Read + 'a>) -> io::Result<(bool, Box<dyn Read + 'a>)> {
     for _ in 0..=MAX_COMPRESSIONS {
         let mut start = Vec::new();
@@ -142,6 +186,7 @@ fn unwrap<'a>(mut source: Box<dyn Read + 'a>) -> io::Result<(bool, Box<dyn Read 
             [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
                 Box::new(zstd::Decoder::new(whole)?)
             }
+            [0xfd, b'7', b'z', b'X', b'Z', ..] => Box::new(XzReader::new(whole, true)),
             [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => {
                 return Err(io::Error::other("it is UTF-16; save it as UTF-8"));
             }
@@ -150,6 +195,16 @@ fn unwrap<'a>(mut source: Box<dyn Read + 'a>) -> io::Result<(bool, Box<dyn Read 
         };
     }
     Err(io::Error::other("it is compressed too many times over"))
+}
+
+/// Its first bytes, and all of it.
+fn peek(mut source: impl Read) -> io::Result<(Vec<u8>, impl Read)> {
+    let mut start = Vec::new();
+    match source.by_ref().take(TAR_HEADER_BYTES).read_to_end(&mut start) {
+        // Reading on meets it again, after what came before.
+        Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => Err(error),
+        _ => Ok((start.clone(), Cursor::new(start).chain(source))),
+    }
 }
 
 struct Reader<V> {
@@ -161,9 +216,65 @@ struct Reader<V> {
 impl<E: From<ReadError>, V: FnMut(Item) -> Result<ControlFlow<()>, E>> Reader<V> {
     fn file(&mut self, file: Arc<str>, source: Counted) -> Result<ControlFlow<()>, E> {
         let (is_capture, source) = unwrap(Box::new(source)).map_err(|error| ReadError::new(&file, error))?;
-        let source = BufReader::with_capacity(BUFFER_BYTES, source);
-        let place = Place { file, number: 1, is_line: !is_capture };
-        if is_capture { self.records(place, source) } else { self.lines(place, source) }
+        if is_capture {
+            return self.records(
+                Place { file, number: 1, is_line: false },
+                BufReader::with_capacity(BUFFER_BYTES, source),
+            );
+        }
+        let (start, source) = peek(source).map_err(|error| ReadError::new(&file, error))?;
+        if start.get(TAR_MAGIC_AT..).is_some_and(|it| it.starts_with(b"ustar")) {
+            return self.archive(&file, source);
+        }
+        self.json(file, &start, source)
+    }
+
+    fn archive(&mut self, file: &str, source: impl Read) -> Result<ControlFlow<()>, E> {
+        let broken = |error| ReadError::new(file, error);
+        for entry in tar::Archive::new(source).entries().map_err(broken)? {
+            let entry = entry.map_err(broken)?;
+            let path = entry.path().map_err(broken)?.into_owned();
+            if entry.header().entry_type().is_file() && is_trace_name(&path) {
+                let (start, source) = unwrap(Box::new(entry)).and_then(|(_, it)| peek(it)).map_err(broken)?;
+                if self.json(format!("{file}: {}", name_of(&path)).into(), &start, source)?.is_break() {
+                    return Ok(ControlFlow::Break(()));
+                }
+            }
+        }
+        Ok(ControlFlow::Continue(()))
+    }
+
+    fn json(&mut self, file: Arc<str>, start: &[u8], source: impl Read) -> Result<ControlFlow<()>, E> {
+        let mut source = BufReader::with_capacity(BUFFER_BYTES, source);
+        let text = start.strip_prefix(BOM).unwrap_or(start);
+        if !text.trim_ascii_start().starts_with(b"[") {
+            return self.lines(Place { file, number: 1, is_line: true }, source);
+        }
+        source
+            .read_exact(&mut vec![0; start.len() - text.len()])
+            .map_err(|error| ReadError::new(&file, error))?;
+        self.array(Place { file, number: 1, is_line: false }, source)
+    }
+
+    fn array(&mut self, mut place: Place, source: impl Read) -> Result<ControlFlow<()>, E> {
+        let mut outcome = Ok(ControlFlow::Continue(()));
+        let take = |item: &RawValue| {
+            outcome = match lines::parse(item.get().as_bytes()) {
+                Ok((time, content)) => (self.visit)(Item { place: place.clone(), time, content }),
+                Err(Fault::Other(cause)) => Err(ReadError::new(&place, cause).into()),
+                Err(Fault::Unfinished) => Err(ReadError::new(&place, "it is unfinished").into()),
+            };
+            place.number += 1;
+            matches!(outcome, Ok(ControlFlow::Continue(())))
+        };
+        let mut parser = serde_json::Deserializer::from_reader(source);
+        let parsed = parser.deserialize_seq(EachItem(take)).and_then(|()| parser.end());
+        match parsed {
+            Err(error) if matches!(outcome, Ok(ControlFlow::Continue(()))) => {
+                Err(ReadError::new(place, error).into())
+            }
+            _ => outcome,
+        }
     }
 
     fn lines(&mut self, mut place: Place, mut source: impl BufRead) -> Result<ControlFlow<()>, E> {
@@ -175,7 +286,7 @@ impl<E: From<ReadError>, V: FnMut(Item) -> Result<ControlFlow<()>, E>> Reader<V>
                 Ok(bytes) if bytes as u64 == MAX_LINE_BYTES => {
                     Err(format!("it is longer than {MAX_LINE_BYTES} bytes").into())
                 }
-                Ok(_) => match line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii() {
+                Ok(_) => match line.strip_prefix(BOM).unwrap_or(&line).trim_ascii() {
                     [] => Ok(None),
                     json => lines::parse(json).map(Some),
                 },

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::num::NonZeroU32;
 use std::sync::Arc;
+use std::time::Duration;
 
 use kvatlas_fleet::{Entry, StreamId};
 use serde::Deserialize;
@@ -30,6 +32,7 @@ pub enum Content<'a> {
     /// The frames of an engine's message, as they arrived.
     Message(Vec<Vec<u8>>),
     Request(Request),
+    Session(Session),
     /// The file breaks off here, as after a crash.
     Cut,
 }
@@ -50,6 +53,23 @@ pub struct Request {
     pub output_length: u32,
     /// Equal ids stand for equal prefixes.
     pub hash_ids: Vec<u64>,
+}
+
+/// The requests of one agent, each sent after the answer to the one before.
+#[derive(Clone, Debug)]
+pub struct Session {
+    pub tokens_per_id: NonZeroU32,
+    /// The length of the tools' definitions, with which each prompt begins.
+    pub tool_tokens: u32,
+    /// Their ids mean nothing outside the session.
+    pub turns: Vec<SessionTurn>,
+}
+
+#[derive(Clone, Debug)]
+pub struct SessionTurn {
+    pub request: Request,
+    /// After the answer before it.
+    pub pause: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

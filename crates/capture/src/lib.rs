@@ -10,13 +10,14 @@ mod chunks;
 mod input;
 mod item;
 mod lines;
+mod number;
 mod output;
 mod parts;
 mod record;
 mod recorder;
 
 pub use input::{Input, ReadError, Reading};
-pub use item::{Content, Item, Meta, Place, Request};
+pub use item::{Content, Item, Meta, Place, Request, Session, SessionTurn};
 pub use output::Rotation;
 pub use record::{Query, Routed};
 pub use recorder::{Recorder, Recording, Tally};

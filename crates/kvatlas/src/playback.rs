@@ -151,7 +151,7 @@ impl Playback {
                 self.play_entry(*id, entry, now).map_err(|cause| ReadError::new(&moment.place, cause))?
             }
             Content::Message(frames) => Some(self.play_message(frames, now)),
-            Content::Query(_) | Content::Request(_) | Content::Cut => None,
+            Content::Query(_) | Content::Request(_) | Content::Session(_) | Content::Cut => None,
         };
         if self.tracks.len() > MAX_TRACKS {
             Err(ReadError::new(&moment.place, format!("there are more than {MAX_TRACKS} streams")))?;

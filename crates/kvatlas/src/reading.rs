@@ -32,6 +32,11 @@ impl Reader {
         Ok(Self { input: Input::open(path)?, has_warned: Cell::new(false) })
     }
 
+    pub(crate) fn of_file_or_folder(path: &Path) -> Result<Self> {
+        let input = if path.is_dir() { Input::open_folder(path) } else { Input::open(path) }?;
+        Ok(Self { input, has_warned: Cell::new(false) })
+    }
+
     pub(crate) fn repeatable(path: &Path) -> Result<Self> {
         let mut reader = Self::once(path)?;
         reader.input.make_repeatable()?;

@@ -16,15 +16,18 @@ pub struct Arrival {
     /// From the simulation's start.
     pub time: Duration,
     pub tokens: Vec<u32>,
-    pub output_tokens: u32,
+    /// What the engine will generate. No policy sees it.
+    pub reply: Vec<u32>,
+    /// Only the baselines that need a client to name its session see it.
+    pub session: Option<u64>,
 }
 
 impl Arrival {
     /// Makes up `tokens_per_id` tokens for each id, the same wherever the id occurs.
     pub fn of_request(request: &Request, tokens_per_id: NonZeroU32, time: Duration) -> Result<Self, String> {
         let Request { input_length, output_length, ref hash_ids } = *request;
-        if input_length > MAX_PROMPT_TOKENS {
-            return Err(format!("`input_length` is above {MAX_PROMPT_TOKENS}"));
+        if input_length.max(output_length) > MAX_PROMPT_TOKENS {
+            return Err(format!("`input_length` or `output_length` is above {MAX_PROMPT_TOKENS}"));
         }
         let (whole, size) = ((input_length / tokens_per_id) as usize, tokens_per_id.get() as usize);
         if !(whole..=whole + 1).contains(&hash_ids.len()) {
@@ -37,7 +40,7 @@ impl Arrival {
         let seeds = hash_ids.iter().map(|id| xxh3_64(&id.to_le_bytes())).chain([time.as_nanos() as u64]);
         let mut tokens = vec![0; input_length as usize];
         tokens.chunks_mut(size).zip(seeds).for_each(|(chunk, seed)| make_up(chunk, seed));
-        Ok(Self { time, tokens, output_tokens: output_length })
+        Ok(Self::alone(time, tokens, output_length))
     }
 
     /// What sets equal tokens apart, such as a salt, is worked into the tokens.
@@ -49,11 +52,18 @@ impl Arrival {
                 *token = xxh3_64_with_seed(name.as_bytes(), (*token).into()) as u32;
             }
         }
-        Self { time, tokens, output_tokens }
+        Self::alone(time, tokens, output_tokens)
+    }
+
+    /// Its reply takes room in a cache, but no later prompt has it, since a trace does not tell which would.
+    fn alone(time: Duration, tokens: Vec<u32>, output_tokens: u32) -> Self {
+        let mut reply = vec![0; output_tokens.min(MAX_PROMPT_TOKENS) as usize];
+        make_up(&mut reply, !(time.as_nanos() as u64) ^ tokens.len() as u64);
+        Self { time, tokens, reply, session: None }
     }
 }
 
-fn make_up(tokens: &mut [u32], seed: u64) {
+pub(crate) fn make_up(tokens: &mut [u32], seed: u64) {
     let mut rng = Rng::with_seed(seed);
     tokens.fill_with(|| rng.u32(..VOCABULARY));
 }

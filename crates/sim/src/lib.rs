@@ -8,6 +8,7 @@ mod chat;
 mod engine;
 mod pool;
 mod simulation;
+mod users;
 mod workload;
 
 pub use arrival::{Arrival, HotPrefix};
@@ -15,4 +16,5 @@ pub use chat::{Chats, Turn};
 pub use engine::Engine;
 pub use pool::BlockPool;
 pub use simulation::{Outcome, Pooled, Rule, Setup, Simulation};
+pub use users::{Crowd, Sessions};
 pub use workload::Workload;

@@ -1,58 +1,136 @@
 //! A prefix cache that behaves like vLLM's for a full-attention model.
 
 use std::num::NonZeroU32;
+use std::ops::Range;
 
+use hashbrown::HashMap;
 use kvatlas_events::{Attention, BatchWriter, EngineHash, Location};
 use lru::LruCache;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-/// A fixed number of blocks, the least recently used of which is evicted first.
+/// A fixed number of blocks. Of those that no request has pinned, the least recently used is evicted first.
 #[derive(Debug)]
 pub struct BlockPool {
     block_size: NonZeroU32,
     capacity: usize,
     hash_seed: u64,
-    /// Unbounded, since a request evicts only after it has touched all its blocks.
-    blocks: LruCache<EngineHash, ()>,
+    medium: Option<&'static str>,
+    /// Unbounded, since a request evicts only after it has pinned all its blocks.
+    idle: LruCache<EngineHash, ()>,
+    /// With the number of requests that use each.
+    pinned: HashMap<EngineHash, u32>,
+}
+
+/// A sequence's tokens, with the hashes of as many of its blocks as a pool could hold.
+#[derive(Clone, Copy)]
+pub(crate) struct Blocks<'a> {
+    pub(crate) tokens: &'a [u32],
+    pub(crate) hashes: &'a [EngineHash],
 }
 
 impl BlockPool {
     pub fn new(block_size: NonZeroU32, capacity: usize, hash_seed: u64) -> Self {
-        Self { block_size, capacity, hash_seed, blocks: LruCache::unbounded() }
+        Self {
+            block_size,
+            capacity,
+            hash_seed,
+            medium: None,
+            idle: LruCache::unbounded(),
+            pinned: HashMap::new(),
+        }
+    }
+
+    pub(crate) fn in_cpu_memory(self) -> Self {
+        Self { medium: Some("CPU"), ..self }
     }
 
     /// What a request with this prompt would report. The last token is always computed.
     pub fn cached_tokens(&self, prompt: &[u32]) -> usize {
         let reusable = &prompt[..prompt.len().saturating_sub(1)];
-        self.hashes(reusable).take_while(|hash| self.blocks.contains(hash)).count() * self.block_tokens()
+        self.held(&self.hashes(reusable)) * self.block_tokens()
     }
 
     /// Caches a finished request's tokens, and writes what that changes to `events`.
     pub fn admit(&mut self, tokens: &[u32], events: &mut BatchWriter) {
-        let hashes: Vec<_> = self.hashes(tokens).take(self.capacity).collect();
-        let held = hashes.iter().take_while(|&hash| self.blocks.contains(hash)).count();
-        // Freed from the end, so that a chain loses its tail first.
-        for &hash in hashes.iter().rev() {
-            self.blocks.put(hash, ());
+        self.admit_hashed(Blocks { tokens, hashes: &self.hashes(tokens) }, events);
+    }
+
+    pub(crate) fn admit_hashed(&mut self, blocks: Blocks, events: &mut BatchWriter) {
+        let count = blocks.hashes.len().min(self.capacity);
+        self.pin(blocks, 0..count, events);
+        self.unpin(&blocks.hashes[..count]);
+    }
+
+    pub(crate) fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    pub(crate) fn pinned_share(&self) -> f64 {
+        self.pinned.len() as f64 / self.capacity as f64
+    }
+
+    /// How many of these it has, from the first on.
+    pub(crate) fn held(&self, hashes: &[EngineHash]) -> usize {
+        hashes.iter().take_while(|&hash| self.pinned.contains_key(hash) || self.idle.contains(hash)).count()
+    }
+
+    pub(crate) fn has_room_for(&self, hashes: &[EngineHash]) -> bool {
+        let shared = hashes.partition_point(|hash| self.pinned.contains_key(hash));
+        self.pinned.len() + hashes.len() - shared <= self.capacity
+    }
+
+    pub(crate) fn unpinned_blocks(&self) -> usize {
+        self.capacity - self.pinned.len()
+    }
+
+    /// There must be room for them, and the blocks before them must be pinned.
+    pub(crate) fn pin(
+        &mut self,
+        Blocks { tokens, hashes }: Blocks,
+        range: Range<usize>,
+        events: &mut BatchWriter,
+    ) {
+        let fresh = range.start + self.held(&hashes[range.clone()])..range.end;
+        for &hash in &hashes[range] {
+            self.idle.pop(&hash);
+            *self.pinned.entry(hash).or_default() += 1;
         }
-        while self.blocks.len() > self.capacity
-            && let Some((evicted, ())) = self.blocks.pop_lru()
+        let location = Location { medium: self.medium, ..Location::default() };
+        while self.pinned.len() + self.idle.len() > self.capacity
+            && let Some((evicted, ())) = self.idle.pop_lru()
         {
-            events.removed(&[evicted], Location::default());
+            events.removed(&[evicted], location);
         }
-        if held < hashes.len() {
-            let fresh = &tokens[held * self.block_tokens()..hashes.len() * self.block_tokens()];
-            let (parent, group) = (hashes[..held].last().copied(), (Location::default(), Attention::Full));
-            events.stored(parent, &hashes[held..], (fresh, self.block_size.get()), group);
+        if !fresh.is_empty() {
+            let tokens = &tokens[fresh.start * self.block_tokens()..fresh.end * self.block_tokens()];
+            let parent = hashes[..fresh.start].last().copied();
+            events.stored(
+                parent,
+                &hashes[fresh],
+                (tokens, self.block_size.get()),
+                (location, Attention::Full),
+            );
         }
     }
 
-    fn block_tokens(&self) -> usize {
+    /// They are freed from the end, so that a chain loses its tail first.
+    pub(crate) fn unpin(&mut self, hashes: &[EngineHash]) {
+        for &hash in hashes.iter().rev() {
+            let users = self.pinned.entry(hash).or_insert(1);
+            *users -= 1;
+            if *users == 0 {
+                self.pinned.remove(&hash);
+                self.idle.put(hash, ());
+            }
+        }
+    }
+
+    pub(crate) fn block_tokens(&self) -> usize {
         self.block_size.get() as usize
     }
 
-    fn hashes(&self, tokens: &[u32]) -> impl Iterator<Item = EngineHash> {
-        block_hashes(tokens, self.block_size, self.hash_seed)
+    pub(crate) fn hashes(&self, tokens: &[u32]) -> Vec<EngineHash> {
+        block_hashes(tokens, self.block_size, self.hash_seed).collect()
     }
 }
 

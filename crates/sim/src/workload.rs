@@ -3,16 +3,17 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::num::NonZeroU32;
+use std::ops::RangeFrom;
 use std::time::Duration;
 
 use fastrand::Rng;
-use kvatlas_capture::Request;
+use kvatlas_capture::{Request, Session, SessionTurn};
 use slab::Slab;
 
 const LENGTH: Duration = Duration::from_secs(1800);
 const MAX_PROMPT_TOKENS: u32 = 128_000;
 /// The ids of shared prefixes lie above all others.
-const SHARED_IDS: u64 = 1 << 40;
+pub(crate) const SHARED_IDS: u64 = 1 << 40;
 
 /// Half an hour of traffic that keeps 8 workers of the default timing model about half busy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::VariantNames)]
@@ -78,13 +79,13 @@ impl Workload {
 
     /// In the order of their times.
     pub fn requests(self, seed: u64) -> impl Iterator<Item = (Duration, Request)> {
-        let (shape, mut rng, size) = (self.shape(), Rng::with_seed(seed), Self::TOKENS_PER_ID);
+        let (shape, mut rng) = (self.shape(), Rng::with_seed(seed));
         let (mut sessions, mut fresh_ids) = (Slab::<Request>::new(), 0..);
         // `None` is the next new session.
         let mut due = BinaryHeap::from([Reverse((Duration::ZERO, None))]);
         std::iter::from_fn(move || {
             let Reverse((time, session)) = due.pop().filter(|Reverse((time, _))| *time < LENGTH)?;
-            let mut after = |seconds: f64| time + Duration::from_secs_f64(-seconds * (1.0 - rng.f64()).ln());
+            let mut after = |seconds: f64| time + exponential(&mut rng, seconds);
             let next_session = after(shape.sessions_per_second.recip());
             let next_turn = after(shape.pause_seconds);
             let (mut request, message) = match session {
@@ -94,22 +95,49 @@ impl Workload {
                     (shape.shared_prefix(&mut rng), shape.first_message)
                 }
             };
-            request.hash_ids.truncate((request.input_length / size) as usize);
-            request.input_length += request.output_length + long_tailed(&mut rng, message);
-            request.input_length = request.input_length.min(MAX_PROMPT_TOKENS);
-            request.output_length = long_tailed(&mut rng, shape.reply).min(4000);
-            let missing = request.input_length.div_ceil(size.get()) as usize - request.hash_ids.len();
-            request.hash_ids.extend(fresh_ids.by_ref().take(missing));
-            if rng.f64() < shape.goes_on && request.input_length < MAX_PROMPT_TOKENS {
+            if shape.take_turn(&mut request, message, &mut fresh_ids, &mut rng) {
                 let reply = Duration::from_millis(25) * request.output_length;
                 due.push(Reverse((next_turn + reply, Some(sessions.insert(request.clone())))));
             }
             Some((time, request))
         })
     }
+
+    /// For a user who waits for each answer.
+    pub(crate) fn session(self, rng: &mut Rng) -> Session {
+        let shape = self.shape();
+        let (mut request, mut turns, mut fresh_ids) = (shape.shared_prefix(rng), Vec::new(), 0..);
+        loop {
+            let message = if turns.is_empty() { shape.first_message } else { shape.next_message };
+            let goes_on = shape.take_turn(&mut request, message, &mut fresh_ids, rng);
+            turns
+                .push(SessionTurn { request: request.clone(), pause: exponential(rng, shape.pause_seconds) });
+            if !goes_on {
+                return Session { tokens_per_id: Self::TOKENS_PER_ID, tool_tokens: 0, turns };
+            }
+        }
+    }
 }
 
 impl Shape {
+    /// Adds the last reply and a message of about that length. Returns whether another turn will follow.
+    fn take_turn(
+        &self,
+        request: &mut Request,
+        message: f64,
+        fresh_ids: &mut RangeFrom<u64>,
+        rng: &mut Rng,
+    ) -> bool {
+        let size = Workload::TOKENS_PER_ID;
+        request.hash_ids.truncate((request.input_length / size) as usize);
+        request.input_length += request.output_length + long_tailed(rng, message);
+        request.input_length = request.input_length.min(MAX_PROMPT_TOKENS);
+        request.output_length = long_tailed(rng, self.reply).min(4000);
+        let missing = request.input_length.div_ceil(size.get()) as usize - request.hash_ids.len();
+        request.hash_ids.extend(fresh_ids.take(missing));
+        rng.f64() < self.goes_on && request.input_length < MAX_PROMPT_TOKENS
+    }
+
     /// The nth is chosen about 1/n as often as the first.
     fn shared_prefix(&self, rng: &mut Rng) -> Request {
         let number = f64::from(self.shared_prefixes + 1).powf(rng.f64()) as u64;
@@ -118,6 +146,10 @@ impl Shape {
         let ids = (number * SHARED_IDS..).take((input_length / Workload::TOKENS_PER_ID) as usize);
         Request { input_length, output_length: 0, hash_ids: ids.collect() }
     }
+}
+
+fn exponential(rng: &mut Rng, mean_seconds: f64) -> Duration {
+    Duration::from_secs_f64((-mean_seconds * (1.0 - rng.f64()).ln()).abs())
 }
 
 /// Log-normal, with a σ of 1.

@@ -1,8 +1,10 @@
 //! Charts as SVG. Titles and names must be safe in HTML.
 
 /// Paul Tol's palettes, which stay apart for colour-blind readers.
-const COLOURS: [&str; 9] =
-    ["#0077bb", "#999933", "#44aa99", "#cc3311", "#ee7733", "#aa4499", "#117733", "#88ccee", "#888888"];
+const COLOURS: [&str; 13] = [
+    "#0077bb", "#999933", "#44aa99", "#cc3311", "#ee7733", "#aa4499", "#117733", "#88ccee", "#888888",
+    "#882255", "#ddaa33", "#6655cc", "#cc6677",
+];
 const WIDTH: f64 = 520.0;
 
 pub(super) struct Series {
@@ -28,20 +30,29 @@ fn colour(number: usize) -> &'static str {
 pub(super) fn bars(title: &str, bars: &[(&'static str, f64)], label: fn(f64) -> String) -> String {
     let longest = bars.iter().map(|bar| bar.1).fold(f64::MIN_POSITIVE, f64::max);
     let bar = |(number, &(name, value)): (usize, &(&str, f64))| {
-        let (y, length) = (number as f64 * 26.0, value / longest * (WIDTH - 180.0));
+        let (y, length) = (number as f64 * 26.0, value / longest * (WIDTH - 230.0));
         let shape = format!(
-            "<rect x='100' y='{}' width='{length:.1}' height='18' fill='{}'/>",
+            "<rect x='150' y='{}' width='{length:.1}' height='18' fill='{}'/>",
             y + 4.0,
             colour(number)
         );
-        text(92.0, y + 13.0, "end", name) + &shape + &text(106.0 + length, y + 13.0, "start", &label(value))
+        text(142.0, y + 13.0, "end", name) + &shape + &text(156.0 + length, y + 13.0, "start", &label(value))
     };
     figure(title, bars.len() as f64 * 26.0, &bars.iter().enumerate().map(bar).collect::<String>())
 }
 
-/// The x axis is logarithmic, and has a mark at each of `ticks`. The y axis is a share.
 pub(super) fn shares(title: &str, series: &[Series], ticks: &[(f64, String)]) -> String {
-    let (left, right, top, bottom) = (48.0, WIDTH - 125.0, 10.0, 230.0);
+    lines(title, series, ticks, |share| format!("{:.0}%", share * 100.0))
+}
+
+/// The x axis is logarithmic, and has a mark at each of `ticks`.
+pub(super) fn lines(
+    title: &str,
+    series: &[Series],
+    ticks: &[(f64, String)],
+    label: fn(f64) -> String,
+) -> String {
+    let (left, right, top, bottom) = (48.0, WIDTH - 175.0, 10.0, 260.0);
     let [first, last] = [ticks.first(), ticks.last()].map(|tick| tick.map_or(0.0, |tick| tick.0.ln()));
     let highest = series.iter().flat_map(|it| &it.points).map(|point| point.1).fold(0.0, f64::max);
     let highest = ((highest * 10.0).ceil() / 10.0).max(0.1);
@@ -52,7 +63,7 @@ pub(super) fn shares(title: &str, series: &[Series], ticks: &[(f64, String)]) ->
     let mut body = String::new();
     for share in (0..=5).map(|step| highest * f64::from(step) / 5.0) {
         body += &format!("<path class='grid' d='M{left} {:.1}H{right}'/>", y(share));
-        body += &text(left - 6.0, y(share), "end", &format!("{:.0}%", share * 100.0));
+        body += &text(left - 6.0, y(share), "end", &label(share));
     }
     for (value, label) in ticks {
         body += &format!("<path class='grid' d='M{:.1} {top}V{bottom}'/>", x(*value));

@@ -12,17 +12,35 @@ use kvatlas_sim::{Rule, Setup, Workload};
 use crate::values::number_in;
 
 const MAX_CACHE_TOKENS: f64 = 1e12;
+const MAX_DURATION: Duration = Duration::from_hours(24);
 const MAX_STEP: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 pub(crate) struct Flags {
-    /// A trace in Mooncake's format, a capture with queries, or - for standard input
+    /// A trace in Mooncake's format, a capture with queries, agents' sessions in a file, an archive or a folder, or - for standard input
     #[arg(required_unless_present = "workload")]
     pub(super) trace: Option<PathBuf>,
 
     /// Generated traffic in place of a trace
     #[arg(long, value_name = "NAME", conflicts_with = "trace", value_parser = crate::values::choice::<Workload>())]
     pub(super) workload: Option<Workload>,
+
+    /// Play sessions with this many users, who wait for each answer. Several counts, with commas, are compared
+    #[arg(long, value_name = "COUNT", value_delimiter = ',', value_parser = value_parser!(u32).range(1..=100_000))]
+    #[arg(conflicts_with_all = ["load", "hot_prefix"])]
+    pub(super) users: Vec<u32>,
+
+    /// How long those users go on
+    #[arg(long, value_name = "TIME", default_value = "30m", requires = "users", value_parser = parse_duration)]
+    pub(super) duration: Duration,
+
+    /// The longest that a user pauses between two turns
+    #[arg(long, value_name = "TIME", default_value = "1m", requires = "users", value_parser = parse_duration)]
+    pub(super) max_pause: Duration,
+
+    /// A turn whose first token comes within this time counts for the goodput
+    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = parse_duration)]
+    ttft_target: Duration,
 
     /// How many workers there are
     #[arg(long, value_name = "COUNT", default_value = "8", value_parser = value_parser!(u16).range(1..=1024))]
@@ -31,6 +49,10 @@ pub(crate) struct Flags {
     /// The size of each worker's cache, as in 500k or 1M. Several, with commas, are compared
     #[arg(long, value_name = "TOKENS", default_value = "1M", value_delimiter = ',', value_parser = parse_tokens)]
     pub(super) cache_tokens: Vec<usize>,
+
+    /// The size of each worker's offload tier in CPU memory. By default it has none
+    #[arg(long, value_name = "TOKENS", value_parser = parse_tokens)]
+    offload_tokens: Option<usize>,
 
     /// The policies to compare, with commas. By default all
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
@@ -61,7 +83,7 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "TOKENS", default_value = "512")]
     pub(super) tokens_per_id: NonZeroU32,
 
-    /// The engines' block size. By default --tokens-per-id for a trace, and 16 for a capture
+    /// The engines' block size. By default that of a trace's ids, and 16 for a capture
     #[arg(long, value_name = "TOKENS", value_parser = value_parser!(u32).range(1..=1 << 16))]
     block_size: Option<u32>,
 
@@ -72,6 +94,18 @@ pub(crate) struct Flags {
     /// The tokens that a worker prefills in a second
     #[arg(long, value_name = "TOKENS", default_value = "7000", value_parser = number_in(1.0..=1e9))]
     prefill_rate: f64,
+
+    /// The tokens that a worker loads from its offload tier in a second
+    #[arg(long, value_name = "TOKENS", default_value = "200000", value_parser = number_in(1.0..=1e12))]
+    offload_rate: f64,
+
+    /// The most tokens that a worker computes in one step
+    #[arg(long, value_name = "TOKENS", default_value = "8192", value_parser = value_parser!(u32).range(16..))]
+    step_tokens: u32,
+
+    /// What each token of the decoding requests' contexts adds to the time for an output token
+    #[arg(long, value_name = "TIME", default_value = "30ns", value_parser = parse_step)]
+    context_token_time: Duration,
 
     /// The time for each output token
     #[arg(long, value_name = "TIME", default_value = "25ms", value_parser = parse_step)]
@@ -109,7 +143,12 @@ impl Flags {
         Ok(Setup {
             workers: count(self.workers),
             cache_tokens,
+            offload_tokens: self.offload_tokens.unwrap_or(0),
             block_size,
+            step_tokens: self.step_tokens as usize,
+            offload_tokens_per_second: self.offload_rate,
+            context_token_time: self.context_token_time,
+            ttft_target: self.ttft_target,
             prefill_tokens_per_second: self.prefill_rate,
             output_token_time: self.output_token_time,
             batch_slowdown: self.batch_slowdown,
@@ -132,6 +171,12 @@ fn parse_tokens(text: &str) -> Result<usize> {
     let tokens = number.parse().ok().map(|number: f64| number * factor);
     let tokens = tokens.filter(|tokens| (1.0..=MAX_CACHE_TOKENS).contains(tokens));
     Ok(tokens.context("it must be a number of tokens from 1 to 1000G, as in 500k or 1M")?.round() as usize)
+}
+
+fn parse_duration(text: &str) -> Result<Duration> {
+    let duration = humantime::parse_duration(text)?;
+    ensure!(!duration.is_zero() && duration <= MAX_DURATION, "it must be above zero, and at most a day");
+    Ok(duration)
 }
 
 fn parse_step(text: &str) -> Result<Duration> {

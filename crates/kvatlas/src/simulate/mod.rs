@@ -1,6 +1,7 @@
 //! `kvatlas simulate`.
 
 mod chart;
+mod comparison;
 mod flags;
 mod report;
 mod traffic;
@@ -12,23 +13,17 @@ use std::sync::Arc;
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::thread::{self, JoinHandle};
 
-use anyhow::{Context, Result, anyhow, ensure};
-use kvatlas_sim::{Arrival, Outcome, Pooled, Rule, Setup, Simulation};
-use serde_json::{Value, json};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use kvatlas_sim::{Arrival, Crowd, Outcome, Pooled, Rule, Setup, Simulation};
+use serde_json::Value;
 
+use self::comparison::{Comparison, Traffic};
 pub(crate) use self::flags::Flags;
 use crate::reading::printable;
 use crate::table;
 
-const MAX_CACHE_SIZES: usize = 16;
+const MAX_CASES: usize = 16;
 const QUEUED_ARRIVALS: usize = 64;
-
-/// The results for one cache size.
-struct Comparison {
-    setup: Setup,
-    pooled_hit_rate: f64,
-    outcomes: Vec<(Rule, Outcome)>,
-}
 
 /// One rule's simulation, on a thread of its own so that the input is read only once.
 struct Lane {
@@ -66,31 +61,99 @@ impl Race {
     fn finish(self) -> Result<Comparison> {
         let finish = |Lane { rule, arrivals, outcome }| {
             drop(arrivals);
-            Ok((rule, outcome.join().map_err(|_| anyhow!("the simulation of {} failed", rule.name()))?))
+            join(rule, outcome)
         };
         let outcomes = self.lanes.into_iter().map(finish).collect::<Result<_>>()?;
-        Ok(Comparison { setup: self.setup, pooled_hit_rate: self.pooled.hit_rate(), outcomes })
+        Ok(Comparison {
+            setup: self.setup,
+            traffic: Traffic::OpenLoop { pooled_hit_rate: self.pooled.hit_rate() },
+            outcomes,
+        })
     }
 }
 
 pub(crate) fn run(flags: Flags) -> Result<ExitCode> {
-    ensure!(
-        flags.cache_tokens.len() <= MAX_CACHE_SIZES,
-        "give at most {MAX_CACHE_SIZES} sizes in --cache-tokens"
-    );
+    for (flag, count) in [("--cache-tokens", flags.cache_tokens.len()), ("--users", flags.users.len())] {
+        ensure!(count <= MAX_CASES, "give at most {MAX_CASES} values in {flag}");
+    }
     let report = flags.report.as_deref().map(|path| report::Destination::check(path, flags.trace.as_deref()));
     let report = report.transpose().context("cannot write --report")?;
-    let rules: Vec<_> =
-        Rule::all().filter(|rule| flags.policy.is_empty() || flags.policy.contains(rule)).collect();
+    let is_usable = |rule: &Rule| !rule.needs_sessions() || !flags.users.is_empty();
+    if let Some(rule) = flags.policy.iter().find(|rule| !is_usable(rule)) {
+        bail!("the policy {} needs sessions; give --users", rule.name());
+    }
+    let is_wanted = |rule: &Rule| flags.policy.is_empty() || flags.policy.contains(rule);
+    let rules: Vec<_> = Rule::all().filter(is_usable).filter(is_wanted).collect();
+    let Results { traffic, requests, comparisons } =
+        if flags.users.is_empty() { replay_requests(&flags, &rules) } else { play_sessions(&flags, &rules) }?;
+
+    let mut out = stdout().lock();
+    if let Some(report) = report {
+        report.write(&report::page(&traffic, &comparisons)).context("cannot write --report")?;
+    }
+    if flags.json {
+        let first = &comparisons[0];
+        let of_those = |is_alike: &dyn Fn(&Comparison) -> bool| {
+            comparisons.iter().filter(|it| is_alike(it)).map(Comparison::to_json).collect::<Value>()
+        };
+        let mut result = first.to_json();
+        result["requests"] = requests.into();
+        result["cache_sizes"] = of_those(&|it| it.users() == first.users());
+        result["user_counts"] =
+            of_those(&|it| it.users().is_some() && it.setup.cache_tokens == first.setup.cache_tokens);
+        writeln!(out, "{result}")?;
+    } else {
+        writeln!(out, "{}", printable(&traffic))?;
+        for comparison in &comparisons {
+            writeln!(out, "\n{}", comparison.caption())?;
+            table::write(&mut out, &comparison.head(), comparison.rows())?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+struct Results {
+    /// In words.
+    traffic: String,
+    /// With users, each policy gets another number.
+    requests: Option<u64>,
+    comparisons: Vec<Comparison>,
+}
+
+fn play_sessions(flags: &Flags, rules: &[Rule]) -> Result<Results> {
+    let (sessions, source) = traffic::sessions(flags)?;
+    let Flags { duration, max_pause, .. } = *flags;
+    let compare = |cache_tokens, users: u32| {
+        let setup = flags.setup(cache_tokens, sessions.tokens_per_id())?;
+        let start = |&rule: &Rule| {
+            let crowd = Crowd { sessions: sessions.clone(), users: users as usize, duration, max_pause };
+            Ok((rule, thread::Builder::new().spawn(move || Simulation::new(setup, rule).play(crowd))?))
+        };
+        let running = rules.iter().map(start).collect::<Result<Vec<_>>>()?;
+        let outcomes = running.into_iter().map(|(rule, thread)| join(rule, thread)).collect::<Result<_>>()?;
+        Ok(Comparison { setup, traffic: Traffic::Users(users), outcomes })
+    };
+    let cases =
+        flags.cache_tokens.iter().flat_map(|&tokens| flags.users.iter().map(move |&users| (tokens, users)));
+    let comparisons = cases.map(|(tokens, users)| compare(tokens, users)).collect::<Result<_>>()?;
+    let traffic = format!("Users play {source} for {}.", humantime::format_duration(duration));
+    Ok(Results { traffic, requests: None, comparisons })
+}
+
+fn join(rule: Rule, thread: JoinHandle<Outcome>) -> Result<(Rule, Outcome)> {
+    Ok((rule, thread.join().map_err(|_| anyhow!("the simulation of {} failed", rule.name()))?))
+}
+
+fn replay_requests(flags: &Flags, rules: &[Rule]) -> Result<Results> {
     let start = |block_size: NonZeroU32| {
         flags
             .cache_tokens
             .iter()
-            .map(|&tokens| Race::start(flags.setup(tokens, block_size)?, &rules))
+            .map(|&tokens| Race::start(flags.setup(tokens, block_size)?, rules))
             .collect::<Result<_>>()
     };
     let (mut races, mut requests) = (Vec::<Race>::new(), 0_u64);
-    let source = traffic::read(&flags, |arrival, block_size| {
+    let source = traffic::read(flags, |arrival, block_size| {
         if races.is_empty() {
             races = start(block_size)?;
         }
@@ -101,24 +164,7 @@ pub(crate) fn run(flags: Flags) -> Result<ExitCode> {
     })?;
     ensure!(requests > 0, "{source} has no request or query; kvatlas serve --record writes queries");
     let comparisons = races.into_iter().map(Race::finish).collect::<Result<Vec<_>>>()?;
-
-    let (mut out, traffic) = (stdout().lock(), describe_traffic(&flags, &source, requests));
-    if let Some(report) = report {
-        report.write(&report::page(&traffic, &comparisons)).context("cannot write --report")?;
-    }
-    if flags.json {
-        let sizes: Vec<_> = comparisons.iter().map(Comparison::to_json).collect();
-        let mut result = sizes[0].clone();
-        (result["requests"], result["cache_sizes"]) = (requests.into(), sizes.into());
-        writeln!(out, "{result}")?;
-    } else {
-        writeln!(out, "{}", printable(&traffic))?;
-        for comparison in &comparisons {
-            writeln!(out, "\n{}", comparison.caption())?;
-            table::write(&mut out, &Comparison::HEAD, comparison.rows())?;
-        }
-    }
-    Ok(ExitCode::SUCCESS)
+    Ok(Results { traffic: describe_traffic(flags, &source, requests), requests: Some(requests), comparisons })
 }
 
 fn describe_traffic(flags: &Flags, source: &str, requests: u64) -> String {
@@ -134,42 +180,4 @@ fn describe_traffic(flags: &Flags, source: &str, requests: u64) -> String {
         );
     }
     text + "."
-}
-
-impl Comparison {
-    const HEAD: [&str; 8] = [
-        "policy",
-        "hit rate",
-        "of pooled",
-        "TTFT mean",
-        "TTFT p50",
-        "TTFT p99",
-        "latency mean",
-        "busiest worker",
-    ];
-
-    fn caption(&self) -> String {
-        let Setup { workers, cache_tokens, .. } = self.setup;
-        let pooled = table::percent(self.pooled_hit_rate);
-        format!("{workers} workers of {cache_tokens} tokens. One pooled cache would hit {pooled}.")
-    }
-
-    fn rows(&self) -> impl Iterator<Item = Vec<String>> {
-        self.outcomes.iter().map(|(rule, it)| {
-            let of_pooled =
-                (self.pooled_hit_rate > 0.0).then(|| table::percent(it.hit_rate / self.pooled_hit_rate));
-            let times =
-                [it.ttft_mean, it.ttft_p50, it.ttft_p99, it.latency_mean].map(|time| format!("{time:.2} s"));
-            let first = [rule.name().into(), table::percent(it.hit_rate), of_pooled.unwrap_or_default()];
-            first.into_iter().chain(times).chain([table::percent(it.busiest_share)]).collect()
-        })
-    }
-
-    fn to_json(&self) -> Value {
-        let policies = self.outcomes.iter().map(|(rule, outcome)| (rule.name(), json!(outcome)));
-        json!({
-            "workers": self.setup.workers, "cache_tokens": self.setup.cache_tokens,
-            "pooled_hit_rate": self.pooled_hit_rate, "policies": policies.collect::<Value>(),
-        })
-    }
 }

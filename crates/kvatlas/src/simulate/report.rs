@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use kvatlas_sim::{Outcome, Setup};
+use kvatlas_sim::{Outcome, Rule, Setup};
 use tempfile::NamedTempFile;
 
 use super::Comparison;
@@ -63,10 +63,16 @@ impl Destination {
 
 pub(super) fn page(traffic: &str, comparisons: &[Comparison]) -> String {
     let traffic = traffic.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
-    let model = comparisons.first().map(|first| describe_model(&first.setup)).unwrap_or_default();
-    let sizes = if comparisons.len() > 1 { by_cache_size(comparisons) } else { String::new() };
+    let Some(first) = comparisons.first() else { return String::new() };
+    let model = describe_model(&first.setup);
+    let sizes: Vec<_> = comparisons.iter().filter(|it| it.users() == first.users()).collect();
+    let crowds: Vec<_> =
+        comparisons.iter().filter(|it| it.setup.cache_tokens == first.setup.cache_tokens).collect();
+    let overviews =
+        [(crowds.len() > 1).then(|| by_users(crowds)), (sizes.len() > 1).then(|| by_cache_size(sizes))];
+    let overviews: String = overviews.into_iter().flatten().collect();
     format!(
-        "{HEAD}<p>{traffic}</p>\n<p>{model}</p>\n{sizes}{}</html>\n",
+        "{HEAD}<p>{traffic}</p>\n<p>{model}</p>\n{overviews}{}</html>\n",
         comparisons.iter().map(section).collect::<String>()
     )
 }
@@ -74,8 +80,11 @@ pub(super) fn page(traffic: &str, comparisons: &[Comparison]) -> String {
 fn describe_model(setup: &Setup) -> String {
     let Setup {
         block_size,
+        offload_tokens,
+        step_tokens,
         prefill_tokens_per_second,
         output_token_time,
+        context_token_time,
         batch_slowdown,
         event_delay,
         replicas,
@@ -83,22 +92,23 @@ fn describe_model(setup: &Setup) -> String {
     } = setup;
     format!(
         "These figures come from a model, not from engines. Each worker has an LRU cache in blocks of {block_size} \
-         tokens, and prefills one request at a time at {prefill_tokens_per_second} tokens a second. An output token \
-         takes {output_token_time:?}, and {} more for each other request. Events reach the index after \
-         {event_delay:?}. Replicas of kvatlas: {replicas}{}. TTFT is the time to the first token.",
+         tokens, and an offload tier of {offload_tokens} tokens. It batches its requests, and prefills up to {step_tokens} \
+         tokens in a step at {prefill_tokens_per_second} tokens a second. An output token takes {output_token_time:?}, \
+         {} more for each other request, and {context_token_time:?} for each token of the batch's contexts. Events reach \
+         the index after {event_delay:?}. Replicas of kvatlas: {replicas}{}. TTFT is the time to the first token.",
         percent(*batch_slowdown),
         if setup.shares_leases { ", sharing their leases" } else { "" }
     )
 }
 
 fn section(comparison: &Comparison) -> String {
-    let head: String = Comparison::HEAD.iter().map(|name| format!("<th>{name}")).collect();
+    let head: String = comparison.head().iter().map(|name| format!("<th>{name}")).collect();
     let rows: String = comparison.rows().map(|row| format!("<tr><td>{}\n", row.join("<td>"))).collect();
     let of_each = |value: fn(&Outcome) -> f64| {
         comparison.outcomes.iter().map(|(rule, outcome)| (rule.name(), value(outcome))).collect::<Vec<_>>()
     };
     let mut hit_rates = of_each(|it| it.hit_rate);
-    hit_rates.push(("pooled", comparison.pooled_hit_rate));
+    hit_rates.extend(comparison.pooled_hit_rate().map(|rate| ("pooled", rate)));
     let seconds = |time| format!("{time:.2} s");
     [
         format!("<h2>{}</h2>\n<table><tr>{head}\n{rows}</table>\n", comparison.caption()),
@@ -125,18 +135,44 @@ fn distribution(Comparison { outcomes, .. }: &Comparison) -> String {
     chart::shares("Requests with their first token by then", &series, &ticks)
 }
 
-fn by_cache_size(comparisons: &[Comparison]) -> String {
-    let mut sorted: Vec<_> = comparisons.iter().collect();
+/// A line for each policy.
+fn lines(comparisons: &[&Comparison], x: impl Fn(&Comparison) -> f64, y: fn(&Outcome) -> f64) -> Vec<Series> {
+    let line = |(at, (rule, _)): (usize, &(Rule, _))| Series {
+        name: rule.name(),
+        points: comparisons.iter().map(|it| (x(it), y(&it.outcomes[at].1))).collect(),
+    };
+    comparisons[0].outcomes.iter().enumerate().map(line).collect()
+}
+
+fn by_users(mut sorted: Vec<&Comparison>) -> String {
+    sorted.sort_by_key(|it| it.users());
+    let users = |it: &Comparison| f64::from(it.users().unwrap_or(1));
+    let ticks: Vec<_> = sorted.iter().map(|it| (users(it), users(it).to_string())).collect();
+    let rate = |rate| format!("{rate:.2}");
+    [
+        chart::lines(
+            "Turns a second, by the number of users",
+            &lines(&sorted, users, |it| it.turns),
+            &ticks,
+            rate,
+        ),
+        chart::lines(
+            "Goodput, by the number of users",
+            &lines(&sorted, users, |it| it.goodput),
+            &ticks,
+            rate,
+        ),
+        chart::shares("Hit rate, by the number of users", &lines(&sorted, users, |it| it.hit_rate), &ticks),
+    ]
+    .concat()
+}
+
+fn by_cache_size(mut sorted: Vec<&Comparison>) -> String {
     sorted.sort_by_key(|it| it.setup.cache_tokens);
     let size = |it: &Comparison| it.setup.cache_tokens as f64;
-    let line = |name, rate: &dyn Fn(&Comparison) -> f64| Series {
-        name,
-        points: sorted.iter().map(|it| (size(it), rate(it))).collect(),
-    };
-    let rules = sorted[0].outcomes.iter().enumerate();
-    let mut series: Vec<_> =
-        rules.map(|(at, (rule, _))| line(rule.name(), &|it| it.outcomes[at].1.hit_rate)).collect();
-    series.push(line("pooled", &|it| it.pooled_hit_rate));
+    let mut series = lines(&sorted, size, |it| it.hit_rate);
+    let pooled: Option<_> = sorted.iter().map(|it| Some((size(it), it.pooled_hit_rate()?))).collect();
+    series.extend(pooled.map(|points| Series { name: "pooled", points }));
     let label =
         |tokens: f64| if tokens < 1e6 { format!("{}k", tokens / 1e3) } else { format!("{}M", tokens / 1e6) };
     let ticks: Vec<_> = sorted.iter().map(|it| (size(it), label(size(it)))).collect();

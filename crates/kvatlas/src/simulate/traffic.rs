@@ -4,9 +4,9 @@ use std::num::NonZeroU32;
 use std::ops::ControlFlow;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use kvatlas_capture::{Content, ReadError};
-use kvatlas_sim::{Arrival, HotPrefix, Workload};
+use kvatlas_sim::{Arrival, HotPrefix, Sessions, Workload};
 
 use super::Flags;
 use crate::reading::Reader;
@@ -35,7 +35,7 @@ pub(super) fn read(
         }
         return Ok(format!("generated {workload:?}").to_lowercase());
     }
-    let (reader, mut latest) = (Reader::once(&flags.trace.clone().unwrap_or_default())?, None);
+    let (reader, mut latest) = (Reader::of_file_or_folder(&flags.trace.clone().unwrap_or_default())?, None);
     reader.read(|moment, content| {
         let fault = |cause| ReadError::new(&moment.place, cause);
         match content {
@@ -49,9 +49,36 @@ pub(super) fn read(
             Content::Query(query) => {
                 visit(Arrival::of_query(query, flags.output_tokens, moment.elapsed), CAPTURE_BLOCK_SIZE)?;
             }
+            Content::Session(_) => {
+                Err(fault("it is a session; give --users, as in --users 50,100,150".into()))?
+            }
             _ => {}
         }
         Ok(ControlFlow::Continue(()))
     })?;
     Ok(reader.name().to_owned())
+}
+
+/// With their source's name.
+pub(super) fn sessions(flags: &Flags) -> Result<(Sessions, String)> {
+    if let Some(workload) = flags.workload {
+        return Ok((Sessions::Generated(workload), format!("generated {workload:?}").to_lowercase()));
+    }
+    let (reader, mut all) =
+        (Reader::of_file_or_folder(&flags.trace.clone().unwrap_or_default())?, Vec::new());
+    reader.read(|moment, content| {
+        match content {
+            Content::Session(session) => all.push(session),
+            Content::Cut => {}
+            _ => Err(ReadError::new(
+                &moment.place,
+                "it is not a session, so it cannot be played with --users",
+            ))?,
+        }
+        Ok(ControlFlow::Continue(()))
+    })?;
+    let source = format!("{} sessions of {}", all.len(), reader.name());
+    let sessions = Sessions::recorded(all)
+        .with_context(|| format!("none of the {source} has a request that can be played"))?;
+    Ok((sessions, source))
 }

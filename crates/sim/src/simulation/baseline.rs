@@ -1,19 +1,25 @@
 //! Other routers' rules, with their default constants. `docs/simulation.md` states each.
 
+use std::collections::BTreeMap;
 use std::num::NonZeroU32;
+use std::sync::Arc;
 use std::time::Instant;
 
 use fastrand::Rng;
 use hashbrown::HashMap;
 use kvatlas_events::EngineHash;
 use kvatlas_fleet::Scores;
-use slab::Slab;
 
-use super::{Dispatcher, Setup};
+use super::Setup;
+use super::dispatch::{Dispatcher, Scene};
+use super::worker::Worker;
+use crate::Arrival;
 use crate::pool::block_hashes;
 
 const LLM_D_AFFINITY: f64 = 0.8;
 const LLM_D_TTFT_PENALTY_SECONDS: f64 = 18.0;
+const LLM_D_WAITING_LIMIT: f64 = 5.0;
+const LLM_D_USAGE_LIMIT: f64 = 0.8;
 const AIBRIX_IMBALANCE: f64 = 8.0;
 const SMG_IMBALANCE: f64 = 32.0;
 const SMG_IMBALANCE_RATIO: f64 = 1.1;
@@ -27,6 +33,9 @@ pub enum Baseline {
     Smg,
     #[strum(serialize = "lmetric")]
     LMetric,
+    /// With its flow control.
+    LlmDQueue,
+    DynamoQueue,
 }
 
 /// One worker, for one request. All but `requests` are in tokens.
@@ -44,7 +53,11 @@ struct View {
 impl Baseline {
     /// These two credit a worker with a prompt as soon as they send it there.
     fn hit(self, view: &View) -> f64 {
-        if matches!(self, Self::LlmD | Self::Aibrix) { view.cached.max(view.shared) } else { view.cached }
+        if matches!(self, Self::LlmD | Self::LlmDQueue | Self::Aibrix) {
+            view.cached.max(view.shared)
+        } else {
+            view.cached
+        }
     }
 
     /// The lowest wins, and the second number breaks ties.
@@ -54,9 +67,11 @@ impl Baseline {
         let requests = || views.iter().map(|view| view.requests);
         let (fewest, most) = (requests().fold(f64::MAX, f64::min), requests().fold(0.0, f64::max));
         match self {
-            Self::Dynamo => each(&|view| (prefill(view) + view.active + length - view.shared, 0.0)),
+            Self::Dynamo | Self::DynamoQueue => {
+                each(&|view| (prefill(view) + view.active + length - view.shared, 0.0))
+            }
             Self::LMetric => each(&|view| (prefill(view) * (view.requests + 1.0), 0.0)),
-            Self::LlmD => {
+            Self::LlmD | Self::LlmDQueue => {
                 let is_sticky = |view: &View| self.hit(view) >= LLM_D_AFFINITY * length;
                 let least_wait = |sticky: bool| {
                     let queues =
@@ -102,7 +117,11 @@ pub(super) struct Rival {
     block_size: NonZeroU32,
     tokens_per_second: f64,
     workers: Vec<Books>,
-    bookings: Slab<Booking>,
+    step_tokens: usize,
+    /// In the order in which they are to go: by a rank, and then by their arrival.
+    held: BTreeMap<(usize, u64), (usize, Arc<Arrival>)>,
+    arrivals: u64,
+    bookings: HashMap<usize, Booking>,
     rng: Rng,
 }
 
@@ -113,14 +132,29 @@ impl Rival {
             block_size: setup.block_size,
             tokens_per_second: setup.prefill_tokens_per_second,
             workers: vec![Books::default(); setup.workers.get()],
-            bookings: Slab::new(),
+            step_tokens: setup.step_tokens,
+            held: BTreeMap::new(),
+            arrivals: 0,
+            bookings: HashMap::new(),
             rng: Rng::with_seed(setup.seed),
         }
     }
-}
 
-impl Dispatcher for Rival {
-    fn book(&mut self, scores: &Scores, _now: Instant) -> Option<(usize, usize)> {
+    fn is_saturated(&self, scene: Scene) -> bool {
+        match self.baseline {
+            Baseline::LlmDQueue => {
+                let saturation = |it: &Worker| {
+                    (f64::from(it.load().waiting) / LLM_D_WAITING_LIMIT)
+                        .max(it.cache_usage() / LLM_D_USAGE_LIMIT)
+                };
+                scene.workers.iter().map(saturation).sum::<f64>() >= scene.workers.len() as f64
+            }
+            Baseline::DynamoQueue => self.workers.iter().all(|it| it.queued_tokens > self.step_tokens),
+            _ => false,
+        }
+    }
+
+    fn book(&mut self, key: usize, scores: &Scores) -> Option<usize> {
         let (length, size) = (scores.prompt.tokens.len(), f64::from(self.block_size.get()));
         let blocks: Vec<_> = block_hashes(scores.prompt.tokens, self.block_size, 0).collect();
         let view = |books: &Books| View {
@@ -143,16 +177,35 @@ impl Dispatcher for Rival {
         books.queued_tokens += uncached_tokens;
         books.requests += 1;
         blocks.iter().for_each(|&block| *books.active_blocks.entry(block).or_default() += 1);
-        Some((worker, self.bookings.insert(Booking { worker, uncached_tokens, blocks })))
+        self.bookings.insert(key, Booking { worker, uncached_tokens, blocks });
+        Some(worker)
+    }
+}
+
+impl Dispatcher for Rival {
+    fn submit(&mut self, key: usize, arrival: Arc<Arrival>, scene: Scene) {
+        let best_hit = |scores: Scores| scores.rows.first().map_or(0, |row| row.hit.total());
+        let is_shortest_first = self.baseline == Baseline::DynamoQueue;
+        let rank = if is_shortest_first { arrival.tokens.len() - scene.score(&arrival, best_hit) } else { 0 };
+        self.arrivals += 1;
+        self.held.insert((rank, self.arrivals), (key, arrival));
     }
 
-    fn first_token(&mut self, booking: usize, _now: Instant) {
-        let booking = &self.bookings[booking];
+    fn poll(&mut self, scene: Scene) -> Option<(usize, usize)> {
+        if self.is_saturated(scene) {
+            return None;
+        }
+        let (_, (key, arrival)) = self.held.pop_first()?;
+        Some((key, scene.score(&arrival, |scores| self.book(key, &scores))?))
+    }
+
+    fn first_token(&mut self, key: usize, _now: Instant) {
+        let booking = &self.bookings[&key];
         self.workers[booking.worker].queued_tokens -= booking.uncached_tokens;
     }
 
-    fn release(&mut self, booking: usize, _now: Instant) {
-        let booking = self.bookings.remove(booking);
+    fn release(&mut self, key: usize, _now: Instant) {
+        let Some(booking) = self.bookings.remove(&key) else { return };
         let books = &mut self.workers[booking.worker];
         books.requests -= 1;
         for block in booking.blocks {
