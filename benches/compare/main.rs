@@ -3,6 +3,7 @@
 mod chart;
 mod hash;
 mod index;
+mod queue;
 mod requests;
 mod results;
 mod service;
@@ -49,6 +50,7 @@ enum Part {
     Index,
     Service,
     Routing,
+    Queue,
     Text,
     Proxy,
     Latency,
@@ -74,6 +76,7 @@ fn main() -> Result<()> {
             }
             Part::Service => service::cost::run(&programs, &requests, &mut results),
             Part::Routing => service::routing::run(&programs, &results),
+            Part::Queue => queue::run(&results),
             Part::Text => text::run(&tokenizer, &results),
             Part::Proxy => service::proxy::run(&programs, &results),
             Part::Latency => service::latency::run(&programs, &requests, &mut results),

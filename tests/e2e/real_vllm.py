@@ -1,4 +1,4 @@
-"""Two real vLLM servers behind the proxy: beside round robin, through restarts, and with agents on each route."""
+"""Two real vLLM servers behind the proxy: beside round robin, through restarts, by each route, and with the queue."""
 
 import json
 import os
@@ -15,6 +15,7 @@ from pathlib import Path
 import openai
 from openai.types.chat import ChatCompletionMessageParam
 
+import real_queue
 from agents import ROUTES, Task
 from harness import BINARY, ROOT, Kvatlas, Scene, call, eventually, free_port, run
 
@@ -22,7 +23,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VENV = Path(os.environ.get("VLLM_VENV", ROOT / "target/vllm"))
 CHATS, TURNS, AGENTS = 8, 5, 4
 # Its attention on the CPU needs blocks of 32. Together the caches hold all chats, and one alone does not.
-BLOCK_TOKENS, BLOCKS = 32, 96
+BLOCK_TOKENS, BLOCKS, STEP_TOKENS = 32, 96, 256
 START_PATIENCE = 900
 ENVIRONMENT = {
     "VLLM_TARGET_DEVICE": "cpu",
@@ -55,7 +56,7 @@ class Vllm:
         events = json.dumps({"enable_kv_cache_events": True, "publisher": "zmq", **sockets})
         options = (
             f"--host 127.0.0.1 --port {self.port} --dtype float32 --enforce-eager --max-model-len 1024 "
-            f"--max-num-seqs 8 --max-num-batched-tokens 256 --block-size {BLOCK_TOKENS} "
+            f"--max-num-seqs 8 --max-num-batched-tokens {STEP_TOKENS} --block-size {BLOCK_TOKENS} "
             f"--num-gpu-blocks-override {BLOCKS} --enable-prefix-caching --enable-prompt-tokens-details"
         )
         command = [str(VENV / "bin/vllm"), "serve", self.model, *options.split(), *self.options]
@@ -239,8 +240,23 @@ def with_agents(scene: Scene) -> None:
     compare_routes(scene, start_pair(scene, str(folder), *options.split(), "--structured-outputs-config", grammar))
 
 
+def with_too_many_sessions(scene: Scene) -> None:
+    engines, measured = start_pair(scene), {}
+    empty_caches(engines)
+    speeds = real_queue.speeds([real_queue.Client(engine.url, MODEL) for engine in engines])
+    print("speeds:", *speeds, flush=True)
+    for name, switch in (("default", "on"), ("no-queue", "off")):
+        empty_caches(engines)
+        proxy = Proxy(scene, engines, f"--queue={switch}")
+        measured[name] = real_queue.play(real_queue.Client(proxy.url, MODEL))
+        proxy.service.stop()
+    # vLLM keeps one block for itself.
+    fleet = ["--workers=2", f"--cache-tokens={(BLOCKS - 1) * BLOCK_TOKENS}", f"--step-tokens={STEP_TOKENS}"]
+    real_queue.compare(measured, real_queue.simulate(scene.folder, [*fleet, *speeds]))
+
+
 def main() -> None:
-    parts = {"chats": with_chats, "agents": with_agents}
+    parts = {"chats": with_chats, "agents": with_agents, "queue": with_too_many_sessions}
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as folder, Scene(Path(folder)) as scene:
             parts[name](scene)

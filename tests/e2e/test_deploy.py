@@ -134,6 +134,8 @@ def test_prometheus_reads_the_metrics_and_answers_every_panel(scene):
     run("promtool", "check", "metrics", text=page)
     panels = json.loads((CHART / "files/dashboard.json").read_text())["panels"]
     queries = [target["expr"] for panel in panels for target in panel["targets"]]
+    (trigger,) = yaml.safe_load((ROOT / "deploy/keda.yaml").read_text())["spec"]["triggers"]
+    queries.append(trigger["metadata"]["query"].replace("MODEL", "m"))
     used = set(re.findall(r"kvatlas_\w+", " ".join(queries) + ALERTS.read_text()))
     assert used <= set(re.findall(r"^kvatlas_\w+", page, re.MULTILINE))
 

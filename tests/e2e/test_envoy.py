@@ -124,6 +124,31 @@ def test_the_lease_follows_the_response(scene, mode):
     assert fleet.service.column("reuse")["2"]["delivered_tokens"] == 1024
 
 
+def test_a_request_waits_in_the_queue_until_its_worker_is_free_or_its_client_leaves(scene, mode):
+    flags = "--tenant-header=x-team", "--queue-limit=2"
+    fleet = Fleet(scene, mode, *flags, roles=(None,))
+    engine, url = fleet.engines[0], f"{fleet.url}/v1/completions"
+
+    def send(first, headers):
+        return begin("POST", url, {"model": "m", "prompt": prompt(first, 600), "stream": True}, headers)
+
+    def waiting():
+        return [it["tenant"] for it in fleet.service.call("GET", "/v1/status").json()["queues"][0]["waiting"]]
+
+    first = send(1, {"x-hold": "1"})
+    eventually(fleet.counts, [1])
+    leaving, staying = send(10_000, {"x-team": "a"}), send(20_000, {"x-team": "b", "x-vllm-priority": "-1"})
+    eventually(waiting, ["a", "b"])
+    refusal = send(30_000, {"x-team": "a"}).getresponse()
+    assert (refusal.status, refusal.headers["retry-after"]) == (429, "5")
+    leaving.close()
+    eventually(waiting, ["b"])
+    engine.may_begin.set()
+    assert staying.getresponse().read().endswith(b"data: [DONE]\n\n")
+    assert fleet.counts() == [2] and "x-vllm-priority" not in engine.seen[-1].headers
+    first.close()
+
+
 def set_subset(config):
     """As a gateway's own filter would, here from a header."""
     code = """function envoy_on_request(request)

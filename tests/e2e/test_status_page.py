@@ -3,13 +3,14 @@
 import os
 import re
 import shutil
+from contextlib import closing
 from urllib.parse import quote
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from engine import Engine, prompt
-from harness import BINARY, PATIENCE, Kvatlas, eventually, free_port
+from harness import BINARY, PATIENCE, Kvatlas, begin, eventually, free_port
 
 MARKUP = "<img src=x onerror=alert(1)><b>"
 
@@ -27,6 +28,19 @@ def page():
         page.on("request", lambda request: hosts.add(request.url.split("/")[2]))
         yield page
         assert complaints == [] and len(hosts) == 1
+
+
+def test_it_shows_who_waits_and_why(scene, page):
+    engine, service = Engine(scene), Kvatlas(scene)
+    service.call("PUT", "/v1/workers/a", {"url": engine.url})
+    eventually(lambda: service.column("health"), {"a": "healthy"})
+    request = {"model": "m", "token_ids": prompt(1, 600), "tenant": MARKUP, "wait": 60}
+    assert service.call("POST", "/v1/route", request).status == 200
+    page.goto(service.url)
+    expect(page.locator("#waiting-note")).to_have_text("No request is waiting.")
+    with closing(begin("POST", f"{service.url}/v1/route", request)):
+        expect(page.locator("#waiting td")).to_contain_text(["m", MARKUP, "0", "1", " s", "a full step of prefill"])
+        expect(page.locator("#saturation")).to_contain_text("% saturated")
 
 
 def test_it_asks_for_the_token_scores_a_prompt_and_shows_names_as_text(scene, page):

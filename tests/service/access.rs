@@ -8,7 +8,7 @@ use crate::process::command;
 use crate::proxied::{Proxied, chat};
 use crate::stub::Stub;
 
-fn key_file(text: &str) -> (NamedTempFile, String) {
+pub(crate) fn key_file(text: &str) -> (NamedTempFile, String) {
     let file = NamedTempFile::new().unwrap();
     std::fs::write(&file, text).unwrap();
     let flag = format!("--proxy-keys={}", file.path().display());

@@ -19,6 +19,7 @@ mod oracles;
 mod process;
 mod proxied;
 mod proxy;
+mod queue;
 mod released;
 mod reload;
 mod resume;

@@ -114,6 +114,10 @@ impl Kvatlas {
         self.request("GET", "/metrics").send().unwrap().text().unwrap()
     }
 
+    pub(crate) fn begin_to_stop(&self) {
+        self.child.send_sigterm();
+    }
+
     pub(crate) fn terminate(&mut self) -> Option<i32> {
         self.child.terminate()
     }
@@ -127,10 +131,14 @@ impl Background {
         Self(command.spawn().unwrap())
     }
 
-    /// Sends SIGTERM, and returns the exit code.
-    pub(crate) fn terminate(&mut self) -> Option<i32> {
+    fn send_sigterm(&self) {
         let kill = format!("kill -TERM {}", self.0.id());
         assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+    }
+
+    /// Sends SIGTERM, and returns the exit code.
+    pub(crate) fn terminate(&mut self) -> Option<i32> {
+        self.send_sigterm();
         eventually(|| self.0.try_wait().unwrap().is_some(), true);
         self.0.wait().unwrap().code()
     }

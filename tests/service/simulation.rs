@@ -27,7 +27,7 @@ fn the_timing_model_is_the_documented_one() {
     let flags = ["--workers=1", "--prefill-rate=1000", "--context-token-time=1us"];
     let result = simulate(&requests, &flags).1;
     assert_near(&result["pooled_hit_rate"], 512.0 / 2050.0);
-    assert_eq!(result["policies"].as_object().unwrap().len(), 10);
+    assert_eq!(result["policies"].as_object().unwrap().len(), 11);
     // One step prefills both, and four more decode both.
     for outcome in result["policies"].as_object().unwrap().values() {
         assert_near(&outcome["hit_rate"], 512.0 / 2050.0);
@@ -99,6 +99,43 @@ fn too_many_users_make_the_caches_thrash_unless_sessions_are_admitted() {
     assert!(figure(1, "llm-d", "hit_rate") < 0.6 * figure(0, "llm-d", "hit_rate"), "{result}");
     assert!(figure(1, "llm-d-thunder-agent", "turns") > 1.1 * figure(1, "llm-d", "turns"), "{result}");
     assert!(std::fs::read_to_string(page).unwrap().contains("Goodput, by the number of users"));
+}
+
+fn agents(flags: &[&str]) -> Value {
+    let fleet = ["simulate", "--workload=coding", "--workers=2", "--cache-tokens=500k", "--duration=20m"];
+    report(&[&fleet[..], &["--policy=default,no-queue"], flags].concat()).1["policies"].take()
+}
+
+fn gain(policies: &Value, name: &str) -> f64 {
+    policies["default"][name].as_f64().unwrap() / policies["no-queue"][name].as_f64().unwrap()
+}
+
+#[test]
+fn the_queue_finishes_more_turns_of_too_many_agents_also_with_replicas() {
+    for replicas in [&[][..], &["--replicas=3"], &["--replicas=3", "--share-leases"]] {
+        let policies = agents(&[&["--users=36"], replicas].concat());
+        assert!(
+            gain(&policies, "turns") > 1.3 && gain(&policies, "goodput") > 1.6,
+            "{replicas:?}: {policies}"
+        );
+        assert!(policies["default"]["ttft_max"].as_f64() < Some(180.0), "{policies}");
+    }
+    let policies = agents(&["--users=36", "--queue=off"]);
+    assert_eq!(policies["default"], policies["no-queue"]);
+}
+
+#[test]
+fn the_queue_holds_no_session_back_that_has_room_or_seldom_returns() {
+    for flags in [&["--users=8"][..], &["--users=36", "--offload-tokens=4M"]] {
+        let policies = agents(flags);
+        assert!(
+            gain(&policies, "ttft_mean") < 1.1 && gain(&policies, "ttft_max") < 2.0,
+            "{flags:?}: {policies}"
+        );
+    }
+    let chats =
+        ["simulate", "--workload=chats", "--cache-tokens=300k", "--load=0.7", "--policy=default,no-queue"];
+    assert!(gain(&report(&chats).1["policies"], "ttft_mean") < 1.0);
 }
 
 #[test]

@@ -15,9 +15,10 @@ use kvatlas_stream::Endpoint;
 use serde::{Deserialize, Deserializer, de};
 
 #[cfg(feature = "flags")]
-use crate::flags::{choice, duration, size, time};
+use crate::flags::{choice, duration, size, switch, time};
 
 pub(crate) const MAX_TIME: Duration = Duration::from_hours(365 * 24);
+pub(crate) const QUEUE_LIMIT: usize = 2048;
 const MAX_THREADS: usize = 256;
 
 /// A dispatcher's settings. Start from [`Config::default`], or deserialize one in which every key is optional.
@@ -37,6 +38,16 @@ pub struct Config {
     #[serde(deserialize_with = "by_name")]
     #[cfg_attr(feature = "flags", arg(long, value_name = "NAME", default_value = "default", value_parser = choice::<Policy>()))]
     pub policy: Policy,
+    /// Hold requests while their workers are busy, or while they would evict sessions under way. By default on, with the default policy
+    #[cfg_attr(feature = "flags", arg(long, value_name = "SWITCH", value_parser = switch()))]
+    pub queue: Option<bool>,
+    /// The longest that a request to the proxy or the picker is held
+    #[serde(with = "humantime_serde")]
+    #[cfg_attr(feature = "flags", arg(long, value_name = "TIME", default_value = time(Config::default().queue_timeout), value_parser = duration))]
+    pub queue_timeout: Duration,
+    /// The most requests that are held. By default 2048, or a sixth of the limit on open files if that is less
+    #[cfg_attr(feature = "flags", arg(long, value_name = "COUNT"))]
+    pub queue_limit: Option<usize>,
     /// Pair only prefill and decode workers whose known factors agree
     #[cfg_attr(feature = "flags", arg(long, value_name = "BOOL", default_value = "true"))]
     pub enforce_handshake_compat: bool,
@@ -117,6 +128,10 @@ pub struct Config {
     pub hash_seed: Vec<String>,
     #[doc(hidden)]
     #[serde(skip)]
+    #[cfg_attr(feature = "flags", arg(skip = Config::default().queue_bytes))]
+    pub queue_bytes: usize,
+    #[doc(hidden)]
+    #[serde(skip)]
     #[cfg_attr(feature = "flags", arg(skip = Config::default().rotation))]
     pub rotation: Rotation,
     #[doc(hidden)]
@@ -133,6 +148,10 @@ impl Default for Config {
             workers: BTreeMap::new(),
             events_listen: Vec::new(),
             policy: Policy::Default,
+            queue: None,
+            queue_timeout: Duration::from_mins(2),
+            queue_limit: None,
+            queue_bytes: usize::MAX,
             enforce_handshake_compat: true,
             lease_timeout: Duration::from_mins(10),
             load_interval: Duration::from_millis(500),
@@ -170,9 +189,15 @@ impl Config {
         self.threads.map_or((cores / 2).clamp(1, 4), |given| given.get().into())
     }
 
+    #[doc(hidden)]
+    pub fn has_queue(&self) -> bool {
+        self.queue.unwrap_or(self.policy == Policy::Default)
+    }
+
     /// The error has the setting, and what is wrong with it.
     pub(crate) fn check(&self) -> Result<(), (&'static str, String)> {
         let times = [
+            ("queue_timeout", self.queue_timeout),
             ("lease_timeout", self.lease_timeout),
             ("load_interval", self.load_interval),
             ("tokenize_timeout", self.tokenize_timeout),
@@ -186,6 +211,10 @@ impl Config {
             None if self.thread_count() > MAX_THREADS => {
                 Err(("threads", format!("it must be at most {MAX_THREADS}")))
             }
+            None if self.has_queue() && self.policy != Policy::Default => Err((
+                "queue",
+                format!("the policy {} has no queue; only the default one has", self.policy.name()),
+            )),
             None => Ok(()),
         }
     }

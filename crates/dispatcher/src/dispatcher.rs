@@ -1,12 +1,14 @@
 //! What a program that embeds kvatlas calls.
 
 use std::io;
+use std::time::Duration;
 
 use kvatlas_engines::WorkerSpec;
 use kvatlas_fleet::{ModelError, Prompt, Scores, State, Stream};
-use kvatlas_route::{Demand, Profile};
+use kvatlas_route::{Demand, FlowKey, Profile};
 use kvatlas_wire::{Members, Route};
 
+use crate::config::MAX_TIME;
 use crate::lifecycle::Running;
 use crate::registry::DispatchError;
 use crate::worker::Origin;
@@ -30,12 +32,30 @@ pub struct Request<'a> {
     pub cache_salt: Option<&'a str>,
     /// The names of the workers that may have it. By default all may.
     pub workers: Option<&'a [&'a str]>,
+    /// How long it may be held in the queue. By default it is routed at once.
+    pub wait: Duration,
+    /// Its class in the queue. The higher goes first.
+    pub priority: i32,
+    /// The tenants of one class have equal shares.
+    pub tenant: &'a str,
+    /// Whether [`Ticket::first_token`] will be called as soon as the prefill is over. By default it will.
+    pub is_streamed: bool,
 }
 
 impl<'a> Request<'a> {
     /// A request without an adapter or a salt, for any of the model's workers.
     pub fn new(model: &'a str, token_ids: &'a [u32]) -> Self {
-        Self { model, token_ids, lora_name: None, cache_salt: None, workers: None }
+        Self {
+            model,
+            token_ids,
+            lora_name: None,
+            cache_salt: None,
+            workers: None,
+            wait: Duration::ZERO,
+            priority: 0,
+            tenant: "",
+            is_streamed: true,
+        }
     }
 
     fn prompt(&self) -> Prompt<'a> {
@@ -76,6 +96,9 @@ pub enum Error {
     /// No worker, or no pair of workers, can take the request now.
     #[error("{0}")]
     Unavailable(String),
+    /// The queue is full, or no worker could take the request while it might wait.
+    #[error("{0}")]
+    Overloaded(String),
 }
 
 impl From<ModelError> for Error {
@@ -144,10 +167,23 @@ impl Dispatcher {
     /// The request counts as their load until the ticket is dropped.
     pub async fn dispatch(&self, request: Request<'_>) -> Result<Ticket, Error> {
         let admits = |stream: &Stream, _: &Profile| request.admits(stream);
-        let demand = Demand { admits: Some(&admits), ..Demand::default() };
-        self.0.registry.dispatch(request.model, request.prompt(), demand).map_err(|error| match error {
+        let flow = FlowKey { priority: request.priority, tenant: request.tenant.into() };
+        let registry = &self.0.registry;
+        let dispatch = |wait| {
+            let hides_first_token = !request.is_streamed;
+            let demand = Demand {
+                admits: Some(&admits),
+                flow: Some(&flow),
+                wait,
+                hides_first_token,
+                ..Demand::default()
+            };
+            registry.dispatch(request.model, request.prompt(), demand)
+        };
+        registry.in_turn(Some(request.wait.min(MAX_TIME)), 0, dispatch).await.map_err(|error| match error {
             DispatchError::Model(error) => error.into(),
-            DispatchError::Route(error) => Error::Unavailable(error.to_string()),
+            _ if error.is_of_queue() => Error::Overloaded(error.to_string()),
+            _ => Error::Unavailable(error.to_string()),
         })
     }
 

@@ -49,6 +49,12 @@ where
     AnyCase(PossibleValuesParser::new(T::VARIANTS)).try_map(|name| name.parse())
 }
 
+/// `on` or `off`, for which `true` and `false` will do.
+pub fn switch() -> impl TypedValueParser<Value = bool> {
+    let values = [PossibleValue::new("on").alias("true"), PossibleValue::new("off").alias("false")];
+    AnyCase(PossibleValuesParser::new(values)).map(|value| ["on", "true"].contains(&&*value))
+}
+
 /// Reads a value in lower case.
 #[derive(Clone)]
 pub struct AnyCase<P>(pub P);

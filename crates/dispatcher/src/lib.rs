@@ -50,6 +50,8 @@ pub mod names;
 #[doc(hidden)]
 pub mod pods;
 #[doc(hidden)]
+pub mod queueing;
+#[doc(hidden)]
 pub mod registry;
 #[doc(hidden)]
 pub mod reuse;

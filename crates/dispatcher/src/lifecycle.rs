@@ -11,7 +11,7 @@ use kvatlas_capture::{Recording, Tally};
 use kvatlas_engines::{WorkerSpec, client};
 use kvatlas_fleet::{Fleet, Limits, UPKEEP_INTERVAL, Verification, VerifyMode};
 use kvatlas_hash::Backend;
-use kvatlas_route::Router;
+use kvatlas_route::{QueueLimits, Router};
 use kvatlas_stream::{Endpoint, Listener};
 use thiserror::Error;
 use tokio::task::{JoinSet, spawn_blocking};
@@ -19,9 +19,11 @@ use tokio::time::sleep;
 use tracing::{info, warn};
 
 use crate::Config;
+use crate::config::QUEUE_LIMIT;
 use crate::counters::{Counters, Page};
 use crate::dial_in::DialIn;
 use crate::heap::{HeapTrimmer, default_limit};
+use crate::queueing::Queueing;
 use crate::registry::Registry;
 use crate::runtime::{RuntimeThread, Runtimes};
 use crate::snapshots::{StateDir, WarmStart};
@@ -136,7 +138,8 @@ impl Running {
         tasks.spawn(async move {
             let saving =
                 own.supervisor.keep("snapshots", || save_regularly(&folder, &own, config.snapshot_interval));
-            tokio::join!(own.supervisor.keep("upkeep", || keep_up(&own)), saving).0
+            let queue = own.supervisor.keep("queue", || own.keep_queue_moving());
+            tokio::join!(own.supervisor.keep("upkeep", || keep_up(&own)), saving, queue).0
         });
         Ok(Self { registry, page, state_dir, configured, recording, tasks, _verifier, _threads })
     }
@@ -185,6 +188,10 @@ pub(crate) fn new_registry(
         enforces_compat: config.enforce_handshake_compat,
         lease_timeout: config.lease_timeout,
         seed: fastrand::u64(..),
+        queue_limits: QueueLimits {
+            requests: config.queue_limit.unwrap_or(QUEUE_LIMIT),
+            bytes: config.queue_bytes,
+        },
     });
     let recorder = recording.map(|recording| recording.recorder.clone());
     let tls = client::tls(config.ca_file.as_deref()).map_err(unusable("ca_file"))?;
@@ -197,6 +204,7 @@ pub(crate) fn new_registry(
             .fold(router, |router, store| store.attach(router, config.token.as_deref()))
             .into(),
         supervisor: Supervisor::new(page),
+        queueing: Queueing::new(config.has_queue().then_some(config.queue_timeout), page),
         text: Text::new(config, page),
         recorder,
         load_interval: config.load_interval,

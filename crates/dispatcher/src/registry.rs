@@ -10,7 +10,7 @@ use kvatlas_capture::{Query, Recorder, Routed};
 use kvatlas_engines::{Engine, Identity, SpecError, WorkerSpec};
 use kvatlas_fleet::{Fleet, ModelError, Prompt, Scores};
 use kvatlas_prompt::{Model, Tokenized};
-use kvatlas_route::{Demand, Forecast, Plan, Purpose, RouteError, Router};
+use kvatlas_route::{Demand, Forecast, Plan, Purpose, Reason, RouteError, Router, Submitted, WaiterId};
 use kvatlas_wire::{Members, Route};
 use parking_lot::Mutex;
 use reqwest::header::HeaderValue;
@@ -26,6 +26,7 @@ use crate::follow::follow;
 use crate::history::History;
 use crate::names::Relisting;
 use crate::probe::probe;
+use crate::queueing::Queueing;
 use crate::readiness::Readiness;
 use crate::runtime::Runtimes;
 use crate::supervisor::Supervisor;
@@ -41,6 +42,7 @@ const MAX_WORKERS: usize = 16_384;
 pub struct Registry {
     pub fleet: Arc<Fleet>,
     pub router: Arc<Router>,
+    pub queueing: Queueing,
     pub text: Text,
     pub recorder: Option<Arc<Recorder>>,
     pub(crate) load_interval: Duration,
@@ -73,6 +75,16 @@ pub enum DispatchError {
     Model(#[from] ModelError),
     #[error(transparent)]
     Route(#[from] RouteError),
+    /// Only for a request that may wait, which [`Registry::in_turn`] then sees to.
+    #[error("the request is queued")]
+    Queued(WaiterId, Reason),
+}
+
+impl DispatchError {
+    /// Whether it is the queue's decision, which no other choice of workers should get around.
+    pub fn is_of_queue(&self) -> bool {
+        matches!(self, Self::Queued(..) | Self::Route(RouteError::QueueFull | RouteError::QueueTimeout))
+    }
 }
 
 #[derive(Debug, Error)]
@@ -111,9 +123,12 @@ impl Registry {
     ) -> Result<Ticket, DispatchError> {
         let name = demand.name.unwrap_or(model);
         let demand = Demand { name: Some(name), ..demand };
-        let mut quoted = self.quote_each_base(name, prompt, demand).into_iter();
-        let booked = quoted.find_map(|base| self.book(&base, prompt, demand).ok());
-        booked.map_or_else(|| self.book(model, prompt, demand), Ok)
+        let mut tried = self
+            .quote_each_base(name, prompt, demand)
+            .into_iter()
+            .map(|base| self.book(&base, prompt, demand));
+        let decided = tried.find(|booked| booked.as_ref().err().is_none_or(DispatchError::is_of_queue));
+        decided.unwrap_or_else(|| self.book(model, prompt, demand))
     }
 
     /// While a name is rolled out, the workers of several base models go by it. Gives those models, the best first.
@@ -135,7 +150,11 @@ impl Registry {
 
     fn book(self: &Arc<Self>, model: &str, prompt: Prompt, demand: Demand) -> Result<Ticket, DispatchError> {
         let Plan { answers, prefill } = self.fleet.score(model, prompt, |scores| {
-            let plan = self.router.submit(&scores, demand, Instant::now());
+            let plan = match self.router.submit(&scores, demand, Instant::now()) {
+                Ok(Submitted::Queued(id, reason)) => return Err(DispatchError::Queued(id, reason)),
+                Ok(Submitted::Booked(plan)) => Ok(plan),
+                Err(error) => Err(error.into()),
+            };
             if matches!(demand.purpose, Purpose::Serve | Purpose::ServeBatch) {
                 let computes = plan.as_ref().ok().map(|plan| plan.prefill.as_ref().unwrap_or(&plan.answers));
                 self.record(
@@ -148,7 +167,7 @@ impl Registry {
         let mut answers = Leg::new(self, answers);
         let prefill = prefill.map(|it| Leg::new(self, it));
         answers.prefilled_by = prefill.as_ref().map(|it| (it.worker().into(), it.predicted_hit()));
-        Ok(Ticket { answers, prefill })
+        Ok(Ticket { answers, prefill, waited: None })
     }
 
     /// Call it while the scores are held, so that no batch comes between them and their record.

@@ -91,7 +91,10 @@ async fn receive(subscription: PubSub, registry: &Registry) -> Result<Infallible
         let message = message.ok_or("it has closed the connection")?;
         let now = Instant::now();
         match rmp_serde::from_slice(message.get_payload_bytes()) {
-            Ok(bulletin) => registry.router.hear(&bulletin, now),
+            Ok(bulletin) => {
+                registry.router.hear(&bulletin, now);
+                registry.call_waiters();
+            }
             Err(_) => last_unreadable = Some(now),
         }
         let is_recent = last_unreadable.is_some_and(|then| now - then < PATIENCE);

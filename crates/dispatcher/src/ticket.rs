@@ -9,6 +9,7 @@ use kvatlas_route::{Change, Decision, Ending, LeaseId, Outcome};
 use kvatlas_wire::Usage;
 use tracing::{info, warn};
 
+use crate::queueing::Waited;
 use crate::registry::Registry;
 use crate::worker::Worker;
 
@@ -20,6 +21,8 @@ pub struct Ticket {
     pub answers: Leg,
     #[doc(hidden)]
     pub prefill: Option<Leg>,
+    #[doc(hidden)]
+    pub waited: Option<Waited>,
 }
 
 impl Ticket {
@@ -165,6 +168,7 @@ impl Leg {
         self.has_computed = true;
         if !std::mem::replace(&mut self.has_first_token, true) {
             self.registry.router.first_token(self.decision.lease, Instant::now());
+            self.registry.call_waiters();
         }
     }
 
@@ -191,6 +195,7 @@ impl Drop for Leg {
         let ending = if self.has_computed { Ending::Served } else { Ending::Failed };
         if self.owns_lease {
             self.registry.router.release(self.decision.lease, ending, Instant::now());
+            self.registry.call_waiters();
         }
     }
 }

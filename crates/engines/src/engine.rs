@@ -86,6 +86,8 @@ pub struct Quirks {
     pub guards_every_route: bool,
     /// It keeps a cache for each `extra_key`.
     pub reads_extra_key: bool,
+    /// A `priority` above 0 puts a request behind the others in its queue.
+    pub lowest_priority_is_first: bool,
     /// It prepares chats for their template in SGLang's way, and not in vLLM's.
     pub renders_like_sglang: bool,
 }
@@ -105,6 +107,7 @@ impl Quirks {
         reads_adapter_after_colon: true,
         guards_every_route: false,
         reads_extra_key: true,
+        lowest_priority_is_first: false,
         renders_like_sglang: false,
     };
 

@@ -12,6 +12,7 @@ mod engine;
 mod identity;
 mod load;
 mod models;
+pub mod priority;
 pub mod scope;
 mod sglang;
 pub mod spec;

@@ -1,6 +1,8 @@
 //! What engines and their sidecars take as the router's word, and so must not come from a client.
 //! The proxy and the picker both go by these lists.
 
+use std::borrow::Cow;
+
 use bytestring::ByteString;
 use kvatlas_wire::{Members, Route};
 use memchr::memmem;
@@ -140,13 +142,8 @@ fn screen_container(json: &ByteString, route: Route, depth: usize) -> Option<Str
 /// For bytes that an engine may read although we cannot, such as JSON in UTF-16 or with `NaN`, or a form.
 /// It looks for the fields' names as keys, however their letters are written.
 pub fn may_steer(bytes: &[u8], route: Route) -> bool {
-    let narrow: Vec<u8> = bytes.iter().copied().filter(|&byte| byte != 0).collect();
+    let narrow = without_zeros(bytes);
     let steers = |name: &[u8]| str::from_utf8(name).is_ok_and(|name| is_steering_field(name, route));
-    let pieces = || narrow.split(|&byte| byte == b'"');
-    let is_key = |(_, after): &(&[u8], &[u8])| after.trim_ascii_start().starts_with(b":");
-    let mut keys = pieces().zip(pieces().skip(1)).filter(is_key).map(|(key, _)| key);
-    let unescaped =
-        |key: &[u8]| serde_json::from_slice::<String>(&[b"\"", key, b"\""].concat()).unwrap_or_default();
     let is_in_name = |byte: &u8| byte.is_ascii_alphanumeric() || *byte == b'_';
     let mut parts = memmem::find_iter(&narrow, b"name=")
         .filter(|&at| !narrow[..at].ends_with(b"file"))
@@ -154,9 +151,23 @@ pub fn may_steer(bytes: &[u8], route: Route) -> bool {
             let rest = &narrow[at + b"name=".len()..];
             rest.strip_prefix(b"\"").unwrap_or(rest).split(|byte| !is_in_name(byte)).next()
         });
-    names_a_peer(&narrow)
-        || parts.any(steers)
-        || keys.any(|key| if key.contains(&b'\\') { steers(unescaped(key).as_bytes()) } else { steers(key) })
+    names_a_peer(&narrow) || parts.any(steers) || keys(&narrow).any(|(key, _)| steers(&key))
+}
+
+/// ASCII in UTF-16 or UTF-32 reads the same afterwards.
+pub(crate) fn without_zeros(bytes: &[u8]) -> Vec<u8> {
+    bytes.iter().copied().filter(|&byte| byte != 0).collect()
+}
+
+/// Whatever looks like a key of JSON at any depth, with the start of its value.
+pub(crate) fn keys(json: &[u8]) -> impl Iterator<Item = (Cow<'_, [u8]>, &[u8])> {
+    let pieces = || json.split(|&byte| byte == b'"');
+    let unescaped =
+        |key: &[u8]| serde_json::from_slice::<String>(&[b"\"", key, b"\""].concat()).unwrap_or_default();
+    pieces().zip(pieces().skip(1)).filter_map(move |(key, after)| {
+        let value = after.trim_ascii_start().strip_prefix(b":")?.trim_ascii_start();
+        Some((if key.contains(&b'\\') { unescaped(key).into_bytes().into() } else { key.into() }, value))
+    })
 }
 
 #[cfg(test)]

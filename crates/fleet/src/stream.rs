@@ -51,6 +51,10 @@ pub struct Vitals {
     /// When the blocks that the engine now evicts were last used, as of the last upkeep. `None`
     /// until it has evicted one.
     pub evicted_last_used: Option<Instant>,
+    /// What its tiers hold together. `None` until it has evicted a block, which shows that the cache is full.
+    pub capacity_tokens: Option<u64>,
+    /// All that it has stored since it was last empty.
+    pub stored_tokens: u64,
 }
 
 /// One rank of one worker: a sequence of batches, and the cache that they describe.
@@ -182,7 +186,14 @@ impl Stream {
 
     pub fn vitals(&self) -> Vitals {
         let inner = self.inner.read();
+        let cache = &inner.ledger.cache;
+        let block_tokens = cache.block_tokens().unwrap_or(0) as u64;
         Vitals {
+            capacity_tokens: inner
+                .turnover
+                .evicted_last_used
+                .map(|_| cache.distinct_blocks() as u64 * block_tokens),
+            stored_tokens: cache.holding.as_ref().map_or(0, |it| it.blocks_stored()) * block_tokens,
             restarts: inner.ledger.counters.restarts,
             clears: inner.ledger.clears,
             holds_adapters: !inner.ledger.cache.adapters.is_empty(),

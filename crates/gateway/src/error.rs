@@ -29,9 +29,13 @@ pub(crate) enum Code {
     UnknownRoute,
     WrongMethod,
     BodyTimeout,
+    /// Nobody is left to be told.
+    Cancelled,
     TooManyWorkers,
     TooLarge,
     Overloaded,
+    QueueFull,
+    QueueTimeout,
     NoHealthyWorker,
     NoCompatiblePair,
     WarmingUp,
@@ -62,13 +66,23 @@ impl Code {
             Forbidden => StatusCode::FORBIDDEN,
             UnknownModel | UnknownWorker | UnknownLease | UnknownRoute => StatusCode::NOT_FOUND,
             WrongMethod => StatusCode::METHOD_NOT_ALLOWED,
-            BodyTimeout => StatusCode::REQUEST_TIMEOUT,
+            BodyTimeout | Cancelled => StatusCode::REQUEST_TIMEOUT,
             TooManyWorkers => StatusCode::CONFLICT,
             TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            QueueFull | QueueTimeout => StatusCode::TOO_MANY_REQUESTS,
             Overloaded | NoHealthyWorker | NoCompatiblePair | WarmingUp => StatusCode::SERVICE_UNAVAILABLE,
             WorkerFailed => StatusCode::BAD_GATEWAY,
             WorkerTimeout => StatusCode::GATEWAY_TIMEOUT,
             Internal => StatusCode::INTERNAL_SERVER_ERROR,
+        }
+    }
+
+    /// In seconds, for a request that is refused only for the moment.
+    pub(crate) fn retry_after(self) -> Option<&'static str> {
+        match self {
+            Self::Overloaded => Some("1"),
+            Self::QueueFull | Self::QueueTimeout => Some("5"),
+            _ => None,
         }
     }
 
@@ -108,7 +122,7 @@ impl ApiError {
     /// In the shape that a route's clients expect.
     pub(crate) fn into_response_for(self, route: Route) -> Response {
         let body = Json(route.error_body(self.as_refusal()));
-        let retry_after = (self.code == Code::Overloaded).then_some([(header::RETRY_AFTER, "1")]);
+        let retry_after = self.code.retry_after().map(|seconds| [(header::RETRY_AFTER, seconds)]);
         (self.code.status(), Extension(self.code), retry_after, body).into_response()
     }
 
@@ -119,7 +133,10 @@ impl ApiError {
     pub(crate) fn of_dispatch(error: DispatchError, model: &str, registry: &Registry) -> Self {
         let error = match error {
             DispatchError::Model(error) => return Self::of_unserved(error, registry),
+            DispatchError::Route(error @ RouteError::QueueFull) => return Code::QueueFull.with(error),
+            DispatchError::Route(error @ RouteError::QueueTimeout) => return Code::QueueTimeout.with(error),
             DispatchError::Route(error) => error,
+            DispatchError::Queued(..) => return Code::Internal.with(error),
         };
         let code = if matches!(error, RouteError::Incompatible(_)) {
             Code::NoCompatiblePair
@@ -172,7 +189,8 @@ struct ErrorDetail {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        (self.code.status(), Extension(self.code), Json(self.into_body())).into_response()
+        let retry_after = self.code.retry_after().map(|seconds| [(header::RETRY_AFTER, seconds)]);
+        (self.code.status(), Extension(self.code), retry_after, Json(self.into_body())).into_response()
     }
 }
 

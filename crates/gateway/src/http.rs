@@ -25,9 +25,18 @@ const MAX_CONNECTIONS: u32 = 4096;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// A proxied request takes two descriptors, and the workers' streams and probes need theirs too.
-fn connection_limit() -> u32 {
-    let descriptors = Resource::NOFILE.get_soft().unwrap_or(u64::MAX);
-    (descriptors / 3).clamp(1, MAX_CONNECTIONS.into()) as u32
+/// A request that waits in the queue takes one. `queue_limit` is the one that was given.
+pub(crate) fn connection_limit(queue_limit: Option<usize>) -> u32 {
+    let descriptors = Resource::NOFILE.get_soft().unwrap_or(u64::MAX).min(u32::MAX.into());
+    let waiting = queue_limit.map_or(0, |limit| (descriptors / 2).min(limit as u64));
+    ((descriptors / 3).clamp(1, MAX_CONNECTIONS.into()) + waiting) as u32
+}
+
+/// What each server may use.
+#[derive(Clone, Copy)]
+pub(crate) struct Capacity {
+    pub(crate) threads: usize,
+    pub(crate) connection_limit: u32,
 }
 
 pub(crate) struct HttpServer {
@@ -42,7 +51,7 @@ pub(crate) struct HttpServer {
 impl HttpServer {
     pub(crate) fn start(
         address: SocketAddr,
-        threads: usize,
+        Capacity { threads, connection_limit }: Capacity,
         handler: impl Handler,
         tls: Option<Tls>,
         supervisor: Supervisor,
@@ -60,7 +69,6 @@ impl HttpServer {
         let listener = socket.listen(MAX_CONNECTIONS)?;
         let address = listener.local_addr()?;
         let stopping = watch::Sender::new(false);
-        let connection_limit = connection_limit();
         let connections = Arc::new(Semaphore::new(connection_limit as usize));
         let protocol = Arc::new((Arc::new(handler), tls));
         let (all, places, signal) = (runtimes.clone(), connections.clone(), stopping.subscribe());

@@ -7,12 +7,14 @@ use bytes::Bytes;
 use hyper::header::{self, HeaderMap};
 use kvatlas_dispatcher::registry::Registry;
 use kvatlas_engines::scope::{ScopeFields, salt_for_extra_key};
-use kvatlas_engines::{Quirks, steering};
+use kvatlas_engines::{Quirks, priority, steering};
 use kvatlas_prompt::{BYTES_PER_TOKEN, Tokenized};
+use kvatlas_route::FlowKey;
 use kvatlas_wire::{Batch, Members, Route, is_list_of_prompts, stored_response_in_path};
 
 use crate::body::{check_tokens, unreadable};
 use crate::error::{ApiError, Code};
+use crate::flows::FlowSettings;
 use crate::memory::Budget;
 use crate::request::ParsedRequest;
 use crate::stored::StoredResponses;
@@ -29,6 +31,7 @@ pub(crate) struct Intake {
     pub(crate) registry: Arc<Registry>,
     pub(crate) memory: Budget,
     pub(crate) stored: StoredResponses,
+    pub(crate) flows: FlowSettings,
 }
 
 /// What comes before a request's body.
@@ -38,6 +41,7 @@ pub(crate) struct Head<'a> {
     pub(crate) path: &'a str,
     /// As a worker would get them.
     pub(crate) headers: &'a HeaderMap,
+    pub(crate) flow: &'a FlowKey,
 }
 
 pub(crate) fn new_request_id() -> String {
@@ -50,6 +54,15 @@ pub(crate) fn credentials(headers: &HeaderMap) -> HeaderMap {
 }
 
 impl Intake {
+    /// While there is a queue, a client must not get around it in the engine's own.
+    fn guards_priority(&self) -> bool {
+        self.registry.queueing.timeout.is_some()
+    }
+
+    pub(crate) fn is_forged_priority(&self, header: &str) -> bool {
+        priority::HEADERS.contains(&header) && self.guards_priority() && !self.flows.believes(header)
+    }
+
     /// Drops what would steer a worker. Whatever cannot be read is left for the engine to judge, unless it may steer one.
     pub(crate) async fn read(&self, head: Head<'_>, body: Bytes) -> Result<ParsedRequest, ApiError> {
         let mut ids = Vec::new();
@@ -67,7 +80,7 @@ impl Intake {
                 prompt: Tokenized { ids, ..Tokenized::default() },
                 ..ParsedRequest::default()
             },
-            Err(error) => Box::pin(opaque(head, body, unreadable(error))).await?,
+            Err(error) => Box::pin(opaque(head, body, unreadable(error), self.guards_priority())).await?,
         };
         if parsed.name.len() > MAX_NAME_BYTES {
             return Err(Code::UnknownModel.with(format!("`model` is longer than {MAX_NAME_BYTES} bytes")));
@@ -76,6 +89,7 @@ impl Intake {
         self.resolve(&mut parsed, head).await;
         share.resize(parsed.own_bytes()).await?;
         parsed.share = Some(share);
+        parsed.flow = head.flow.clone();
         Ok(parsed)
     }
 
@@ -92,6 +106,9 @@ impl Intake {
             || named.base.is_empty() || engines().iter().any(|&it| Quirks::of(it).reads_extra_key);
         if let Some(salt) = salt_for_extra_key(&parsed.members).filter(|_| may_read_key()) {
             parsed.members = parsed.members.rewrite(|_| false, &[("cache_salt", salt)]);
+        }
+        if let Some(members) = priority::screen(&parsed.members, engines).filter(|_| self.guards_priority()) {
+            parsed.members = members;
         }
         let named_adapter = named.is_adapter.then_some(&*parsed.name);
         parsed.scope = ScopeFields {
@@ -154,14 +171,19 @@ impl Intake {
 }
 
 /// A form, no body at all, or JSON that Python may read although we cannot.
-async fn opaque(head: Head<'_>, body: Bytes, why: ApiError) -> Result<ParsedRequest, ApiError> {
+async fn opaque(
+    head: Head<'_>,
+    body: Bytes,
+    why: ApiError,
+    guards_priority: bool,
+) -> Result<ParsedRequest, ApiError> {
     let is_compressed = head.headers.get(header::CONTENT_ENCODING).is_some_and(|it| it != "identity");
     if is_compressed && !body.is_empty() {
         return Err(
             Code::InvalidRequest.with("a compressed body cannot be read; send it without Content-Encoding")
         );
     }
-    if steering::may_steer(&body, head.route) {
+    if steering::may_steer(&body, head.route) || (guards_priority && priority::may_be_in(&body)) {
         let message =
             format!("the body names a field that only a router may set, and cannot be read: {}", why.message);
         return Err(Code::InvalidRequest.with(message));

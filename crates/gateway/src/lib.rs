@@ -7,6 +7,7 @@ mod api;
 mod body;
 mod connection;
 mod error;
+mod flows;
 mod http;
 mod intake;
 mod memory;

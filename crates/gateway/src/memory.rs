@@ -16,6 +16,8 @@ use crate::error::{ApiError, Code};
 pub(crate) const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 /// What an open request takes besides its body: its state, and the buffers of its connections.
 pub(crate) const REQUEST_BYTES: usize = 64 << 10;
+/// The most of a body that a connection of the proxy keeps in its buffer.
+pub(crate) const READ_BUFFER_BYTES: usize = 128 << 10;
 /// An upload that is older gives way when the budget is spent.
 const UPLOAD_GRACE: Duration = Duration::from_secs(2);
 /// For those uploads to go.

@@ -7,10 +7,10 @@ use kvatlas_dispatcher::{Leg, Ticket};
 use kvatlas_engines::scope::Scope;
 use kvatlas_fleet::{Prompt, Stream};
 use kvatlas_prompt::Tokenized;
-use kvatlas_route::{Demand, Profile, Purpose, Role, RouteError};
+use kvatlas_route::{Demand, FlowKey, Profile, Purpose, Role, RouteError};
 use kvatlas_wire::{Members, Route};
 
-use crate::memory::Share;
+use crate::memory::{READ_BUFFER_BYTES, REQUEST_BYTES, Share};
 
 #[derive(Default)]
 pub(crate) struct ParsedRequest {
@@ -30,6 +30,7 @@ pub(crate) struct ParsedRequest {
     pub(crate) has_ids: bool,
     /// The worker that has the stored response which it names.
     pub(crate) holder: Option<String>,
+    pub(crate) flow: FlowKey,
     /// For [`ParsedRequest::own_bytes`].
     pub(crate) share: Option<Share>,
 }
@@ -39,6 +40,12 @@ impl ParsedRequest {
     pub(crate) fn own_bytes(&self) -> usize {
         let fields = self.members.entries().filter(|_| self.members.is_changed());
         size_of_val(&self.prompt.ids[..]) + fields.map(|(_, json)| json.len()).sum::<usize>()
+    }
+
+    /// All that it holds while it is queued.
+    pub(crate) fn waiting_bytes(&self) -> usize {
+        let body = self.members.entries().map(|(_, json)| json.len()).sum::<usize>();
+        REQUEST_BYTES + body + body.min(READ_BUFFER_BYTES) + self.own_bytes()
     }
 
     /// Books workers for the client's prompt, or for other ids in its scope.
@@ -58,6 +65,8 @@ impl ParsedRequest {
             suits && given.admits.is_none_or(|admits| admits(stream, profile))
         };
         let mut demand = given;
+        demand.flow = Some(&self.flow);
+        demand.hides_first_token |= self.members.get("stream") != Some(true);
         demand.name = Some(&*self.name).filter(|it| !it.is_empty());
         if self.holder.is_some() || !self.route.has_prompt() {
             demand.admits = Some(&admits);
@@ -90,7 +99,7 @@ fn dispatch_to_any_model(registry: &Arc<Registry>, demand: Demand) -> Result<Tic
     let mut models = registry.fleet.models();
     fastrand::shuffle(&mut models);
     let or_next = |booked: Result<_, _>, model: &String| {
-        booked.or_else(|_| registry.dispatch(model, Prompt::default(), demand))
+        booked.or_else(|_| registry.dispatch(model, Prompt::default(), Demand { wait: None, ..demand }))
     };
     models.iter().fold(Err(RouteError::NoCandidate.into()), or_next)
 }

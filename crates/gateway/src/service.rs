@@ -16,7 +16,8 @@ use tokio::task::JoinSet;
 use tracing::info;
 
 use crate::api::{Access, Api};
-use crate::http::HttpServer;
+use crate::flows::FlowSettings;
+use crate::http::{Capacity, HttpServer, connection_limit};
 use crate::intake::Intake;
 use crate::memory::Budget;
 use crate::picker::{Grpc, PickerSettings};
@@ -49,6 +50,9 @@ pub struct Settings {
 
     #[command(flatten)]
     picker: PickerSettings,
+
+    #[command(flatten)]
+    flows: FlowSettings,
 
     /// The most that requests and their answers may take. By default 1GiB, or a quarter of the container's memory if that is less
     #[arg(long, value_name = "SIZE", value_parser = flags::size)]
@@ -90,7 +94,7 @@ pub struct Service {
 
 impl Service {
     /// Returns once every port is open. The warm start goes on behind it.
-    pub async fn start(config: Config, settings: Settings) -> Result<Self> {
+    pub async fn start(mut config: Config, settings: Settings) -> Result<Self> {
         let Settings {
             listen,
             allow_unauthenticated,
@@ -102,6 +106,9 @@ impl Service {
         } = settings;
         picker.check()?;
         proxy.check(&config)?;
+        settings
+            .flows
+            .check(config.has_queue() && proxy.proxy_listen.or(picker.ext_proc_listen).is_some())?;
         let api_tls =
             TlsFiles::of(settings.api_tls_cert, settings.api_tls_key, "--api-tls", "api_certificate")?;
         let proxy_tls = TlsFiles::of(
@@ -131,25 +138,34 @@ impl Service {
                 "--listen {listen} can be reached from other machines; give --token or --token-file, or waive that with --allow-unauthenticated"
             ),
         };
-        let threads = config.thread_count();
+        let capacity = Capacity {
+            threads: config.thread_count(),
+            connection_limit: connection_limit(config.queue_limit),
+        };
+        // A flood that waits must leave connections for the other tenants.
+        config.queue_limit.get_or_insert(capacity.connection_limit as usize / 2);
+        let request_memory = settings.request_memory.unwrap_or_else(|| default_limit(4));
+        // The other half is for the requests under way, and for those that would displace a waiting one.
+        config.queue_bytes = request_memory / 2;
         let mut dispatcher = start_dispatcher(config).await?;
         let registry = &dispatcher.registry;
         let mut page = std::mem::take(&mut dispatcher.page);
         let mut request_paths = Vec::new();
         let mut _tasks = JoinSet::new();
-        let memory = Budget::new(settings.request_memory.unwrap_or_else(|| default_limit(4)));
+        let memory = Budget::new(request_memory);
         page.register_collector(Box::new(memory.clone()));
         let intake = Arc::new(Intake {
             registry: registry.clone(),
             memory: memory.clone(),
             stored: Default::default(),
+            flows: settings.flows,
         });
         let load = |files: Option<TlsFiles>| files.map(|it| it.load(registry)).transpose();
         if let Some(listen) = proxy.proxy_listen {
             let proxy = Proxy::new(proxy, intake.clone(), &mut page)?;
             _tasks.extend(proxy.keys.clone().map(|keys| keys.follow(registry.clone())));
             let server =
-                HttpServer::start(listen, threads, proxy, load(proxy_tls)?, registry.supervisor.clone())
+                HttpServer::start(listen, capacity, proxy, load(proxy_tls)?, registry.supervisor.clone())
                     .with_context(|| format!("cannot use --proxy-listen {listen}"))?;
             info!(address = %server.address(), "proxying");
             request_paths.push(server);
@@ -157,14 +173,14 @@ impl Service {
         if let Some(listen) = picker.ext_proc_listen {
             let tls = load(picker_tls)?.map_or_else(Tls::self_signed, Ok)?;
             let (grpc, reporting) = Grpc::new(picker, intake, &mut page).await;
-            let server = HttpServer::start(listen, threads, grpc, Some(tls), registry.supervisor.clone())
+            let server = HttpServer::start(listen, capacity, grpc, Some(tls), registry.supervisor.clone())
                 .with_context(|| format!("cannot use --ext-proc-listen {listen}"))?;
             info!(address = %server.address(), "picking endpoints");
             _tasks.spawn(reporting);
             request_paths.push(server);
         }
         let api = Api::new(registry.clone(), page, memory, access);
-        let api = HttpServer::start(listen, threads, api, load(api_tls)?, registry.supervisor.clone())
+        let api = HttpServer::start(listen, capacity, api, load(api_tls)?, registry.supervisor.clone())
             .with_context(|| format!("cannot use --listen {listen}"))?;
         info!(address = %api.address(), "listening");
         *registry.server_runtimes.lock() =
@@ -187,6 +203,7 @@ impl Service {
     /// Says that it is not ready, and finishes the requests of the proxy and the picker. Dropping this cuts them off.
     pub async fn drain(&mut self, waits_for_balancer: bool) {
         self.dispatcher.registry.readiness.0.send_modify(|it| it.is_stopping = true);
+        self.dispatcher.registry.router.drain();
         let servers = std::mem::take(&mut self.request_paths);
         if waits_for_balancer && !servers.is_empty() {
             tokio::time::sleep(self.shutdown_delay).await;

@@ -12,7 +12,7 @@ use crate::pairing::holds_nearly_all;
 use crate::policy::{Prospect, worth};
 use crate::prediction::{Marks, Predictions};
 use crate::target::{Pool, Target};
-use crate::{Forecast, Health, LeaseId, Load, Policy, Profile, Role};
+use crate::{FlowKey, Forecast, Health, LeaseId, Load, Policy, Profile, Reason, Role, Wait};
 
 pub type Filter<'a> = &'a dyn Fn(&Stream, &Profile) -> bool;
 
@@ -40,6 +40,12 @@ pub struct Demand<'a> {
     /// Which streams are candidates. By default all are.
     pub admits: Option<Filter<'a>>,
     pub explain: bool,
+    /// By default it has the priority 0 and no tenant.
+    pub flow: Option<&'a FlowKey>,
+    /// By default it is booked at once.
+    pub wait: Option<Wait>,
+    /// Nobody will see its first token, as when the answer is not streamed.
+    pub hides_first_token: bool,
 }
 
 impl Demand<'_> {
@@ -66,6 +72,8 @@ pub struct Decision {
     pub forecast: Option<Forecast>,
     /// If an explanation was asked for: the chosen one, and then the others by their health and cost.
     pub candidates: Vec<Candidate>,
+    /// If an explanation was asked for by a request that may not wait: what it would have waited for.
+    pub would_wait_for: Option<Reason>,
 }
 
 /// How one target stood.
@@ -74,6 +82,8 @@ pub struct Candidate {
     pub worker: String,
     pub rank: u32,
     #[serde(skip)]
+    pub(crate) seat: usize,
+    #[serde(skip)]
     pub profile: Arc<Profile>,
     pub health: Health,
     pub cached_tokens: usize,
@@ -81,6 +91,12 @@ pub struct Candidate {
     pub predicted_tokens: usize,
     #[serde(flatten)]
     pub load: Load,
+    /// What the requests that wait for it at the router have to compute.
+    pub(crate) held_tokens: u64,
+    /// Of the sessions that are live on it.
+    pub(crate) live_tokens: u64,
+    /// `None` until its cache has been full.
+    pub(crate) capacity_tokens: Option<u64>,
     pub(crate) eviction_pressure: f32,
     pub cost: f32,
 }
@@ -97,6 +113,10 @@ pub enum RouteError {
     Incompatible(String),
     #[error("the worker is prefilling other requests")]
     Busy,
+    #[error("too many requests are waiting")]
+    QueueFull,
+    #[error("no worker could take the request in the time that it may wait")]
+    QueueTimeout,
 }
 
 /// What a target is chosen for.
@@ -123,6 +143,7 @@ struct Reuse {
 }
 
 /// What is the same for each candidate.
+#[derive(Clone, Copy)]
 pub(crate) struct Question<'a> {
     pub(crate) policy: Policy,
     pub(crate) stage: Stage,
@@ -131,9 +152,12 @@ pub(crate) struct Question<'a> {
     pub(crate) marks: Option<&'a Marks>,
     pub(crate) prompt_tokens: usize,
     pub(crate) demand: Demand<'a>,
+    /// Its turn in the queue has come, so those that still wait are not before it.
+    pub(crate) has_waited: bool,
     pub(crate) now: Instant,
 }
 
+#[derive(Clone)]
 pub(crate) struct Selection {
     pub(crate) seat: usize,
     /// Its health and its cost.
@@ -141,6 +165,10 @@ pub(crate) struct Selection {
     pub(crate) tokens_to_compute: f32,
     pub(crate) cached_tokens: usize,
     pub(crate) available_tokens: usize,
+    /// Its hit, or the longer one that is predicted there.
+    pub(crate) expected_tokens: usize,
+    /// What that saves beyond the prefix that several workers hold.
+    pub(crate) advantage_tokens: f32,
     pub(crate) candidates: Vec<Candidate>,
 }
 
@@ -182,6 +210,7 @@ impl Chooser {
                 tokens: (prompt_tokens as f32 - reuse.worth).max(0.0),
                 common_tokens: (common - reuse.worth).max(0.0),
                 load: target.books.least_load(),
+                live_tokens: pool.sessions.live_tokens(seat) as f32,
                 pressure: target.pressure,
                 turns_away: if seat < turn { seat + seats - turn } else { seat - turn },
                 luck: self.rng.f32(),
@@ -194,7 +223,9 @@ impl Chooser {
             {
                 continue;
             }
-            prospect.load = target.books.load(now);
+            let load = target.books.load(now);
+            let held_tokens = if question.has_waited { 0 } else { pool.lanes.tokens_for(seat) };
+            prospect.load = Load { queued_tokens: load.queued_tokens + held_tokens, ..load };
             let health = target.health();
             let cost = cost(prospect);
             if best.is_none_or(|(rating, ..)| (health, cost) < rating) {
@@ -204,11 +235,15 @@ impl Chooser {
                 candidates.push(Candidate {
                     worker: target.stream.worker().to_owned(),
                     rank: target.stream.rank(),
+                    seat,
                     profile: target.profile.clone(),
                     health,
                     cached_tokens: reuse.cached as usize,
                     predicted_tokens: reuse.predicted as usize,
-                    load: prospect.load,
+                    load,
+                    held_tokens,
+                    live_tokens: pool.sessions.live_tokens(seat),
+                    capacity_tokens: target.capacity_tokens,
                     eviction_pressure: target.pressure,
                     cost,
                 });
@@ -224,6 +259,8 @@ impl Chooser {
                 tokens_to_compute,
                 cached_tokens: self.reuse[seat].cached as usize,
                 available_tokens: available as usize,
+                expected_tokens: self.reuse[seat].cached.max(self.reuse[seat].predicted) as usize,
+                advantage_tokens: self.reuse[seat].worth - common,
                 candidates,
             }),
         }

@@ -65,5 +65,7 @@ pub(crate) struct Lease {
     pub(crate) seat: usize,
     pub(crate) incarnation: u64,
     pub(crate) prediction: Option<PredictionId>,
+    /// The key of its session.
+    pub(crate) session: Option<u64>,
     pub(crate) booked: Instant,
 }

@@ -6,28 +6,35 @@
 // A part of the binary, and no interface for other programs.
 #![doc(hidden)]
 
+mod admission;
 mod compat;
 mod decision;
 mod ejection;
+mod flow;
 mod lease;
 mod load;
 mod names;
 mod pairing;
 mod policy;
 mod prediction;
+mod queue;
 mod router;
+mod sessions;
 mod sharing;
 mod state;
 mod submission;
 mod target;
+mod usage;
 
 pub use compat::{Compat, FACTORS};
 pub use decision::{Candidate, Decision, Demand, Filter, Purpose, RouteError};
 pub use ejection::{Change, Outcome};
+pub use flow::FlowKey;
 pub use lease::{Ending, Forecast, LeaseId};
 pub use load::{EngineLoad, Load};
 pub use policy::Policy;
+pub use queue::{FlowReport, POLL_INTERVAL, QueueLimits, QueueReport, Reason, Wait, WaiterId};
 pub use router::{Router, Settings, Totals};
 pub use sharing::{BULLETIN_INTERVAL, Bulletin};
-pub use submission::Plan;
+pub use submission::{Plan, Submitted};
 pub use target::{Contact, Health, Profile, Role};

@@ -5,6 +5,8 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
+use crate::usage::Usage;
+
 /// An engine's report counts for this long.
 const REPORT_LIFETIME: Duration = Duration::from_secs(15);
 /// A prefill whose end nobody reports stops counting after this long.
@@ -13,6 +15,15 @@ const PREFILL_LIFETIME: Duration = Duration::from_secs(120);
 const SPEED_MEMORY: f64 = 0.95;
 /// However long the oldest prefill has run, this share of it is taken to be left.
 const LEAST_LEFT: f32 = 0.1;
+/// No engine tells its step budget. A full step is taken to be so many tokens, or so many seconds' if that is more.
+const LEAST_STEP_TOKENS: f32 = 8192.0;
+const LEAST_STEP_SECONDS: f32 = 0.5;
+/// A prefill whose end is hidden is surely over after so many times its expected time, and a second.
+const OVERDUE_FACTOR: f32 = 2.0;
+/// The events show whole blocks only.
+const STORED_SHARE: f32 = 0.9;
+/// For a request to show in the engine's report.
+const REPORT_LAG: Duration = Duration::from_millis(250);
 
 /// What an engine says about one rank. It includes the requests of every router.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -39,6 +50,8 @@ struct Prefill {
     lease: u64,
     tokens: u32,
     booked: Instant,
+    /// No first token will tell its end.
+    is_hidden: bool,
 }
 
 #[derive(Debug, Default)]
@@ -56,6 +69,13 @@ pub(crate) struct Books {
     other_requests: u32,
     other_tokens: u64,
     reported: Option<Instant>,
+    /// By that report.
+    has_waiting: bool,
+    /// The events' count at the last upkeep, and what of it no ended prefill accounts for.
+    stored_tokens: u64,
+    unclaimed_tokens: u64,
+    pub(crate) usage: Usage,
+    last_upkeep: Option<Instant>,
 }
 
 impl Books {
@@ -78,10 +98,25 @@ impl Books {
         }
     }
 
-    pub(crate) fn book(&mut self, lease: u64, tokens: u32, now: Instant) {
+    pub(crate) fn tokens_per_second(&self) -> f32 {
+        self.tokens_per_second
+    }
+
+    /// Whether it has a full step of prefill waiting. Other routers' requests do not count, or they could starve ours.
+    pub(crate) fn is_busy(&self, now: Instant) -> bool {
+        let step = LEAST_STEP_TOKENS.max(self.tokens_per_second * LEAST_STEP_SECONDS);
+        let Some((oldest, since)) = self.prefills.front().zip(self.busy_since) else { return false };
+        let done = now.saturating_duration_since(since).as_secs_f32() * self.tokens_per_second;
+        // Unless the engine says otherwise it is taken to keep its pace, so that a lost request holds up no others.
+        let done = if self.has_waiting { done.min(oldest.tokens as f32) } else { done };
+        let is_known = !oldest.is_hidden || self.tokens_per_second > 0.0 || self.has_waiting;
+        is_known && self.prefill_tokens as f32 - done >= step
+    }
+
+    pub(crate) fn book(&mut self, lease: u64, tokens: u32, is_hidden: bool, now: Instant) {
         self.leases += 1;
         self.prefill_tokens += u64::from(tokens);
-        self.prefills.push_back(Prefill { lease, tokens, booked: now });
+        self.prefills.push_back(Prefill { lease, tokens, booked: now, is_hidden });
         self.busy_since.get_or_insert(now);
     }
 
@@ -89,11 +124,18 @@ impl Books {
     pub(crate) fn end_prefill(&mut self, lease: u64, has_run: bool, now: Instant) {
         let found = self.prefills.binary_search_by_key(&lease, |prefill| prefill.lease).ok();
         let Some(Prefill { tokens, .. }) = found.and_then(|at| self.prefills.remove(at)) else { return };
-        self.prefill_tokens -= u64::from(tokens);
+        let mut tokens = u64::from(tokens);
+        // Engines prefill in the order of arrival.
+        while let Some(earlier) = self.prefills.pop_front_if(|it| has_run && it.is_hidden && it.lease < lease)
+        {
+            tokens += u64::from(earlier.tokens);
+        }
+        self.prefill_tokens -= tokens;
+        self.unclaimed_tokens = self.unclaimed_tokens.saturating_sub(tokens).min(self.prefill_tokens);
         let Some(since) = self.busy_since else { return };
         if has_run {
             let seconds = now.saturating_duration_since(since).as_secs_f64();
-            self.timed_tokens = self.timed_tokens * SPEED_MEMORY + f64::from(tokens);
+            self.timed_tokens = self.timed_tokens * SPEED_MEMORY + tokens as f64;
             self.timed_seconds = self.timed_seconds * SPEED_MEMORY + seconds;
             self.tokens_per_second = (self.timed_tokens / self.timed_seconds.max(f64::EPSILON)) as f32;
         }
@@ -103,6 +145,10 @@ impl Books {
 
     pub(crate) fn is_prefilling(&self) -> bool {
         !self.prefills.is_empty() || self.other_requests > 0
+    }
+
+    pub(crate) fn prefills(&self) -> usize {
+        self.prefills.len()
     }
 
     pub(crate) fn has_leases(&self) -> bool {
@@ -125,11 +171,49 @@ impl Books {
             _ => (others as f32 * usual_tokens) as u64,
         };
         self.reported = Some(now);
+        self.has_waiting = load.waiting > 0;
+        // With none waiting, only the latest to arrive can still be in its prefill.
+        while !self.has_waiting
+            && self.prefills.get(1).is_some_and(|next| next.booked + REPORT_LAG <= now)
+            && let Some(lease) = self.hidden_prefill().map(|it| it.lease)
+        {
+            self.end_prefill(lease, false, now);
+        }
     }
 
-    pub(crate) fn expire(&mut self, now: Instant) {
+    /// The oldest, if no first token will end it.
+    fn hidden_prefill(&self) -> Option<&Prefill> {
+        self.prefills.front().filter(|it| it.is_hidden)
+    }
+
+    /// `stored_tokens` is the count in the target's events.
+    pub(crate) fn upkeep(&mut self, stored_tokens: u64, now: Instant) {
+        let stored = stored_tokens.saturating_sub(std::mem::replace(&mut self.stored_tokens, stored_tokens));
+        self.unclaimed_tokens = self.prefill_tokens.min(self.unclaimed_tokens + stored);
+        while let Some((&Prefill { lease, tokens, .. }, since)) = self.hidden_prefill().zip(self.busy_since) {
+            let is_stored = self.unclaimed_tokens as f32 >= tokens as f32 * STORED_SHARE;
+            let seconds = now.saturating_duration_since(since).as_secs_f32() - 1.0;
+            let is_overdue =
+                !self.has_waiting && seconds * self.tokens_per_second > OVERDUE_FACTOR * tokens as f32;
+            if !is_stored && !is_overdue {
+                break;
+            }
+            self.end_prefill(lease, is_stored, now);
+        }
+        self.expire(now);
+        let elapsed =
+            self.last_upkeep.replace(now).map_or(Duration::ZERO, |last| now.saturating_duration_since(last));
+        let usage = Usage {
+            prefilling: f32::from(self.prefill_tokens > 0),
+            leases: self.leases as f32,
+            other_requests: self.other_requests as f32,
+        };
+        self.usage.follow(usage, elapsed);
+    }
+
+    fn expire(&mut self, now: Instant) {
         if self.reported.take_if(|at| now.saturating_duration_since(*at) >= REPORT_LIFETIME).is_some() {
-            (self.other_requests, self.other_tokens) = (0, 0);
+            (self.other_requests, self.other_tokens, self.has_waiting) = (0, 0, false);
         }
         while let Some(&Prefill { lease, booked, .. }) = self.prefills.front()
             && now.saturating_duration_since(booked) >= PREFILL_LIFETIME

@@ -11,7 +11,9 @@ const EVICTION_WEIGHT: f32 = 2.0;
 /// A prefix that several workers hold is in demand, so later requests repay one more copy.
 const COMMON_WEIGHT: f32 = 0.5;
 /// What a request under way counts for, in tokens.
-const REQUEST_TOKENS: f32 = 128.0;
+pub(crate) const REQUEST_TOKENS: f32 = 128.0;
+/// A worker's live sessions will be back for its time and its cache.
+const LIVE_WEIGHT: f32 = 0.03;
 /// Replicas see nearly the same, and would otherwise all send their next request to one worker.
 const JITTER: f32 = 0.02;
 /// The share of a prefill that loading its blocks saves.
@@ -43,7 +45,7 @@ impl Policy {
     #[inline]
     pub(crate) fn cost(
         self,
-        Prospect { tokens, common_tokens, load, pressure, turns_away, luck }: Prospect,
+        Prospect { tokens, common_tokens, load, live_tokens, pressure, turns_away, luck }: Prospect,
     ) -> f32 {
         let requests = load.leases as f32 + load.other_requests as f32;
         match self {
@@ -51,6 +53,7 @@ impl Policy {
                 let weight = COMPUTE_WEIGHT + EVICTION_WEIGHT * pressure + JITTER * luck;
                 load.queued_tokens as f32
                     + REQUEST_TOKENS * requests
+                    + LIVE_WEIGHT * live_tokens
                     + weight * (tokens - common_tokens)
                     + COMMON_WEIGHT * common_tokens
                     + luck
@@ -69,6 +72,8 @@ pub(crate) struct Prospect {
     /// Those of them that several other workers hold.
     pub(crate) common_tokens: f32,
     pub(crate) load: Load,
+    /// Of the sessions that are live on it.
+    pub(crate) live_tokens: f32,
     pub(crate) pressure: f32,
     /// How many seats after round robin's next it sits.
     pub(crate) turns_away: usize,

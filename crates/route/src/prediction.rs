@@ -50,6 +50,10 @@ impl Marks {
         Self(marks.iter().take(MAX_MARKS).copied().collect())
     }
 
+    pub(crate) fn all(&self) -> &[(u32, u64)] {
+        &self.0
+    }
+
     pub(crate) fn beyond(&self, held: usize) -> &[(u32, u64)] {
         &self.0[self.0.partition_point(|&(length, _)| length as usize <= held)..]
     }

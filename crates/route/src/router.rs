@@ -1,6 +1,7 @@
 //! The targets of all models, and the leases on them.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
@@ -15,7 +16,9 @@ use crate::load::Books;
 use crate::sharing::{Notice, Sharing};
 use crate::state::{State, holder_of};
 use crate::target::{Pool, Target};
-use crate::{Contact, Ending, EngineLoad, Forecast, Health, LeaseId, Load, Policy, Profile, Role};
+use crate::{
+    Contact, Ending, EngineLoad, Forecast, Health, LeaseId, Load, Policy, Profile, QueueLimits, Role,
+};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
@@ -25,6 +28,7 @@ pub struct Settings {
     pub enforces_compat: bool,
     /// Replicas must have different ones.
     pub seed: u64,
+    pub queue_limits: QueueLimits,
 }
 
 /// Counts since the router began, but for `leases`, `shared_leases` and `other_replicas`.
@@ -50,6 +54,7 @@ pub struct Router {
     pub(crate) secret: u64,
     /// No stream's lock may be taken while this is held.
     pub(crate) state: Mutex<State>,
+    pub(crate) has_waiters: AtomicBool,
 }
 
 impl Router {
@@ -57,7 +62,7 @@ impl Router {
         let mut rng = Rng::with_seed(settings.seed);
         let (name, secret) = (rng.u64(..), rng.u64(..));
         let state = State { name, chooser: Chooser::new(rng), ..State::default() };
-        Self { settings, name, secret, state: Mutex::new(state) }
+        Self { settings, name, secret, state: Mutex::new(state), has_waiters: false.into() }
     }
 
     /// Makes a stream a target, or gives it another profile.
@@ -85,6 +90,8 @@ impl Router {
             books: Books::default(),
             record: Record::default(),
             pressure: 0.0,
+            capacity_tokens: None,
+            kept_for: None,
         });
     }
 
@@ -98,6 +105,7 @@ impl Router {
         targets[stream.seat()] = None;
         while targets.pop_if(|last| last.is_none()).is_some() {}
         if targets.is_empty() {
+            state.queue.call_all_of(pool, &mut state.pools);
             state.pools.remove(pool);
             state.models.remove(stream.model());
         } else if state.pools[pool].is_split {
@@ -182,6 +190,7 @@ impl Router {
         let vitals: HashMap<_, _> = streams.iter().map(|stream| (stream.id(), stream.vitals())).collect();
         let state = &mut *self.state.lock();
         let mut restarted = Vec::new();
+        let replicas = 1 + state.sharing.as_ref().map_or(0, |it| it.peers_and_their_leases().0);
         for (_, pool) in &mut state.pools {
             let mut evicted_last_used = Vec::new();
             for target in pool.targets.iter_mut().flatten() {
@@ -191,10 +200,12 @@ impl Router {
                     target.restarts = vitals.restarts;
                     restarted.push(target.stream.clone());
                 }
-                target.books.expire(now);
+                target.capacity_tokens = vitals.and_then(|vitals| vitals.capacity_tokens);
+                target.books.upkeep(vitals.map_or(0, |vitals| vitals.stored_tokens), now);
                 target.record.upkeep(now);
             }
             pool.weigh_evictions(&evicted_last_used, now);
+            pool.review_room(replicas, now);
         }
         restarted.iter().for_each(|stream| state.reincarnate(stream));
         state.forget_silent_peers(now);

@@ -10,8 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::lease::Lease;
 use crate::prediction::Marks;
+use crate::sessions::Turn;
 use crate::state::State;
-use crate::{Ending, Forecast, LeaseId, Router};
+use crate::{Ending, FlowKey, Forecast, LeaseId, Router};
 
 /// A replica must send a bulletin this often, even an empty one.
 pub const BULLETIN_INTERVAL: Duration = Duration::from_secs(1);
@@ -44,6 +45,10 @@ pub(crate) struct Booking {
     pub(crate) tokens_to_compute: u32,
     pub(crate) forecast: Option<Forecast>,
     pub(crate) marks: Vec<(u32, u64)>,
+    #[serde(default)]
+    pub(crate) hides_first_token: bool,
+    #[serde(default)]
+    pub(crate) turn: Option<(Turn, FlowKey)>,
 }
 
 #[derive(derive_more::Debug)]
@@ -162,11 +167,17 @@ impl State {
         let incarnation = target.incarnation;
         let leases = &mut self.sharing.as_mut()?.peers.get_mut(&router)?.leases;
         leases.try_insert(booking.number, self.next_number).ok()?;
-        let prediction = self.predictions.add(&Marks::heard(&booking.marks), 0, (seat, incarnation), now);
+        let marks = Marks::heard(&booking.marks);
+        let prediction = self.predictions.add(&marks, 0, (seat, incarnation), now);
+        let session = booking.turn.as_ref().and_then(|(turn, flow)| {
+            let sessions = &mut self.pools[pool].sessions;
+            sessions.note_arrival(turn, now);
+            sessions.begin(turn, &marks, seat, flow.clone(), now)
+        });
         let id = LeaseId { router, number: booking.number };
         let forecast = booking.forecast;
-        let lease = Lease { id, pool, seat, incarnation, prediction, forecast, booked: now };
-        self.begin(lease, booking.tokens_to_compute);
+        let lease = Lease { id, pool, seat, incarnation, prediction, forecast, session, booked: now };
+        self.begin(lease, booking.tokens_to_compute, booking.hides_first_token);
         Some(())
     }
 }

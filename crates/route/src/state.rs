@@ -12,6 +12,7 @@ use crate::ejection::Record;
 use crate::lease::Lease;
 use crate::load::Books;
 use crate::prediction::Predictions;
+use crate::queue::Queue;
 use crate::sharing::{Notice, Sharing};
 use crate::target::{Pool, Target};
 use crate::{Ending, LeaseId, Totals};
@@ -29,6 +30,7 @@ pub(crate) struct State {
     pub(crate) next_number: u64,
     pub(crate) predictions: Predictions,
     pub(crate) sharing: Option<Sharing>,
+    pub(crate) queue: Queue,
     pub(crate) chooser: Chooser,
     pub(crate) incarnations: u64,
     pub(crate) totals: Totals,
@@ -45,12 +47,12 @@ impl State {
     }
 
     /// A lease's number here is the next one, whoever gave it.
-    pub(crate) fn begin(&mut self, lease: Lease, tokens_to_compute: u32) {
+    pub(crate) fn begin(&mut self, lease: Lease, tokens_to_compute: u32, hides_first_token: bool) {
         let number = self.next_number;
         let now = lease.booked;
         self.next_number += 1;
         if let Some(target) = holder_of(&mut self.pools, &lease) {
-            target.books.book(number, tokens_to_compute, now);
+            target.books.book(number, tokens_to_compute, hides_first_token, now);
         }
         self.leases.insert(number, lease);
         if self.leases.len() > MAX_LEASES {
@@ -93,6 +95,7 @@ impl State {
         let Some(target) = holder_of(&mut self.pools, &lease) else { return };
         target.books.end_prefill(number, false, now);
         target.books.release();
+        lease.session.into_iter().for_each(|key| self.pools[lease.pool].sessions.end(key, now));
     }
 
     pub(crate) fn expire_oldest(&mut self, now: Instant) {
@@ -114,10 +117,14 @@ impl State {
         }
     }
 
+    /// And the sessions that they belong to.
     pub(crate) fn void_leases(&mut self, stream: &Stream, incarnation: u64) {
+        let pool = self.models[stream.model()];
+        self.pools[pool].sessions.forget_seat(stream.seat());
         if self.target_of(stream).is_some_and(|target| target.books.has_leases()) {
             for (_, lease) in self.leases.extract_if(.., |_, lease| lease.incarnation == incarnation) {
                 self.sharing.iter_mut().for_each(|sharing| sharing.note_end(lease.id, Ending::Failed));
+                lease.session.into_iter().for_each(|key| self.pools[pool].sessions.end(key, lease.booked));
             }
         }
     }

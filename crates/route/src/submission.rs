@@ -1,18 +1,24 @@
 //! Checking, pairing and booking a request, in one step.
 
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 
-use kvatlas_fleet::{Scores, Stream};
+use kvatlas_fleet::{Score, Scores, Stream};
 
+use crate::admission::{Admission, Obstacle};
 use crate::decision::{Question, Stage};
 use crate::lease::Lease;
 use crate::names::Servers;
 use crate::pairing::{self, holds_nearly_all};
+use crate::policy::REQUEST_TOKENS;
 use crate::prediction::Marks;
+use crate::queue::{Call, Hold};
+use crate::sessions::Turn;
 use crate::sharing::{Booking, Notice};
 use crate::state::State;
 use crate::{
-    Decision, Demand, Ending, Forecast, LeaseId, Policy, Profile, Purpose, Role, RouteError, Router,
+    Decision, Demand, Ending, FlowKey, Forecast, LeaseId, Policy, Profile, Purpose, Reason, Role, RouteError,
+    Router, WaiterId,
 };
 
 /// How far one request moves a pool's idea of the usual one.
@@ -25,6 +31,14 @@ pub struct Plan {
     pub prefill: Option<Decision>,
 }
 
+#[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "it is only returned, and most are booked")]
+pub enum Submitted {
+    Booked(Plan),
+    /// Submit it again once a poll has called it.
+    Queued(WaiterId, Reason),
+}
+
 /// A request, while it holds the router's lock.
 struct Submission<'a> {
     router: &'a Router,
@@ -32,16 +46,40 @@ struct Submission<'a> {
     pool: usize,
     scores: &'a Scores<'a>,
     marks: Option<Marks>,
+    turn: Option<Turn>,
+    call: Option<Call>,
+    flow: &'a FlowKey,
     demand: Demand<'a>,
     now: Instant,
 }
 
 impl Router {
     /// Books one worker for the prompt that was scored, or a pair where the model's workers have roles.
-    pub fn submit(&self, scores: &Scores, demand: Demand, now: Instant) -> Result<Plan, RouteError> {
+    /// Only a request that may wait is ever queued.
+    pub fn submit(&self, scores: &Scores, demand: Demand, now: Instant) -> Result<Submitted, RouteError> {
         let predicts = self.settings.policy == Policy::Default;
         let marks = predicts.then(|| Marks::of(scores.model, &scores.prompt, self.secret));
         let state = &mut *self.state.lock();
+        let submitted = self.submit_locked(state, scores, marks, demand, now);
+        if let Some(wait) = demand.wait {
+            if let Some(id) = wait.waiter.filter(|_| !matches!(submitted, Ok(Submitted::Queued(..)))) {
+                state.queue.remove(id, &mut state.pools);
+            }
+            self.has_waiters.store(!state.queue.is_empty(), Ordering::Release);
+        }
+        submitted
+    }
+
+    fn submit_locked(
+        &self,
+        state: &mut State,
+        scores: &Scores,
+        marks: Option<Marks>,
+        demand: Demand,
+        now: Instant,
+    ) -> Result<Submitted, RouteError> {
+        let waiter = demand.wait.and_then(|wait| wait.waiter);
+        let call = waiter.map(|id| state.queue.answer_call(id, &mut state.pools, now)).transpose()?.flatten();
         let pool = *state.models.get(scores.model).ok_or(RouteError::NoCandidate)?;
         let is_split = state.pools[pool].is_split;
         let servers = Servers::of(&state.pools[pool], scores, demand);
@@ -49,14 +87,32 @@ impl Router {
             servers.is_some_and(|servers| servers.admits(it)) && demand.admits(stream, it)
         };
         let demand = if servers.is_some() { Demand { admits: Some(&serves), ..demand } } else { demand };
-        let mut submission = Submission { router: self, state, pool, scores, marks, demand, now };
-        let stage = match demand.purpose {
-            Purpose::Serve | Purpose::ServeBatch if is_split => return submission.pair(),
-            Purpose::Serve | Purpose::ServeBatch => Stage::Compute,
-            Purpose::Uncounted => Stage::Uncounted,
-            Purpose::Warm => Stage::Warm,
+        let flow = demand.flow.cloned().unwrap_or_default();
+        let mut submission = Submission {
+            router: self,
+            state,
+            pool,
+            scores,
+            marks,
+            turn: None,
+            call,
+            flow: &flow,
+            demand,
+            now,
         };
-        submission.book(stage, demand).map(alone)
+        let booked = match demand.purpose {
+            Purpose::Serve | Purpose::ServeBatch => {
+                submission.recognise_session();
+                if is_split { submission.pair() } else { submission.book(Stage::Compute, demand).map(alone) }
+            }
+            Purpose::Uncounted => submission.book(Stage::Uncounted, demand).map(alone),
+            Purpose::Warm => submission.book(Stage::Warm, demand).map(alone),
+        };
+        match booked {
+            Ok(plan) => Ok(Submitted::Booked(plan)),
+            Err(Obstacle::Error(error)) => Err(error),
+            Err(Obstacle::Hold(hold)) => submission.hold(hold),
+        }
     }
 }
 
@@ -65,11 +121,36 @@ fn alone(answers: Decision) -> Plan {
 }
 
 impl Submission<'_> {
+    fn recognise_session(&mut self) {
+        let Some(marks) = &self.marks else { return };
+        let best = |rows: &[Score]| rows.first().map_or(0, |row| row.hit.total());
+        let hit = best(&self.scores.rows).max(best(&self.scores.likely));
+        let prompt_tokens = self.prompt_tokens();
+        let sessions = &mut self.state.pools[self.pool].sessions;
+        self.turn = sessions.recognise(marks, prompt_tokens, hit);
+        match (&mut self.turn, self.call) {
+            (Some(turn), Some(call)) => turn.waited = call.waited,
+            (Some(turn), None) => sessions.note_arrival(turn, self.now),
+            (None, _) => {}
+        }
+    }
+
+    fn hold(self, hold: Hold) -> Result<Submitted, RouteError> {
+        let State { queue, pools, .. } = self.state;
+        let wait = self.demand.wait.ok_or(RouteError::Busy)?;
+        if let Some(turn) = self.turn.filter(|_| hold.lane.reason == Reason::Room) {
+            pools[self.pool].sessions.hold(&turn);
+        }
+        let limits = self.router.settings.queue_limits;
+        let id = queue.hold((self.pool, hold), (self.flow.clone(), wait), limits, pools, self.now)?;
+        Ok(Submitted::Queued(id, hold.lane.reason))
+    }
+
     fn prompt_tokens(&self) -> usize {
         self.scores.prompt.tokens.len() + self.demand.unscored_tokens
     }
 
-    fn pair(&mut self) -> Result<Plan, RouteError> {
+    fn pair(&mut self) -> Result<Plan, Obstacle> {
         let router = self.router;
         let kinds = pairing::kinds_of_workers(&self.state.pools[self.pool], self.demand)?;
         let mut targets = self.state.pools[self.pool].targets.iter().flatten();
@@ -89,17 +170,19 @@ impl Submission<'_> {
         {
             return Ok(alone(holder));
         }
-        if self.demand.purpose == Purpose::ServeBatch
-            && let Ok(answers) =
-                self.book_among(Stage::Compute, |it| it.role == Role::Both || decodes_alone(it))
-        {
-            return Ok(alone(answers));
+        if self.demand.purpose == Purpose::ServeBatch {
+            match self.book_among(Stage::Compute, |it| it.role == Role::Both || decodes_alone(it)) {
+                Err(obstacle) if obstacle.is_lack_of_workers() => {}
+                booked => return booked.map(alone),
+            }
         }
         let can_begin = |it: &Profile| {
             it.role == Role::Both
                 || (it.role == Role::Prefill && kinds.iter().any(|other| router.may_pair(it, other)))
         };
-        let first = self.book_among(Stage::Compute, can_begin).map_err(|_| pairing::why_no_pair(&kinds))?;
+        let first = self.book_among(Stage::Compute, can_begin).map_err(|obstacle| {
+            if obstacle.is_lack_of_workers() { pairing::why_no_pair(&kinds).into() } else { obstacle }
+        })?;
         if first.role == Role::Both {
             return Ok(alone(first));
         }
@@ -113,7 +196,7 @@ impl Submission<'_> {
         }
     }
 
-    fn book_among(&mut self, stage: Stage, suits: impl Fn(&Profile) -> bool) -> Result<Decision, RouteError> {
+    fn book_among(&mut self, stage: Stage, suits: impl Fn(&Profile) -> bool) -> Result<Decision, Obstacle> {
         let demand = self.demand;
         let admits = |stream: &Stream, profile: &Profile| {
             profile.is_ready() && suits(profile) && demand.admits(stream, profile)
@@ -121,7 +204,7 @@ impl Submission<'_> {
         self.book(stage, Demand { admits: Some(&admits), ..demand })
     }
 
-    fn book(&mut self, stage: Stage, demand: Demand) -> Result<Decision, RouteError> {
+    fn book(&mut self, stage: Stage, demand: Demand) -> Result<Decision, Obstacle> {
         let prompt_tokens = self.prompt_tokens();
         let scores = self.scores;
         let now = self.now;
@@ -135,11 +218,39 @@ impl Submission<'_> {
             marks,
             prompt_tokens,
             demand,
+            has_waited: self.call.is_some(),
             now,
         };
         let state = &mut *self.state;
         let pool = &mut state.pools[self.pool];
-        let chosen = state.chooser.choose(pool, &state.predictions, &question)?;
+        let mut chosen = state.chooser.choose(pool, &state.predictions, &question)?;
+        let turn = self.turn.filter(|_| stage == Stage::Compute);
+        let mut would_wait_for = None;
+        if stage == Stage::Compute && (demand.wait.is_some() || demand.explain) && !state.queue.is_draining()
+        {
+            let (chooser, predictions) = (&mut state.chooser, &state.predictions);
+            let (flow, call) = (self.flow, self.call);
+            let admission = Admission {
+                pool,
+                chooser,
+                predictions,
+                question: &question,
+                flow,
+                turn: turn.as_ref(),
+                call,
+            };
+            if demand.wait.is_some() {
+                chosen = admission.decide(chosen)?;
+            } else if let Err(Obstacle::Hold(hold)) = admission.decide(chosen.clone()) {
+                would_wait_for = Some(hold.lane.reason);
+            }
+        }
+        if stage == Stage::Compute && !pool.lanes.is_empty() {
+            pool.lanes.charge(self.flow, (chosen.tokens_to_compute + REQUEST_TOKENS) as u64);
+        }
+        let session = turn
+            .zip(marks)
+            .and_then(|(turn, marks)| pool.sessions.begin(&turn, marks, chosen.seat, self.flow.clone(), now));
         if matches!(stage, Stage::Compute | Stage::Uncounted) {
             pool.turn = chosen.seat + 1;
         }
@@ -149,14 +260,15 @@ impl Submission<'_> {
         let target = pool.target(chosen.seat).ok_or(RouteError::NoCandidate)?;
         let tokens_to_compute = match stage {
             Stage::DecodeAlone if !holds_nearly_all(chosen.cached_tokens, prompt_tokens) => {
-                return Err(RouteError::NoCandidate);
+                return Err(RouteError::NoCandidate.into());
             }
-            Stage::Warm if target.books.is_prefilling() => return Err(RouteError::Busy),
+            Stage::Warm if target.books.is_prefilling() => return Err(RouteError::Busy.into()),
             Stage::Decode => 0,
             _ => chosen.tokens_to_compute as u32,
         };
         let number = state.next_number;
         let seat = chosen.seat;
+        let hides_first_token = demand.hides_first_token;
         let incarnation = target.incarnation;
         let prediction = marks
             .and_then(|marks| state.predictions.add(marks, chosen.cached_tokens, (seat, incarnation), now));
@@ -174,6 +286,8 @@ impl Submission<'_> {
                 tokens_to_compute,
                 forecast,
                 marks: marks.map(|marks| marks.beyond(chosen.cached_tokens).into()).unwrap_or_default(),
+                hides_first_token,
+                turn: turn.map(|turn| (turn, self.flow.clone())),
             })));
         }
         let decision = Decision {
@@ -187,6 +301,7 @@ impl Submission<'_> {
             available_tokens: chosen.available_tokens,
             forecast,
             candidates: chosen.candidates,
+            would_wait_for,
         };
         let lease = Lease {
             id: decision.lease,
@@ -195,9 +310,10 @@ impl Submission<'_> {
             incarnation,
             prediction,
             forecast,
+            session,
             booked: now,
         };
-        state.begin(lease, tokens_to_compute);
+        state.begin(lease, tokens_to_compute, hides_first_token);
         state.totals.decisions += 1;
         if matches!(stage, Stage::Compute | Stage::DecodeAlone) {
             state.totals.prompt_tokens += prompt_tokens as u64;

@@ -9,9 +9,12 @@ use kvatlas_fleet::{State, Stream};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::Compat;
 use crate::ejection::Record;
 use crate::load::Books;
+use crate::queue::Lanes;
+use crate::sessions::Sessions;
+use crate::usage::PoolUsage;
+use crate::{Compat, Reason, WaiterId};
 
 /// Until a request has shown what is usual.
 const FIRST_USUAL_TOKENS: f32 = 1024.0;
@@ -102,9 +105,18 @@ pub(crate) struct Target {
     pub(crate) record: Record,
     /// How young the blocks are that it evicts: 1 for the pool's mean, and 0 while it has room.
     pub(crate) pressure: f32,
+    /// `None` until its cache has been full.
+    pub(crate) capacity_tokens: Option<u64>,
+    /// A request that has been called from the queue, and until when.
+    pub(crate) kept_for: Option<(WaiterId, Instant)>,
 }
 
 impl Target {
+    /// Whether it can be given the next request of the queue.
+    pub(crate) fn is_free(&self, now: Instant) -> bool {
+        self.kept_for.is_none_or(|(_, until)| now >= until) && !self.books.is_busy(now)
+    }
+
     #[inline]
     pub(crate) fn health(&self) -> Health {
         let checked = match self.contact {
@@ -131,11 +143,35 @@ pub(crate) struct Pool {
     pub(crate) usual_tokens: f32,
     /// Some target only prefills or only decodes.
     pub(crate) is_split: bool,
+    pub(crate) sessions: Sessions,
+    pub(crate) lanes: Lanes,
+    pub(crate) usage: PoolUsage,
 }
 
 impl Pool {
     pub(crate) fn new(turn: usize) -> Self {
-        Self { targets: Vec::new(), turn, usual_tokens: FIRST_USUAL_TOKENS, is_split: false }
+        Self {
+            targets: Vec::new(),
+            turn,
+            usual_tokens: FIRST_USUAL_TOKENS,
+            is_split: false,
+            sessions: Sessions::default(),
+            lanes: Lanes::default(),
+            usage: PoolUsage::default(),
+        }
+    }
+
+    /// Call it after its targets' upkeep. The `replicas` that share leases are taken to hold as many requests as this one.
+    pub(crate) fn review_room(&mut self, replicas: usize, now: Instant) {
+        let computes = |it: &&Target| it.profile.role != Role::Decode && it.health() != Health::Unhealthy;
+        let [for_prefill, for_room] =
+            [Reason::Prefill, Reason::Room].map(|reason| self.lanes.total(reason).0);
+        self.usage = PoolUsage::of(
+            self.targets.iter().flatten().filter(computes),
+            (for_prefill + for_room) * replicas,
+        );
+        self.lanes.upkeep();
+        self.sessions.upkeep(&self.usage, for_room > 0, now);
     }
 
     pub(crate) fn review_roles(&mut self) {

@@ -11,6 +11,7 @@ use kvatlas_capture::{Request, Session, SessionTurn};
 use slab::Slab;
 
 const LENGTH: Duration = Duration::from_secs(1800);
+const LONG_PAUSE_SECONDS: f64 = 60.0;
 const MAX_PROMPT_TOKENS: u32 = 128_000;
 /// The ids of shared prefixes lie above all others.
 pub(crate) const SHARED_IDS: u64 = 1 << 40;
@@ -25,6 +26,8 @@ pub enum Workload {
     Agents,
     /// Single questions about long documents, some of which are popular.
     Documents,
+    /// Long sessions with large contexts, whose turns mostly follow each other within seconds.
+    Coding,
 }
 
 /// Lengths are means, in tokens.
@@ -37,6 +40,8 @@ struct Shape {
     reply: f64,
     goes_on: f64,
     pause_seconds: f64,
+    /// The share of the pauses in which a person is asked.
+    long_pauses: f64,
 }
 
 impl Workload {
@@ -53,6 +58,7 @@ impl Workload {
                 reply: 400.0,
                 goes_on: 0.6,
                 pause_seconds: 120.0,
+                long_pauses: 0.0,
             },
             Self::Agents => Shape {
                 sessions_per_second: 0.8,
@@ -63,6 +69,7 @@ impl Workload {
                 reply: 150.0,
                 goes_on: 0.9,
                 pause_seconds: 15.0,
+                long_pauses: 0.0,
             },
             Self::Documents => Shape {
                 sessions_per_second: 3.0,
@@ -73,6 +80,18 @@ impl Workload {
                 reply: 200.0,
                 goes_on: 0.0,
                 pause_seconds: 0.0,
+                long_pauses: 0.0,
+            },
+            Self::Coding => Shape {
+                sessions_per_second: 0.03,
+                shared_prefixes: 2,
+                shared_tokens: 8000.0,
+                first_message: 25_000.0,
+                next_message: 1500.0,
+                reply: 400.0,
+                goes_on: 0.985,
+                pause_seconds: 3.0,
+                long_pauses: 0.2,
             },
         }
     }
@@ -85,9 +104,8 @@ impl Workload {
         let mut due = BinaryHeap::from([Reverse((Duration::ZERO, None))]);
         std::iter::from_fn(move || {
             let Reverse((time, session)) = due.pop().filter(|Reverse((time, _))| *time < LENGTH)?;
-            let mut after = |seconds: f64| time + exponential(&mut rng, seconds);
-            let next_session = after(shape.sessions_per_second.recip());
-            let next_turn = after(shape.pause_seconds);
+            let next_session = time + exponential(&mut rng, shape.sessions_per_second.recip());
+            let next_turn = time + shape.pause(&mut rng);
             let (mut request, message) = match session {
                 Some(key) => (sessions.remove(key), shape.next_message),
                 None => {
@@ -110,8 +128,7 @@ impl Workload {
         loop {
             let message = if turns.is_empty() { shape.first_message } else { shape.next_message };
             let goes_on = shape.take_turn(&mut request, message, &mut fresh_ids, rng);
-            turns
-                .push(SessionTurn { request: request.clone(), pause: exponential(rng, shape.pause_seconds) });
+            turns.push(SessionTurn { request: request.clone(), pause: shape.pause(rng) });
             if !goes_on {
                 return Session { tokens_per_id: Self::TOKENS_PER_ID, tool_tokens: 0, turns };
             }
@@ -120,6 +137,11 @@ impl Workload {
 }
 
 impl Shape {
+    fn pause(&self, rng: &mut Rng) -> Duration {
+        let is_long = self.long_pauses > 0.0 && rng.f64() < self.long_pauses;
+        exponential(rng, if is_long { LONG_PAUSE_SECONDS } else { self.pause_seconds })
+    }
+
     /// Adds the last reply and a message of about that length. Returns whether another turn will follow.
     fn take_turn(
         &self,

@@ -45,7 +45,8 @@ static_resources:
                       grpc_service: { envoy_grpc: { cluster_name: kvatlas } }
                       # Without the picker, a client's own destination header would be followed.
                       failure_mode_allow: false
-                      message_timeout: 30s
+                      # Longer than kvatlas holds a request in its queue.
+                      message_timeout: 150s
                       processing_mode:
                         request_header_mode: SEND
                         request_body_mode: FULL_DUPLEX_STREAMED

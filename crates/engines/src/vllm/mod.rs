@@ -22,6 +22,7 @@ impl Integration for Vllm {
     fn quirks(&self) -> Quirks {
         Quirks {
             owner: "vllm",
+            lowest_priority_is_first: true,
             load_routes: &[LoadRoute::Metrics],
             keeps_turns: true,
             streams_ids: &[Route::Chat, Route::Completions],

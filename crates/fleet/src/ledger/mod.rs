@@ -150,6 +150,12 @@ impl Cache {
         !self.groups.is_empty() || !self.tiers.is_empty()
     }
 
+    /// A block that several tiers have counts once.
+    pub(crate) fn distinct_blocks(&self) -> usize {
+        let count = if self.tiers.is_empty() { Holding::held_blocks } else { Holding::known_blocks };
+        self.holding.as_ref().map_or(0, count)
+    }
+
     pub(crate) fn offloaded_blocks(&self) -> usize {
         self.tiers.iter().map(|tier| tier.blocks.len()).sum()
     }

@@ -1,7 +1,7 @@
 //! `POST /v1/route`, and the routes of its leases.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, Query, Request, State};
@@ -11,13 +11,14 @@ use kvatlas_dispatcher::Leg;
 use kvatlas_dispatcher::registry::DispatchError;
 use kvatlas_fleet::{Prompt, Stream};
 use kvatlas_prompt::Shortfall;
-use kvatlas_route::{Candidate, Decision, Demand, Ending, Filter, LeaseId, Profile, RouteError};
+use kvatlas_route::{Candidate, Decision, Demand, Ending, Filter, LeaseId, Profile, Reason, RouteError};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::Shared;
 use super::score::{Question, RawOptions, ScoreRequest, with_prompt};
 use crate::error::{ApiError, Code};
+use crate::memory::REQUEST_BYTES;
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = Choice)]
@@ -67,6 +68,19 @@ struct RouteAnswer<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<Object>)]
     fallback: Option<&'a Shortfall>,
+    /// Absent unless it was held in the queue.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    queued: Option<Queued>,
+    /// With `explain` and without `wait`: what it would have been held for. Absent if nothing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    would_wait_for: Option<Reason>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Queued {
+    seconds: f64,
+    /// What it last waited for.
+    reason: Reason,
 }
 
 /// Choose a worker for a prompt, and book the load.
@@ -76,19 +90,32 @@ struct RouteAnswer<'a> {
     request_body(content((ScoreRequest = "application/json"), ("application/octet-stream"))),
     responses((status = 200, description = "The choice", body = RouteAnswer), ApiError))]
 pub(super) async fn route(State(shared): State<Arc<Shared>>, request: Request) -> Result<Response, ApiError> {
-    with_prompt(&shared, request, |question| decide(&shared, question)).await
+    with_prompt(&shared, request, async |question| decide(&shared, question).await).await
 }
 
-fn decide(shared: &Shared, question: Question) -> Result<Vec<u8>, ApiError> {
+async fn decide(shared: &Shared, question: Question<'_>) -> Result<Vec<u8>, ApiError> {
     let Question { request, prompt, prompt_tokens, shortfall, unscored_tokens, began } = question;
     let registry = &shared.registry;
     let model = &request.model;
     let wanted = request.wanted_workers();
     let is_wanted =
         |stream: &Stream, _: &Profile| wanted.as_ref().is_some_and(|it| it.contains(stream.worker()));
-    let admits = wanted.is_some().then_some(&is_wanted as Filter);
-    let demand = Demand { admits, explain: request.explains(), unscored_tokens, ..Demand::default() };
-    let mut ticket = registry.dispatch(model, prompt, demand).map_err(|error| match error {
+    let (timeout, flow) = (request.wait()?, request.flow()?);
+    let dispatch = |wait| {
+        let demand = Demand {
+            admits: wanted.is_some().then_some(&is_wanted as Filter),
+            explain: request.explains(),
+            unscored_tokens,
+            flow: Some(&flow),
+            wait,
+            hides_first_token: request.hides_first_token(),
+            ..Demand::default()
+        };
+        registry.dispatch(model, prompt, demand)
+    };
+    let bytes = if timeout.is_zero() { 0 } else { REQUEST_BYTES + prompt_tokens * size_of::<u32>() };
+    let _share = shared.memory.take(bytes).await?;
+    let mut ticket = registry.in_turn(Some(timeout), bytes, dispatch).await.map_err(|error| match error {
         DispatchError::Route(RouteError::NoCandidate) if wanted.is_some() => {
             Code::UnknownWorker.with(format!("none of `workers` serves the model {model:?}"))
         }
@@ -96,7 +123,14 @@ fn decide(shared: &Shared, question: Question) -> Result<Vec<u8>, ApiError> {
     })?;
     let find_unknown =
         |_| registry.fleet.score(model, Prompt::default(), |all| request.unknown_workers(&all)).ok();
+    let waited = ticket.waited.map_or(Duration::ZERO, |it| it.time);
+    let would_wait_for = ticket
+        .legs()
+        .find_map(|leg| leg.decision.would_wait_for)
+        .filter(|_| registry.queueing.timeout.is_some());
     let answer = RouteAnswer {
+        queued: ticket.waited.map(|it| Queued { seconds: it.time.as_secs_f64(), reason: it.reason }),
+        would_wait_for,
         answers: ChosenWorker::of(&mut ticket.answers, request.limit()),
         prompt_tokens,
         prefill: ticket.prefill.as_mut().map(|leg| ChosenWorker::of(leg, request.limit())),
@@ -105,7 +139,7 @@ fn decide(shared: &Shared, question: Question) -> Result<Vec<u8>, ApiError> {
     };
     let mut json = Vec::with_capacity(256);
     serde_json::to_writer(&mut json, &answer).map_err(|error| Code::Internal.with(error))?;
-    shared.metrics.count_route(began.elapsed());
+    shared.metrics.count_route(began.elapsed().saturating_sub(waited));
     Ok(json)
 }
 
@@ -117,6 +151,7 @@ pub(super) async fn first_token(
     id: Result<Path<String>, PathRejection>,
 ) -> Result<StatusCode, ApiError> {
     shared.registry.router.first_token(issued(&shared, id)?, Instant::now());
+    shared.registry.call_waiters();
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -147,6 +182,7 @@ pub(super) async fn release(
         }
     }
     registry.router.release(id, Ending::Served, Instant::now());
+    registry.call_waiters();
     Ok(StatusCode::NO_CONTENT)
 }
 

@@ -13,12 +13,14 @@ use envoy_types::pb::envoy::service::ext_proc::v3::{
 };
 use hyper::HeaderMap;
 use kvatlas_dispatcher::waiting::Awaited;
+use kvatlas_route::FlowKey;
 use kvatlas_wire::{Fault, Route, stored_response_in_path};
 use tokio::time::Instant;
 use tonic::{Status, Streaming};
 
 use super::Picker;
 use super::answer::{Answer, outcome_of};
+use super::incoming::Incoming;
 use super::messages::{self, BodyMode, reply};
 use super::pick::{Pick, Subset};
 use crate::body::{MAX_JSON_BYTES, WholeBody};
@@ -60,7 +62,7 @@ enum Pending {
 
 pub(super) struct Conversation {
     picker: Arc<Picker>,
-    incoming: Streaming<ProcessingRequest>,
+    incoming: Incoming,
     pending: VecDeque<Pending>,
     stage: Stage,
     request_mode: BodyMode,
@@ -68,6 +70,7 @@ pub(super) struct Conversation {
     route: Route,
     path: String,
     headers: HeaderMap,
+    flow: FlowKey,
     lacks_request_id: bool,
     wants_stream: bool,
     /// When the request began or was booked, or its last output came.
@@ -84,7 +87,7 @@ pub(super) struct Conversation {
 impl Conversation {
     pub(super) fn new(picker: Arc<Picker>, incoming: Streaming<ProcessingRequest>) -> Self {
         Self {
-            incoming,
+            incoming: Incoming::new(incoming),
             pending: VecDeque::new(),
             stage: Stage::Opening,
             request_mode: picker.settings.ext_proc_request_body,
@@ -93,6 +96,7 @@ impl Conversation {
             route: Route::Other,
             path: String::new(),
             headers: HeaderMap::new(),
+            flow: FlowKey::default(),
             lacks_request_id: false,
             wants_stream: false,
             since: Instant::now(),
@@ -141,7 +145,7 @@ impl Conversation {
     async fn next_message(&mut self) -> Result<Result<Option<ProcessingRequest>, Status>, ApiError> {
         let Self { picker, stage, withheld, since, wants_stream, response_mode, incoming, .. } = self;
         // Without the answer's body, a worker that is answering cannot be told from one that is not.
-        let shows_output = matches!(response_mode, BodyMode::Streamed | BodyMode::FullDuplex);
+        let shows_output = response_mode.shows_pieces();
         let leg = match &*stage {
             Stage::Chosen(pick) if shows_output => Some(&pick.ticket.answers),
             Stage::Answering(answer) if shows_output => Some(answer.leg()),
@@ -230,7 +234,8 @@ impl Conversation {
         self.route = if runs_nothing { Route::Auxiliary } else { Route::at_end_of(path) };
         self.path = if is_stored { path.into() } else { String::new() };
         self.headers = messages::kept_headers(headers);
-        self.forged_headers = messages::forged_headers(headers);
+        self.forged_headers = messages::forged_headers(headers, &self.picker.intake);
+        self.picker.intake.flows.apply(&mut self.flow, |name| messages::last_header(headers, name.as_str()));
         self.lacks_request_id = messages::header(headers, REQUEST_ID).is_empty()
             || self.forged_headers.iter().any(|it| it == REQUEST_ID);
         self.has_length = !messages::header(headers, CONTENT_LENGTH).is_empty();
@@ -310,7 +315,7 @@ impl Conversation {
     }
 
     fn head(&self) -> Head<'_> {
-        Head { route: self.route, path: &self.path, headers: &self.headers }
+        Head { route: self.route, path: &self.path, headers: &self.headers, flow: &self.flow }
     }
 
     async fn screen(&mut self, body: WholeBody, is_whole: bool) -> Result<ParsedRequest, ApiError> {
@@ -327,7 +332,12 @@ impl Conversation {
         let mut parsed = self.screen(body, is_whole).await?;
         let subset = self.subset.take();
         let picker = self.picker.clone();
-        let ticket = picker.choose(self.head(), &mut parsed, subset.as_ref()).await?;
+        let head = Head { route: self.route, path: &self.path, headers: &self.headers, flow: &self.flow };
+        let ticket = tokio::select! {
+            biased;
+            chosen = picker.choose(head, &mut parsed, subset.as_ref(), self.response_mode.shows_pieces()) => chosen?,
+            () = self.incoming.ended() => return Err(Code::Cancelled.with("the gateway has given up the request")),
+        };
         self.since = Instant::now();
         if let Some((field, rank)) = parsed.route.rank_field().zip(ticket.answers.rank()) {
             parsed.members = parsed.members.rewrite(|_| false, &[(field, rank.into())]);

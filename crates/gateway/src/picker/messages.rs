@@ -20,7 +20,7 @@ use kvatlas_engines::steering::is_steering_header;
 use kvatlas_wire::{Refusal, Route};
 
 use crate::error::{ApiError, Code};
-use crate::intake::KEY_HEADERS;
+use crate::intake::{Intake, KEY_HEADERS};
 
 pub(super) const DESTINATION: &str = "x-gateway-destination-endpoint";
 const BALANCER: &str = "envoy.lb";
@@ -40,6 +40,10 @@ pub(super) enum BodyMode {
 }
 
 impl BodyMode {
+    pub(super) fn shows_pieces(self) -> bool {
+        matches!(self, Self::Streamed | Self::FullDuplex)
+    }
+
     pub(super) fn of_envoy(mode: BodySendMode) -> Self {
         match mode {
             BodySendMode::None => Self::None,
@@ -64,6 +68,10 @@ pub(super) fn header<'a>(headers: &'a HttpHeaders, name: &str) -> &'a str {
     found.and_then(|it| str::from_utf8(value(it)).ok()).unwrap_or_default()
 }
 
+pub(super) fn last_header<'a>(headers: &'a HttpHeaders, name: &str) -> Option<&'a [u8]> {
+    all(headers).filter(|it| it.key.eq_ignore_ascii_case(name)).last().map(value)
+}
+
 /// Those by which a body is read, and those with which a worker can be asked in the client's name.
 pub(super) fn kept_headers(headers: &HttpHeaders) -> HeaderMap {
     let kept = |name| {
@@ -76,10 +84,11 @@ pub(super) fn kept_headers(headers: &HttpHeaders) -> HeaderMap {
 }
 
 /// Those of a client's headers that only a router may set.
-pub(super) fn forged_headers(headers: &HttpHeaders) -> Vec<String> {
+pub(super) fn forged_headers(headers: &HttpHeaders, intake: &Intake) -> Vec<String> {
     let named = all(headers).map(|it| (it.key.to_ascii_lowercase(), value(it)));
-    let forged =
-        named.filter(|(name, value)| name.starts_with(DESTINATION) || is_steering_header(name, value));
+    let forged = named.filter(|(name, value)| {
+        name.starts_with(DESTINATION) || is_steering_header(name, value) || intake.is_forged_priority(name)
+    });
     forged.map(|(name, _)| name).collect()
 }
 
@@ -141,9 +150,11 @@ pub(super) fn refusal(error: ApiError, route: Route) -> ProcessingResponse {
     // The protocol's word for a request that is shed.
     let status = if error.code == Code::Overloaded { 429 } else { error.code.status().as_u16() };
     let body = route.error_body(Refusal { status, ..error.as_refusal() });
+    let retry_after = error.code.retry_after().map(|seconds| ("retry-after", seconds.to_owned()));
+    let headers = [("content-type", "application/json".to_owned())].into_iter().chain(retry_after).collect();
     reply(Response::ImmediateResponse(ImmediateResponse {
         status: Some(HttpStatus { code: status.into() }),
-        headers: Some(mutation(vec![("content-type", "application/json".to_owned())], Vec::new())),
+        headers: Some(mutation(headers, Vec::new())),
         details: format!("kvatlas_{}", error.code.name()),
         body: body.to_string().into(),
         ..Default::default()

@@ -2,6 +2,7 @@
 
 mod answer;
 mod conversation;
+mod incoming;
 mod messages;
 mod pick;
 mod settings;

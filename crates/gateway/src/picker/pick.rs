@@ -82,6 +82,7 @@ impl Picker {
         head: Head<'_>,
         parsed: &mut ParsedRequest,
         subset: Option<&Subset>,
+        shows_output: bool,
     ) -> Result<Ticket, ApiError> {
         let registry = &self.registry;
         let may_answer = |profile: &Profile| {
@@ -101,8 +102,8 @@ impl Picker {
                 return Err(ApiError::of_model(unknown, registry));
             }
             Err(_) => {
-                *parsed =
-                    ParsedRequest { members: std::mem::take(&mut parsed.members), ..ParsedRequest::default() }
+                let members = std::mem::take(&mut parsed.members);
+                *parsed = ParsedRequest { members, flow: head.flow.clone(), ..ParsedRequest::default() }
             }
         }
         let unavailable = |error| match error {
@@ -117,17 +118,25 @@ impl Picker {
             DispatchError::Route(RouteError::Incompatible(_)) => {
                 Code::NoCompatiblePair.with("no prefill and decode workers are compatible")
             }
+            _ if error.is_of_queue() => ApiError::of_dispatch(error, "", registry),
             _ => Code::NoHealthyWorker.with(error),
         };
         self.intake.complete(parsed, head).await?;
         let admits =
             |_: &Stream, it: &Profile| may_answer(it) || (it.role == Role::Prefill && it.address.is_some());
-        let demand = Demand {
-            admits: Some(&admits),
-            explain: self.settings.ext_proc_fallbacks > 0,
-            ..Demand::default()
+        let dispatch = |wait| {
+            let explain = self.settings.ext_proc_fallbacks > 0;
+            let demand = Demand {
+                admits: Some(&admits),
+                explain,
+                wait,
+                hides_first_token: !shows_output,
+                ..Demand::default()
+            };
+            parsed.dispatch(registry, None, demand)
         };
-        let ticket = parsed.dispatch(registry, None, demand).map_err(unavailable)?;
+        let booked = registry.in_turn(registry.queueing.timeout, parsed.waiting_bytes(), dispatch).await;
+        let ticket = booked.map_err(unavailable)?;
         self.outcomes.count(if parsed.route.has_prompt() { "by_prompt" } else { "by_load" });
         Ok(ticket)
     }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use hyper::Method;
 use hyper::header::HeaderValue;
 use kvatlas_dispatcher::Leg;
+use kvatlas_route::FlowKey;
 use tracing::info;
 
 use super::Proxy;
@@ -20,16 +21,17 @@ pub(super) struct Entry {
     /// `None` for a request that the metrics leave out.
     pub(super) outcome: Option<&'static str>,
     /// `None` without `--access-log`.
-    pub(super) line: Option<Box<Line>>,
+    line: Option<Box<Line>>,
 }
 
-pub(super) struct Line {
+struct Line {
     began: Instant,
     request_id: String,
     method: Method,
     path: String,
-    pub(super) tenant: Option<Arc<str>>,
-    pub(super) status: Option<u16>,
+    flow: FlowKey,
+    queued: Option<Duration>,
+    status: Option<u16>,
     model: Option<String>,
     worker: Option<String>,
     prompt_tokens: Option<usize>,
@@ -46,7 +48,8 @@ impl Entry {
             request_id: clip(&String::from_utf8_lossy(request_id.as_bytes())),
             method: method.clone(),
             path: clip(path),
-            tenant: None,
+            flow: FlowKey::default(),
+            queued: None,
             status: None,
             model: None,
             worker: None,
@@ -56,6 +59,14 @@ impl Entry {
             first_byte: None,
         });
         Self { proxy: proxy.clone(), outcome: Some("cancelled"), line: line.map(Box::new) }
+    }
+
+    pub(super) fn note_flow(&mut self, flow: &FlowKey) {
+        self.line.iter_mut().for_each(|line| line.flow = flow.clone());
+    }
+
+    pub(super) fn note_wait(&mut self, time: Duration) {
+        self.line.iter_mut().for_each(|line| line.queued = Some(time));
     }
 
     pub(super) fn note_attempt(&mut self, leg: &Leg, prompt_tokens: usize) {
@@ -89,7 +100,8 @@ impl Drop for Entry {
         info!(
             target: ACCESS_LOG,
             request_id = line.request_id,
-            tenant = line.tenant.as_deref(),
+            tenant = Some(&*line.flow.tenant).filter(|it| !it.is_empty()),
+            priority = Some(line.flow.priority).filter(|&it| it != 0),
             method = line.method.as_str(),
             path = line.path,
             status = line.status,
@@ -99,6 +111,7 @@ impl Drop for Entry {
             attempts = line.attempts,
             prompt_tokens = line.prompt_tokens,
             cached_tokens = line.cached_tokens,
+            queued_ms = line.queued.map(millis),
             first_byte_ms = line.first_byte.map(millis),
             total_ms = millis(line.began.elapsed()),
             "request"

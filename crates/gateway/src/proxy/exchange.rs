@@ -75,7 +75,8 @@ struct Exchange {
 impl Exchange {
     /// Returns the last piece of the answer.
     async fn run(&mut self) -> Result<Piece, ApiError> {
-        let mut ticket = self.book()?;
+        let mut ticket = self.book_in_turn().await?;
+        ticket.waited.inspect(|waited| self.entry.note_wait(waited.time));
         let mut last_failure = Fault::Failed.with("");
         let mut attempts = 0;
         let mut unknowing = 0;
@@ -125,24 +126,43 @@ impl Exchange {
         self.give_up(last_failure, &why)
     }
 
+    async fn book_in_turn(&self) -> Result<Ticket, ApiError> {
+        let Self { proxy, request, .. } = self;
+        let (registry, parsed) = (&proxy.registry, &request.parsed);
+        let admits = |_: &Stream, it: &Profile| it.url.is_some();
+        let dispatch = |wait| {
+            parsed.dispatch(registry, None, Demand { admits: Some(&admits), wait, ..Demand::default() })
+        };
+        let booked = registry.in_turn(registry.queueing.timeout, parsed.waiting_bytes(), dispatch).await;
+        booked.map_err(|error| self.unbooked(error))
+    }
+
+    /// For a further attempt, which has had its turn.
     fn book(&self) -> Result<Ticket, ApiError> {
-        let parsed = &self.request.parsed;
-        let registry = &self.proxy.registry;
         let longer = self.delivery.relay.continuation.as_ref().and_then(|it| it.longer_prompt());
         let book = |spared: usize| {
             let admits = |stream: &Stream, it: &Profile| {
                 it.url.is_some() && self.blame.admits(stream.worker(), spared)
             };
-            parsed.dispatch(registry, longer, Demand { admits: Some(&admits), ..Demand::default() })
+            self.request.parsed.dispatch(
+                &self.proxy.registry,
+                longer,
+                Demand { admits: Some(&admits), ..Demand::default() },
+            )
         };
         let booked =
             (1..=self.blame.suspects()).fold(book(0), |booked, spared| booked.or_else(|_| book(spared)));
-        booked.map_err(|error| match error {
+        booked.map_err(|error| self.unbooked(error))
+    }
+
+    fn unbooked(&self, error: DispatchError) -> ApiError {
+        let model = &self.request.parsed.model;
+        match error {
             DispatchError::Route(RouteError::NoCandidate) => {
-                Code::NoHealthyWorker.with(format!("no worker of the model {:?} has a `url`", parsed.model))
+                Code::NoHealthyWorker.with(format!("no worker of the model {model:?} has a `url`"))
             }
-            _ => ApiError::of_dispatch(error, &parsed.model, registry),
-        })
+            _ => ApiError::of_dispatch(error, model, &self.proxy.registry),
+        }
     }
 
     /// Until the client has something, each attempt decides anew whether its stream can be continued.
@@ -187,7 +207,7 @@ impl Exchange {
 
     /// `None` if the attempt is not to count.
     async fn attempt(&mut self, ticket: Ticket, outgoing: Outgoing) -> Result<Option<Piece>, Failed> {
-        let Ticket { answers: mut leg, mut prefill } = ticket;
+        let Ticket { answers: mut leg, mut prefill, .. } = ticket;
         if self.request.needs_key_check {
             Box::pin(self.proxy.check_engine_key(&leg, &self.request)).await?;
         }

@@ -4,6 +4,8 @@ use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
 use kvatlas_engines::steering::is_steering_header;
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
+use crate::intake::Intake;
+
 pub(super) const REQUEST_ID: HeaderName = HeaderName::from_static(crate::intake::REQUEST_ID);
 
 fn is_hop_by_hop(name: &str) -> bool {
@@ -30,9 +32,11 @@ fn remove(headers: &mut HeaderMap, is_unwanted: impl Fn(&str, &HeaderValue) -> b
 }
 
 /// Answers are read on their way, and so must not be compressed.
-pub(super) fn for_worker(mut headers: HeaderMap) -> HeaderMap {
+pub(super) fn for_worker(mut headers: HeaderMap, intake: &Intake) -> HeaderMap {
     remove(&mut headers, |name, value| {
-        is_steering_header(name, value.as_bytes()) || matches!(name, "host" | "expect" | "accept-encoding")
+        is_steering_header(name, value.as_bytes())
+            || intake.is_forged_priority(name)
+            || matches!(name, "host" | "expect" | "accept-encoding")
     });
     headers
 }

@@ -12,6 +12,7 @@ use hyper::HeaderMap;
 use kvatlas_dispatcher::registry::Registry;
 use kvatlas_engines::client::bearer;
 use kvatlas_engines::spec::check_name;
+use kvatlas_route::FlowKey;
 use parking_lot::RwLock;
 use sha2::{Digest, Sha256};
 use tokio::task::spawn_blocking;
@@ -24,7 +25,7 @@ const MAX_FILE_BYTES: u64 = 16 << 20;
 const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Tenants by the hashes of their keys, so that the time of a lookup tells nothing of a key.
-type Tenants = HashMap<[u8; 32], Arc<str>>;
+type Tenants = HashMap<[u8; 32], FlowKey>;
 
 pub(crate) struct Keys {
     path: PathBuf,
@@ -38,7 +39,7 @@ impl Keys {
     }
 
     /// OpenAI's clients send a key as a bearer token, and Anthropic's in a header of its own.
-    pub(super) fn tenant_of(&self, headers: &HeaderMap) -> Result<Arc<str>, ApiError> {
+    pub(super) fn flow_of(&self, headers: &HeaderMap) -> Result<FlowKey, ApiError> {
         let given = [crate::api::bearer_token(headers), headers.get("x-api-key").map(|it| it.as_bytes())];
         let tenants = self.tenants.read();
         let known = given.into_iter().flatten().find_map(|key| tenants.get(&digest(key)).cloned());
@@ -112,13 +113,21 @@ fn parse(text: &str) -> Result<Tenants> {
                     .with_context(|| format!("`{name}` must be a text in quotes"))
             };
             let (key, tenant) = (text("key")?, text("tenant")?.trim());
-            ensure!(table.as_table().is_some_and(|it| it.len() == 2), "it may have only `key` and `tenant`");
+            let is_known = |name: &String| ["key", "tenant", "priority"].contains(&name.as_str());
+            ensure!(
+                table.as_table().is_some_and(|it| it.keys().all(is_known)),
+                "it may have only `key`, `tenant` and `priority`"
+            );
+            let priority = table.get("priority").map_or(Some(0), |it| it.as_integer()?.try_into().ok());
+            let priority = priority
+                .context("`priority` must be a whole number of at most nine digits, without quotes")?;
+            let flow = FlowKey { priority, tenant: tenant.into() };
             bearer(key).map_err(anyhow::Error::msg)?;
             ensure!(check_name(tenant).is_ok(), "`tenant` must have 1 to 253 bytes and no control character");
-            let before = tenants.insert(digest(key.as_bytes()), tenant.into());
+            let before = tenants.insert(digest(key.as_bytes()), flow.clone());
             ensure!(
-                before.is_none_or(|it| *it == *tenant),
-                "an earlier table gives its key to another tenant"
+                before.is_none_or(|it| it == flow),
+                "an earlier table gives its key to another tenant or priority"
             );
             Ok(())
         };

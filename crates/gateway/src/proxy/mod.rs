@@ -27,6 +27,7 @@ use hyper::http::uri::PathAndQuery;
 use hyper::{Method, Request, Version};
 use kvatlas_dispatcher::counters::{Counters, Page};
 use kvatlas_dispatcher::registry::Registry;
+use kvatlas_route::FlowKey;
 use kvatlas_wire::{Route, stored_response_in_path};
 use tower::retry::budget::TpsBudget;
 
@@ -42,7 +43,7 @@ use crate::body::{self, MAX_JSON_BYTES};
 use crate::connection::Handler;
 use crate::error::{ApiError, Code};
 use crate::intake::{Head, Intake, KEY_HEADERS};
-use crate::memory::{REQUEST_BYTES, Share};
+use crate::memory::{READ_BUFFER_BYTES, REQUEST_BYTES, Share};
 
 /// About how long a further attempt counts against the budget.
 const RETRY_WINDOW_SECONDS: u32 = 50;
@@ -99,22 +100,15 @@ impl Proxy {
     }
 
     /// With keys of its own, the proxy gives the workers the engines' key in place of the client's.
-    fn authorize(&self, method: &Method, headers: &mut HeaderMap, entry: &mut Entry) -> Result<(), ApiError> {
-        let Some(keys) = &self.keys else { return Ok(()) };
+    fn authorize(&self, method: &Method, headers: &mut HeaderMap) -> Result<FlowKey, ApiError> {
+        let Some(keys) = &self.keys else { return Ok(FlowKey::default()) };
         // A browser's preflight has no credentials.
-        let tenant = (method != Method::OPTIONS).then(|| keys.tenant_of(headers)).transpose()?;
+        let flow = (method != Method::OPTIONS).then(|| keys.flow_of(headers)).transpose()?;
         KEY_HEADERS.iter().for_each(|&name| drop(headers.remove(name)));
         headers.extend(
-            self.registry
-                .engine_key
-                .clone()
-                .filter(|_| tenant.is_some())
-                .map(|it| (header::AUTHORIZATION, it)),
+            self.registry.engine_key.clone().filter(|_| flow.is_some()).map(|it| (header::AUTHORIZATION, it)),
         );
-        if let Some(line) = &mut entry.line {
-            line.tenant = tenant;
-        }
-        Ok(())
+        Ok(flow.unwrap_or_default())
     }
 
     async fn admit(
@@ -124,7 +118,9 @@ impl Proxy {
         request_id: &HeaderValue,
         entry: &mut Entry,
     ) -> Result<Admitted, ApiError> {
-        self.authorize(&method, &mut headers, entry)?;
+        let mut flow = self.authorize(&method, &mut headers)?;
+        self.intake.flows.apply(&mut flow, |name| Some(headers.get_all(name).iter().next_back()?.as_bytes()));
+        entry.note_flow(&flow);
         let path = uri.path();
         let model_in_path =
             path.strip_prefix(MODELS_PATH).filter(|rest| rest.is_empty() || rest.starts_with('/'));
@@ -140,7 +136,7 @@ impl Proxy {
         let memory = &self.intake.memory;
         let share = memory.take(REQUEST_BYTES + buffer).await?;
         let body = Bytes::from_owner(body::read(memory, body, MAX_JSON_BYTES).await?);
-        let head = Head { route, path, headers: &headers };
+        let head = Head { route, path, headers: &headers, flow: &flow };
         let mut parsed = self.intake.read(head, body).await?;
         if parsed.model.is_empty() && method != Method::OPTIONS && Route::at(path).is_some() {
             return Err(self.lack_of_model(parsed.unreadable));
@@ -192,7 +188,7 @@ fn route_of(method: &Method, path: &str) -> Result<Route, ApiError> {
 }
 
 impl Handler for Proxy {
-    const READ_BUFFER_BYTES: usize = 128 << 10;
+    const READ_BUFFER_BYTES: usize = READ_BUFFER_BYTES;
 
     async fn answer(self: &Arc<Self>, request: Request<Incoming>) -> Response {
         let (mut head, body) = request.into_parts();
@@ -201,7 +197,7 @@ impl Handler for Proxy {
             return self.health().into_response();
         }
         let shape = Route::at(path).unwrap_or_default();
-        head.headers = headers::for_worker(head.headers);
+        head.headers = headers::for_worker(head.headers, &self.intake);
         let request_id = headers::request_id(&head.headers);
         let mut entry = Entry::new(self, &request_id, &head.method, path);
         let answered = match self.admit(head, body, &request_id, &mut entry).await {

@@ -75,7 +75,7 @@ fn as_flags(arg: &Arg, value: Value) -> anyhow::Result<Vec<String>> {
     };
     let flag = |item| {
         let text = match item {
-            Value::Boolean(flag) if takes("BOOL") => flag.to_string(),
+            Value::Boolean(flag) if takes("BOOL") || takes("SWITCH") => flag.to_string(),
             _ if takes("BOOL") => bail!("it must be true or false, without quotes"),
             Value::Integer(number) if ["COUNT", "SIZE", "SEED", "PORT"].into_iter().any(takes) => {
                 number.to_string()

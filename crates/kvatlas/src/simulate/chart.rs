@@ -1,9 +1,9 @@
 //! Charts as SVG. Titles and names must be safe in HTML.
 
 /// Paul Tol's palettes, which stay apart for colour-blind readers.
-const COLOURS: [&str; 13] = [
+const COLOURS: [&str; 14] = [
     "#0077bb", "#999933", "#44aa99", "#cc3311", "#ee7733", "#aa4499", "#117733", "#88ccee", "#888888",
-    "#882255", "#ddaa33", "#6655cc", "#cc6677",
+    "#882255", "#ddaa33", "#6655cc", "#cc6677", "#33bbee",
 ];
 const WIDTH: f64 = 520.0;
 

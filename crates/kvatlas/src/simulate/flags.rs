@@ -59,6 +59,14 @@ pub(crate) struct Flags {
     #[arg(value_parser = crate::values::AnyCase(PossibleValuesParser::new(Rule::all().map(Rule::name))).try_map(find_rule))]
     pub(super) policy: Vec<Rule>,
 
+    /// Whether the default policy has its queue. The policy no-queue never has
+    #[arg(long, value_name = "SWITCH", default_value = "on", action = clap::ArgAction::Set, value_parser = kvatlas_dispatcher::flags::switch())]
+    queue: bool,
+
+    /// The longest that it holds a request
+    #[arg(long, value_name = "TIME", default_value = "2m", value_parser = parse_duration)]
+    queue_timeout: Duration,
+
     /// Let requests arrive this many times as fast
     #[arg(long, value_name = "FACTOR", default_value = "1", value_parser = number_in(0.001..=1000.0))]
     pub(super) load: f64,
@@ -153,6 +161,7 @@ impl Flags {
             output_token_time: self.output_token_time,
             batch_slowdown: self.batch_slowdown,
             event_delay: self.event_delay,
+            queue_timeout: self.queue.then_some(self.queue_timeout),
             replicas: count(self.replicas),
             shares_leases: self.share_leases,
             seed: self.seed,

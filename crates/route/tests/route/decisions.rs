@@ -82,7 +82,7 @@ fn a_failed_request_predicts_nothing_and_a_salt_shares_nothing() {
     let ask = Demand { explain: true, ..Demand::default() };
     let decision = rig
         .fleet
-        .score("m", salted, |scores| rig.router.submit(&scores, ask, rig.now).map(|plan| plan.answers))
+        .score("m", salted, |scores| rig.router.submit(&scores, ask, rig.now).map(|it| booked(it).answers))
         .unwrap();
     assert!(decision.unwrap().candidates.iter().all(|it| it.predicted_tokens == 0));
 }

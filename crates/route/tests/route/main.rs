@@ -4,6 +4,7 @@
 mod decisions;
 mod ejection;
 mod pairing;
+mod queue;
 mod sharing;
 
 use std::sync::Arc;
@@ -11,9 +12,12 @@ use std::time::{Duration, Instant};
 
 use kvatlas_events::{Attention, BatchWriter, EngineHash, Location, Signal};
 use kvatlas_fleet::{Fleet, Prompt, Stream, StreamOptions};
-use kvatlas_route::{Decision, Demand, Ending, Policy, RouteError, Router, Settings};
+use kvatlas_route::{
+    Decision, Demand, Ending, Plan, Policy, QueueLimits, RouteError, Router, Settings, Submitted,
+};
 
 const LEASE_TIMEOUT: Duration = Duration::from_secs(60);
+const QUEUE_LIMITS: QueueLimits = QueueLimits { requests: 16, bytes: 1000 };
 
 struct Rig {
     fleet: Fleet,
@@ -27,6 +31,13 @@ fn prompt(parts: &[(u32, u32)]) -> Vec<u32> {
     parts.iter().flat_map(|&(first, blocks)| first..first + 16 * blocks).chain([0]).collect()
 }
 
+fn booked(submitted: Submitted) -> Plan {
+    match submitted {
+        Submitted::Booked(plan) => plan,
+        Submitted::Queued(_, reason) => panic!("it waits for {reason:?}"),
+    }
+}
+
 fn worker(decision: &Decision) -> usize {
     decision.stream.worker().parse().unwrap()
 }
@@ -37,8 +48,13 @@ impl Rig {
     }
 
     fn with(workers: usize, policy: Policy, seed: u64) -> Self {
-        let router =
-            Router::new(Settings { policy, lease_timeout: LEASE_TIMEOUT, enforces_compat: true, seed });
+        let router = Router::new(Settings {
+            policy,
+            lease_timeout: LEASE_TIMEOUT,
+            enforces_compat: true,
+            seed,
+            queue_limits: QUEUE_LIMITS,
+        });
         let mut rig = Self { fleet: Fleet::default(), router, streams: Vec::new(), now: Instant::now() };
         rig.streams = (0..workers).map(|number| rig.open(number)).collect();
         rig
@@ -60,6 +76,16 @@ impl Rig {
             (tokens, 16),
             (Location { medium, ..Location::default() }, Attention::Full),
         );
+        self.publish(worker, batch);
+    }
+
+    fn evict(&self, worker: usize, first_token: u32) {
+        let mut batch = BatchWriter::default();
+        batch.removed(&[EngineHash(first_token.into())], Location::default());
+        self.publish(worker, batch);
+    }
+
+    fn publish(&self, worker: usize, batch: BatchWriter) {
         let stream = &self.streams[worker];
         let seq = stream.report().last_seq.map_or(0, |last| last + 1);
         self.fleet.handle(stream, Signal::Live { seq, payload: &batch.finish(0.0, 0) }, self.now);
@@ -72,7 +98,9 @@ impl Rig {
     fn ask(&self, tokens: &[u32], ask: Demand) -> Result<Decision, RouteError> {
         let prompt = Prompt { tokens, ..Prompt::default() };
         self.fleet
-            .score("m", prompt, |scores| self.router.submit(&scores, ask, self.now).map(|plan| plan.answers))
+            .score("m", prompt, |scores| {
+                self.router.submit(&scores, ask, self.now).map(|it| booked(it).answers)
+            })
             .unwrap()
     }
 

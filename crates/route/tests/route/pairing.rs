@@ -5,7 +5,7 @@ use std::sync::Arc;
 use kvatlas_fleet::Prompt;
 use kvatlas_route::{Contact, Demand, Plan, Profile, Purpose, Role, RouteError};
 
-use crate::{Rig, prompt, worker};
+use crate::{Rig, booked, prompt, worker};
 
 fn rig_of(profiles: &[Profile]) -> Rig {
     let rig = Rig::new(profiles.len());
@@ -19,7 +19,7 @@ fn role(role: Role) -> Profile {
 
 fn submit(rig: &Rig, purpose: Purpose) -> Result<Plan, RouteError> {
     let (tokens, demand) = (prompt(&[(0, 4)]), Demand { purpose, ..Demand::default() });
-    let submit = |scores: kvatlas_fleet::Scores| rig.router.submit(&scores, demand, rig.now);
+    let submit = |scores: kvatlas_fleet::Scores| rig.router.submit(&scores, demand, rig.now).map(booked);
     rig.fleet.score("m", Prompt { tokens: &tokens, ..Prompt::default() }, submit).unwrap()
 }
 

@@ -7,6 +7,7 @@ mod baseline;
 mod dispatch;
 mod outcome;
 mod programs;
+mod replicas;
 mod worker;
 
 use std::cmp::Reverse;
@@ -17,6 +18,7 @@ use std::time::{Duration, Instant};
 
 use kvatlas_events::{BatchWriter, Signal};
 use kvatlas_fleet::{Fleet, Limits, Stream, StreamOptions, UPKEEP_INTERVAL};
+use kvatlas_route::POLL_INTERVAL;
 use slab::Slab;
 
 pub use self::dispatch::Rule;
@@ -49,6 +51,8 @@ pub struct Setup {
     /// The share by which each other request on a worker lengthens `output_token_time`.
     pub batch_slowdown: f64,
     pub event_delay: Duration,
+    /// For the default policy. `None` turns its queue off.
+    pub queue_timeout: Option<Duration>,
     /// Routers that take turns.
     pub replicas: NonZeroUsize,
     /// Otherwise they know of each other through the engines' load alone.
@@ -283,7 +287,7 @@ impl Simulation {
             self.wake(worker);
         }
         if self.held > 0 && !std::mem::replace(&mut self.is_ticking, true) {
-            self.after(UPKEEP_INTERVAL, Event::Tick);
+            self.after(POLL_INTERVAL, Event::Tick);
         }
     }
 

@@ -1,6 +1,7 @@
 //! `GET /metrics`, and the API's own counts.
 
 mod fleet;
+mod queue;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,6 +16,7 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 
 use self::fleet::FleetMetrics;
+use self::queue::QueueMetrics;
 use super::Shared;
 use crate::error::{ApiError, Code};
 
@@ -37,6 +39,7 @@ impl Metrics {
         all.register("score_prompt_tokens", "Tokens of the prompts scored", prompt_tokens.clone());
         all.register("score_cached_tokens", "Those that the best worker had cached", cached_tokens.clone());
         let errors = Counters::register(&mut all, "api_errors", "Requests refused", "code");
+        all.register_collector(Box::new(QueueMetrics(registry.clone())));
         all.register_collector(Box::new(FleetMetrics(registry)));
         Self { all, score_seconds, route_seconds, prompt_tokens, cached_tokens, errors }
     }

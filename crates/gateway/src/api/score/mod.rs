@@ -35,21 +35,26 @@ thread_local! {
     request_body(content((ScoreRequest = "application/json"), ("application/octet-stream"))),
     responses((status = 200, description = "Best first, without the zeros", body = ScoreAnswer), ApiError))]
 pub(super) async fn score(State(shared): State<Arc<Shared>>, request: Request) -> Result<Response, ApiError> {
-    with_prompt(&shared, request, |Question { request, prompt, prompt_tokens, shortfall, began, .. }| {
-        let write = |mut scores: Scores| {
-            let wanted = request.wanted_workers();
-            for rows in [&mut scores.rows, &mut scores.likely] {
-                wanted.iter().for_each(|wanted| rows.retain(|row| wanted.contains(row.stream.worker())));
-                rows.truncate(request.limit());
-            }
-            let best = scores.rows.first().map_or(0, |row| row.hit.total());
-            let json = answer::write(prompt_tokens, &scores, &request.unknown_workers(&scores), shortfall);
-            shared.metrics.count_score(began.elapsed(), prompt_tokens, best);
-            json
-        };
-        let registry = &shared.registry;
-        registry.score(&request.model, prompt, write).map_err(|error| ApiError::of_model(error, registry))
-    })
+    with_prompt(
+        &shared,
+        request,
+        async |Question { request, prompt, prompt_tokens, shortfall, began, .. }| {
+            let write = |mut scores: Scores| {
+                let wanted = request.wanted_workers();
+                for rows in [&mut scores.rows, &mut scores.likely] {
+                    wanted.iter().for_each(|wanted| rows.retain(|row| wanted.contains(row.stream.worker())));
+                    rows.truncate(request.limit());
+                }
+                let best = scores.rows.first().map_or(0, |row| row.hit.total());
+                let json =
+                    answer::write(prompt_tokens, &scores, &request.unknown_workers(&scores), shortfall);
+                shared.metrics.count_score(began.elapsed(), prompt_tokens, best);
+                json
+            };
+            let registry = &shared.registry;
+            registry.score(&request.model, prompt, write).map_err(|error| ApiError::of_model(error, registry))
+        },
+    )
     .await
 }
 
@@ -70,7 +75,7 @@ pub(super) struct Question<'a> {
 pub(super) async fn with_prompt(
     shared: &Shared,
     request: Request,
-    write: impl FnOnce(Question) -> Result<Vec<u8>, ApiError>,
+    write: impl AsyncFnOnce(Question) -> Result<Vec<u8>, ApiError>,
 ) -> Result<Response, ApiError> {
     let (head, body) = request.into_parts();
     let is_raw = head.headers.get(header::CONTENT_TYPE).is_some_and(|kind| {
@@ -108,7 +113,8 @@ pub(super) async fn with_prompt(
         shortfall: shortfall.as_ref(),
         unscored_tokens: unscored_tokens + ids.len() - tokens.len(),
         began,
-    })?;
+    })
+    .await?;
     if ids.capacity() <= KEPT_TOKENS {
         TOKENS.set(ids);
     }

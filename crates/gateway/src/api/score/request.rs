@@ -1,11 +1,13 @@
 //! What a caller asks to have scored.
 
 use std::collections::HashSet;
+use std::time::Duration;
 
 use axum::body::Bytes;
 use axum::extract::Query;
 use axum::http::Uri;
 use kvatlas_fleet::{MediaItem, Scores};
+use kvatlas_route::FlowKey;
 use kvatlas_wire::{Members, Route, token_json};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -13,10 +15,12 @@ use utoipa::{IntoParams, ToSchema};
 
 use crate::body::{WholeBody, bounded, check_tokens, parse_object, unreadable};
 use crate::error::{ApiError, Code};
+use crate::flows::MAX_TENANT_BYTES;
 
+const MAX_WAIT_SECONDS: f64 = 86_400.0;
 const MAX_MEDIA_HASH_BYTES: usize = 512;
 /// All others are the engine's to judge.
-const FIELDS_BESIDE_A_ROUTE: [&str; 11] = [
+const FIELDS_BESIDE_A_ROUTE: [&str; 15] = [
     "route",
     "model",
     "token_ids",
@@ -28,6 +32,10 @@ const FIELDS_BESIDE_A_ROUTE: [&str; 11] = [
     "workers",
     "limit",
     "explain",
+    "wait",
+    "priority",
+    "tenant",
+    "stream",
 ];
 
 #[derive(Debug, Default, PartialEq, Deserialize, ToSchema)]
@@ -71,6 +79,14 @@ pub(in crate::api) struct ScoreRequest {
     limit: Option<usize>,
     /// Have `/v1/route` show how each candidate stood.
     explain: Option<bool>,
+    /// For how many seconds `/v1/route` may hold the request in the queue. By default it answers at once.
+    wait: Option<f64>,
+    /// Its class in the queue. The higher goes first.
+    priority: Option<i32>,
+    /// The tenants of one class have equal shares.
+    tenant: Option<String>,
+    /// With `false`, the lease's first token will not be reported.
+    stream: Option<bool>,
 }
 
 #[derive(Debug, PartialEq, Deserialize, ToSchema)]
@@ -95,6 +111,10 @@ pub(in crate::api) struct RawOptions {
     workers: Option<String>,
     limit: Option<usize>,
     explain: Option<bool>,
+    wait: Option<f64>,
+    priority: Option<i32>,
+    tenant: Option<String>,
+    stream: Option<bool>,
 }
 
 impl ScoreRequest {
@@ -130,7 +150,18 @@ impl ScoreRequest {
 
     pub(super) fn from_raw(uri: &Uri, body: &[u8], tokens: &mut Vec<u32>) -> Result<Self, ApiError> {
         let Query(options) = Query::try_from_uri(uri).map_err(|error| Code::InvalidRequest.with(error))?;
-        let RawOptions { model, lora_name, cache_salt, workers, limit, explain } = options;
+        let RawOptions {
+            model,
+            lora_name,
+            cache_salt,
+            workers,
+            limit,
+            explain,
+            wait,
+            priority,
+            tenant,
+            stream,
+        } = options;
         let model =
             model.ok_or_else(|| Code::InvalidRequest.with("a binary body needs `model` in the query"))?;
         let (ids, []) = body.as_chunks() else {
@@ -148,6 +179,10 @@ impl ScoreRequest {
             workers,
             limit,
             explain,
+            wait,
+            priority,
+            tenant,
+            stream,
             ..Self::default()
         })
     }
@@ -220,6 +255,29 @@ impl ScoreRequest {
 
     pub(in crate::api) fn limit(&self) -> usize {
         self.limit.unwrap_or(usize::MAX)
+    }
+
+    pub(in crate::api) fn wait(&self) -> Result<Duration, ApiError> {
+        let seconds = Some(self.wait.unwrap_or(0.0)).filter(|it| (0.0..=MAX_WAIT_SECONDS).contains(it));
+        let fault =
+            || Code::InvalidRequest.with(format!("`wait` must be from 0 to {MAX_WAIT_SECONDS} seconds"));
+        seconds.map(|it| Duration::from_secs_f64(it.abs())).ok_or_else(fault)
+    }
+
+    pub(in crate::api) fn flow(&self) -> Result<FlowKey, ApiError> {
+        if self.tenant.as_ref().is_some_and(|it| it.len() > MAX_TENANT_BYTES) {
+            return Err(
+                Code::InvalidRequest.with(format!("`tenant` is longer than {MAX_TENANT_BYTES} bytes"))
+            );
+        }
+        Ok(FlowKey {
+            priority: self.priority.unwrap_or(0),
+            tenant: self.tenant.as_deref().map(Into::into).unwrap_or_default(),
+        })
+    }
+
+    pub(in crate::api) fn hides_first_token(&self) -> bool {
+        self.stream == Some(false)
     }
 
     pub(in crate::api) fn explains(&self) -> bool {

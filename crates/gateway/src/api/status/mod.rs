@@ -1,6 +1,7 @@
 //! The status page, and what it shows.
 
 use std::sync::{Arc, LazyLock};
+use std::time::Instant;
 
 use axum::Json;
 use axum::extract::State;
@@ -9,6 +10,7 @@ use axum::response::{Html, IntoResponse};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use kvatlas_diagnosis::{Finding, WorkerList};
 use kvatlas_dispatcher::history::Sample;
+use kvatlas_route::QueueReport;
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 use utoipa::ToSchema;
@@ -55,6 +57,9 @@ pub(super) struct Status {
     #[schema(value_type = Vec<Object>)]
     findings: Vec<Finding>,
     history: Vec<Sample>,
+    /// For each model: how full its workers are, and who waits for what.
+    #[schema(value_type = Vec<Object>)]
+    queues: Vec<QueueReport>,
 }
 
 /// All that the status page shows.
@@ -73,6 +78,7 @@ pub(super) async fn status(State(shared): State<Arc<Shared>>) -> Result<Json<Sta
             findings: list.findings(),
             list,
             history: registry.history.lock().samples(totals),
+            queues: registry.router.queue_reports(Instant::now()),
         })
     };
     // A large fleet takes milliseconds, for which scoring should not wait.

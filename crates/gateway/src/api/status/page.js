@@ -7,8 +7,12 @@
  * @typedef {{code: string, worker: ?string, cause: string, fix: string}} Finding
  * @typedef {{time: number, routed: number, routed_predicted: number, compared: number, predicted: number,
  *   delivered: number}} Sample
+ * @typedef {{priority: number, tenant: string, reason: string, requests: number, longest_wait_seconds: number}} Flow
+ * @typedef {{model: string, saturation: number, is_thrashing: boolean, live_sessions: number, live_tokens: number,
+ *   capacity_tokens: ?number, waiting: Flow[]}} Queue
  * @typedef {{version: string, not_ready: ?string, index_bytes: number, index_limit_bytes: number, other_replicas: number,
- *   dependencies: Record<string, ?string>, workers: Stream[], findings: Finding[], history: Sample[]}} Status
+ *   dependencies: Record<string, ?string>, workers: Stream[], findings: Finding[], history: Sample[],
+ *   queues: Queue[]}} Status
  * @typedef {{prompt_tokens: number, fallback?: {message: string},
  *   scores: {worker: string, rank: number, cached_tokens: number, state: string}[]}} Scores
  */
@@ -17,10 +21,16 @@ const REFRESH_MS = 2000;
 const STATUS_TIMEOUT_MS = 10_000;
 const MAX_STREAMS = 200;
 const MAX_FINDINGS = 20;
+const MAX_FLOWS = 20;
 const MAX_POINTS = 60;
 const PLOT = { left: 40, top: 10, width: 590, height: 145 };
 /** @type {Record<string, string>} */
 const TONES = { exact: "good", healthy: "good", idle: "faint", down: "bad", ejected: "bad", unhealthy: "bad" };
+/** @type {Record<string, string>} */
+const REASONS = {
+  prefill: "Their workers have a full step of prefill waiting.",
+  room: "They would evict sessions that are about to return.",
+};
 
 /** @type {Stream[]} */
 let streams = [];
@@ -150,6 +160,33 @@ function showChart(history) {
   fill("chart-note", isCompared ? "" : predicted ? untold : "No request has been routed in this time.");
 }
 
+/** @param {Queue[]} queues */
+function showQueues(queues) {
+  const summaries = queues.map(({ model, saturation, is_thrashing, live_sessions, live_tokens, capacity_tokens }) => {
+    const room = capacity_tokens === null ? "No cache has been full yet" : `The caches hold ${count(capacity_tokens)}`;
+    return make(
+      "li",
+      "",
+      make("span", "name", model),
+      " is ",
+      make("strong", saturation >= 1 ? "warn" : "", `${Math.round(100 * saturation)}% saturated`),
+      `. Live sessions: ${count(live_sessions)}, with ${count(live_tokens)} tokens. ${room}. `,
+      make("span", "warn", is_thrashing ? "Sessions lose their caches before they return." : ""),
+    );
+  });
+  fill("saturation", ...summaries);
+  const flows = queues.flatMap(({ model, waiting }) => waiting.map((flow) => ({ model, ...flow })));
+  const rows = flows.slice(0, MAX_FLOWS).map((flow) => {
+    const names = [flow.model, flow.tenant || "–"].map((name) => make("td", "name", name));
+    const facts = [String(flow.priority), count(flow.requests), `${flow.longest_wait_seconds.toFixed(1)} s`];
+    return make("tr", "", ...names, ...[...facts, REASONS[flow.reason] ?? flow.reason].map((it) => make("td", "", it)));
+  });
+  fill("waiting", ...rows);
+  find("waiting-table", HTMLElement).hidden = rows.length === 0;
+  const more = flows.length > rows.length ? `These are ${rows.length} of ${count(flows.length)} rows.` : "";
+  fill("waiting-note", rows.length ? more : "No request is waiting.");
+}
+
 /** @param {Finding[]} findings */
 function showFindings(findings) {
   const items = findings.slice(0, MAX_FINDINGS).map(({ code, worker, cause, fix }) => {
@@ -208,6 +245,7 @@ async function refresh() {
     );
     showFigures(status);
     showChart(status.history);
+    showQueues(status.queues);
     showFindings(status.findings);
     showStreams();
     showModels();
