@@ -102,7 +102,11 @@ def speeds(engines: list[Client]) -> list[str]:
         statistics.median((it.seconds - it.first_token_seconds) / 40 for it in at_once(each, 0, 41)) for each in (1, 3)
     )
     slowdown = min(max((in_threes / alone - 1) / 2, 0), 1)
-    return [f"--prefill-rate={rate:.0f}", f"--output-token-time={alone * 1e3:.0f}ms", f"--batch-slowdown={slowdown:.2f}"]
+    return [
+        f"--prefill-rate={rate:.0f}",
+        f"--output-token-time={alone * 1e3:.0f}ms",
+        f"--batch-slowdown={slowdown:.2f}",
+    ]
 
 
 def simulate(folder: Path, flags: list[str]) -> Any:
