@@ -23,3 +23,5 @@ spec:
         serverAddress: http://prometheus-operated.monitoring.svc:9090
         query: avg(avg_over_time(kvatlas_saturation{model="MODEL"}[2m]))
         threshold: "0.7"
+        # No figure must not read as an idle fleet.
+        ignoreNullValues: "false"

@@ -113,6 +113,12 @@ fn a_client_cannot_raise_itself_in_the_engines_queue() {
     assert_eq!(seen(&[], "vllm", json!(5)), json!([5, null]));
     assert_eq!(seen(&[], "sglang", json!(5)), json!([null, null]));
     assert_eq!(seen(&["--queue=OFF"], "vllm", json!(-5)), json!([-5, "-5"]));
+
+    let fleet = Proxied::start(0, &[]);
+    let stub = fleet.enlist(Stub::start("a", |_| {}));
+    let hinted = json!({"model": "m", "prompt": [1], "nvext": {"agent_hints": {"priority": 9, "osl": 5}}});
+    assert_eq!(fleet.ask("/v1/completions", &hinted).0, 200);
+    assert_eq!(stub.take_calls()[0].json()["nvext"], json!({"agent_hints": {"osl": 5}}));
 }
 
 #[test]
@@ -136,7 +142,16 @@ fn a_request_that_cannot_wait_gets_429_in_its_routes_shape() {
     let (status, text) =
         fleet.ask("/v1/messages", &json!({"model": "m", "messages": [{"role": "user", "content": "hi"}]}));
     assert!(status == 429 && text.contains("rate_limit_error"), "{text}");
-    assert_eq!(fleet.ask("/tokenize", &json!({"model": "m", "prompt": "hi"})).0, 200);
+}
+
+#[test]
+fn whatever_generates_text_is_queued_even_if_it_cannot_be_read() {
+    let (fleet, _stub, _first) = busy(&["--queue-limit=0"], "");
+    let unreadable = fleet.post(&json!({})).body(r#"{"model": "m", "prompt": "hi", "seed": NaN}"#);
+    assert_eq!(unreadable.send().unwrap().status(), 429);
+    for (path, status) in [("/api/chat", 429), ("/v1/embeddings", 200), ("/tokenize", 200)] {
+        assert_eq!(fleet.ask(path, &json!({"model": "m", "prompt": "hi"})).0, status, "{path}");
+    }
 }
 
 #[test]
@@ -172,6 +187,7 @@ fn the_api_waits_only_when_it_is_told_to() {
 fn a_setting_that_cannot_work_is_named() {
     for (flags, words) in [
         (&["--queue=on", "--policy=round-robin"][..], "--queue: the policy round-robin"),
+        (&["--queue-limit=4000000000"], "--queue-limit"),
         (&["--priority-class=a=1"], "needs --priority-header"),
         (&["--tenant-header=x-team"], "--proxy-listen"),
         (&["--priority-header=x-class", "--priority-class=gold"], "as in batch=-1"),

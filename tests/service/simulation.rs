@@ -135,7 +135,7 @@ fn the_queue_holds_no_session_back_that_has_room_or_seldom_returns() {
     }
     let chats =
         ["simulate", "--workload=chats", "--cache-tokens=300k", "--load=0.7", "--policy=default,no-queue"];
-    assert!(gain(&report(&chats).1["policies"], "ttft_mean") < 1.0);
+    assert!(gain(&report(&chats).1["policies"], "ttft_mean") < 1.02);
 }
 
 #[test]

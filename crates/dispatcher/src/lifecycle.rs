@@ -138,7 +138,7 @@ impl Running {
         tasks.spawn(async move {
             let saving =
                 own.supervisor.keep("snapshots", || save_regularly(&folder, &own, config.snapshot_interval));
-            let queue = own.supervisor.keep("queue", || own.keep_queue_moving());
+            let queue = own.supervisor.keep("queue", || own.poll_queue_periodically());
             tokio::join!(own.supervisor.keep("upkeep", || keep_up(&own)), saving, queue).0
         });
         Ok(Self { registry, page, state_dir, configured, recording, tasks, _verifier, _threads })

@@ -110,7 +110,7 @@ impl Registry {
     }
 
     /// Runs until it is dropped.
-    pub(crate) async fn keep_queue_moving(&self) {
+    pub(crate) async fn poll_queue_periodically(&self) {
         loop {
             while self.router.has_waiters() {
                 self.call_waiters();

@@ -21,6 +21,7 @@ pub(crate) const MAX_JSON_BYTES: usize = MAX_TOKENS * 16;
 const MAX_LIST_ITEMS: usize = 16_384;
 /// A body that begins with a shorter piece is not given a spare buffer, which it might hold for long.
 const LEAST_SPARE_BYTES: usize = 4 << 10;
+const MOST_UNUSED_BYTES: usize = 64 << 10;
 const MAX_SPARE_BUFFERS: usize = 4;
 const MAX_SPARE_BYTES: usize = 2 << 20;
 
@@ -58,7 +59,18 @@ impl AsRef<[u8]> for WholeBody {
 }
 
 impl WholeBody {
+    /// Call it once the body is whole. A short one must not keep a long spare buffer while it waits.
+    pub(crate) fn trim(&mut self) {
+        if self.joined.capacity() > 2 * self.joined.len() + MOST_UNUSED_BYTES {
+            let joined = self.joined.clone();
+            let spare = std::mem::replace(&mut self.joined, joined);
+            drop(Self { only_piece: Bytes::new(), joined: spare, share: None });
+            self.share.iter_mut().for_each(|share| share.overdraw(self.joined.len()));
+        }
+    }
+
     pub(crate) fn take_share(&mut self) -> Option<Share> {
+        self.trim();
         self.share.take()
     }
 
@@ -120,6 +132,7 @@ pub(crate) async fn read(memory: &Budget, mut body: Body, limit: usize) -> Resul
         outcome = reading => outcome?,
         error = memory.upload_ended(Instant::now()) => return Err(error),
     }
+    whole.trim();
     Ok(whole)
 }
 

@@ -40,10 +40,6 @@ impl FlowSettings {
         Ok(())
     }
 
-    pub(crate) fn believes(&self, name: &str) -> bool {
-        self.priority_header.as_ref().is_some_and(|it| it == name)
-    }
-
     /// `last_value` gives the last header of a name, since a gateway that appends puts its own behind the client's.
     /// What no header tells stays as it is.
     pub(crate) fn apply<'a>(&self, flow: &mut FlowKey, last_value: impl Fn(&HeaderName) -> Option<&'a [u8]>) {

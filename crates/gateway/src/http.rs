@@ -26,10 +26,14 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// A proxied request takes two descriptors, and the workers' streams and probes need theirs too.
 /// A request that waits in the queue takes one. `queue_limit` is the one that was given.
-pub(crate) fn connection_limit(queue_limit: Option<usize>) -> u32 {
+pub(crate) fn connection_limit(queue_limit: Option<usize>) -> anyhow::Result<u32> {
     let descriptors = Resource::NOFILE.get_soft().unwrap_or(u64::MAX).min(u32::MAX.into());
-    let waiting = queue_limit.map_or(0, |limit| (descriptors / 2).min(limit as u64));
-    ((descriptors / 3).clamp(1, MAX_CONNECTIONS.into()) + waiting) as u32
+    let waiting = queue_limit.unwrap_or(0) as u64;
+    anyhow::ensure!(
+        waiting <= descriptors / 3,
+        "--queue-limit is more than a third of the {descriptors} files that may be open; raise that limit with ulimit -n"
+    );
+    Ok(((descriptors / 3).clamp(1, MAX_CONNECTIONS.into()) + waiting) as u32)
 }
 
 /// What each server may use.

@@ -8,7 +8,7 @@ use hyper::header::{self, HeaderMap};
 use kvatlas_dispatcher::registry::Registry;
 use kvatlas_engines::scope::{ScopeFields, salt_for_extra_key};
 use kvatlas_engines::{Quirks, priority, steering};
-use kvatlas_prompt::{BYTES_PER_TOKEN, Tokenized};
+use kvatlas_prompt::{BYTES_PER_TOKEN, Tokenized, blind_estimate};
 use kvatlas_route::FlowKey;
 use kvatlas_wire::{Batch, Members, Route, is_list_of_prompts, stored_response_in_path};
 
@@ -60,7 +60,7 @@ impl Intake {
     }
 
     pub(crate) fn is_forged_priority(&self, header: &str) -> bool {
-        priority::HEADERS.contains(&header) && self.guards_priority() && !self.flows.believes(header)
+        priority::HEADERS.contains(&header) && self.guards_priority()
     }
 
     /// Drops what would steer a worker. Whatever cannot be read is left for the engine to judge, unless it may steer one.
@@ -90,6 +90,10 @@ impl Intake {
         share.resize(parsed.own_bytes()).await?;
         parsed.share = Some(share);
         parsed.flow = head.flow.clone();
+        parsed.generates = head.route.generates() && parsed.members.body_bytes() > 0;
+        if parsed.generates && !parsed.route.has_prompt() {
+            parsed.prompt.unscored_tokens = blind_estimate(parsed.members.body_bytes());
+        }
         Ok(parsed)
     }
 

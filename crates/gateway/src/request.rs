@@ -31,6 +31,8 @@ pub(crate) struct ParsedRequest {
     /// The worker that has the stored response which it names.
     pub(crate) holder: Option<String>,
     pub(crate) flow: FlowKey,
+    /// It has a prompt to compute, whether or not that can be read.
+    pub(crate) generates: bool,
     /// For [`ParsedRequest::own_bytes`].
     pub(crate) share: Option<Share>,
 }
@@ -44,7 +46,7 @@ impl ParsedRequest {
 
     /// All that it holds while it is queued.
     pub(crate) fn waiting_bytes(&self) -> usize {
-        let body = self.members.entries().map(|(_, json)| json.len()).sum::<usize>();
+        let body = self.members.body_bytes();
         REQUEST_BYTES + body + body.min(READ_BUFFER_BYTES) + self.own_bytes()
     }
 
@@ -66,6 +68,7 @@ impl ParsedRequest {
         };
         let mut demand = given;
         demand.flow = Some(&self.flow);
+        demand.wait = given.wait.filter(|_| self.generates);
         demand.hides_first_token |= self.members.get("stream") != Some(true);
         demand.name = Some(&*self.name).filter(|it| !it.is_empty());
         if self.holder.is_some() || !self.route.has_prompt() {
@@ -99,7 +102,10 @@ fn dispatch_to_any_model(registry: &Arc<Registry>, demand: Demand) -> Result<Tic
     let mut models = registry.fleet.models();
     fastrand::shuffle(&mut models);
     let or_next = |booked: Result<_, _>, model: &String| {
-        booked.or_else(|_| registry.dispatch(model, Prompt::default(), Demand { wait: None, ..demand }))
+        booked.or_else(|error: DispatchError| match error.is_of_queue() {
+            true => Err(error),
+            false => registry.dispatch(model, Prompt::default(), demand),
+        })
     };
     models.iter().fold(Err(RouteError::NoCandidate.into()), or_next)
 }

@@ -140,7 +140,7 @@ impl Service {
         };
         let capacity = Capacity {
             threads: config.thread_count(),
-            connection_limit: connection_limit(config.queue_limit),
+            connection_limit: connection_limit(config.queue_limit)?,
         };
         // A flood that waits must leave connections for the other tenants.
         config.queue_limit.get_or_insert(capacity.connection_limit as usize / 2);

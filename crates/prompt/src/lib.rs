@@ -22,7 +22,7 @@ mod shortfall;
 mod template;
 mod tokenizer;
 
-pub use library::{BYTES_PER_TOKEN, Library, Tokenized};
+pub use library::{BYTES_PER_TOKEN, Library, Tokenized, blind_estimate};
 pub use model::Model;
 pub use request::{Dialect, Request};
 pub use shortfall::{Reason, Shortfall};

@@ -38,10 +38,14 @@ pub struct Tokenized {
     pub shortfall: Option<Shortfall>,
 }
 
+/// The tokens of a body that has not been rendered.
+pub fn blind_estimate(bytes: usize) -> usize {
+    (bytes / BYTES_PER_TOKEN).min(MAX_BLIND_ESTIMATE)
+}
+
 impl Tokenized {
     pub fn nothing(request: &Request, shortfall: Shortfall) -> Self {
-        let unscored_tokens =
-            (request.values().map(<[u8]>::len).sum::<usize>() / BYTES_PER_TOKEN).min(MAX_BLIND_ESTIMATE);
+        let unscored_tokens = blind_estimate(request.values().map(<[u8]>::len).sum());
         Self { ids: Vec::new(), unscored_tokens, shortfall: Some(shortfall) }
     }
 }

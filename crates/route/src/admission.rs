@@ -19,6 +19,9 @@ const MOST_MISSING: f32 = 0.125;
 const SMALL_TOKENS: u64 = 4096;
 const SMALL_SHARE: u64 = 128;
 
+/// At its timeout a request is not sent to a worker with more prefill waiting than this share of that time.
+const BACKLOG_SHARE: u32 = 4;
+
 /// Why a request is not booked.
 pub(crate) enum Obstacle {
     Error(RouteError),
@@ -53,16 +56,13 @@ impl Admission<'_> {
     /// `best` is where it would go without a queue.
     pub(crate) fn decide(mut self, best: Selection) -> Result<Selection, Obstacle> {
         let (pool, now) = (self.pool, self.question.now);
-        if let Some(Call { hold, is_overdue: true, .. }) = self.call {
-            if hold.lane.reason == Reason::Room || !pool.is_busy(best.seat, now) {
-                return Ok(best);
-            }
-            return self
-                .best_of(&best, |seat| !pool.is_busy(seat, now))
-                .ok_or(RouteError::QueueTimeout.into());
+        if let Some(call) = self.call.filter(|it| it.waited >= it.timeout) {
+            return self.decide_overdue(call, best);
         }
         let chosen = match self.turn.filter(|turn| self.needs_room(turn, &best)) {
-            Some(turn) => self.find_room(turn, &best)?,
+            Some(turn) => {
+                self.find_room(turn, &best).or_else(|hold| self.holder_of(turn, &best).ok_or(hold))?
+            }
             None => best,
         };
         let seat = chosen.seat;
@@ -79,13 +79,36 @@ impl Admission<'_> {
         Err(Obstacle::Hold(Hold { lane, tokens: chosen.tokens_to_compute as u32 }))
     }
 
+    fn decide_overdue(mut self, call: Call, best: Selection) -> Result<Selection, Obstacle> {
+        let (pool, now) = (self.pool, self.question.now);
+        // A flood that is sent anyway must not take the engines from the other flows.
+        let is_harmless = |seat: usize| {
+            let backlog = pool.targets[seat].as_ref().and_then(|it| it.books.backlog(now));
+            backlog.is_none_or(|it| it <= call.timeout / BACKLOG_SHARE)
+                && !pool.lanes.has_flow_before(self.flow, seat)
+        };
+        if !pool.is_busy(best.seat, now) || (call.hold.lane.reason == Reason::Room && is_harmless(best.seat))
+        {
+            return Ok(best);
+        }
+        self.best_of(&best, |seat| !pool.is_busy(seat, now)).ok_or(RouteError::QueueTimeout.into())
+    }
+
     fn needs_room(&self, turn: &Turn, best: &Selection) -> bool {
         let Pool { sessions, usage, .. } = self.pool;
         let Some(capacity) = usage.capacity_tokens.filter(|_| sessions.thrashing.is_on) else { return false };
         let small = SMALL_TOKENS.min(capacity / usage.targets.max(1) as u64 / SMALL_SHARE);
         self.question.prompt_tokens as u64 >= small
             && turn.missing_share(best.expected_tokens) > MOST_MISSING
-            && !sessions.is_entitled(self.flow, turn, (capacity as f32 * FILL) as u64)
+            && !self.pool.is_entitled(self.flow, turn.own_tokens())
+    }
+
+    /// A session that has no room to move stays with a worker that has its history.
+    fn holder_of(&mut self, turn: &Turn, best: &Selection) -> Option<Selection> {
+        let holds = |&seat: &usize| turn.missing_share(self.chooser.expected_tokens(seat)) <= MOST_MISSING;
+        let holders: Vec<_> = (0..self.pool.targets.len()).filter(holds).collect();
+        holders.first()?;
+        self.best_of(best, |seat| holders.contains(&seat))
     }
 
     fn find_room(&mut self, turn: &Turn, best: &Selection) -> Result<Selection, Obstacle> {
@@ -123,6 +146,12 @@ impl Admission<'_> {
 impl Pool {
     fn is_busy(&self, seat: usize, now: Instant) -> bool {
         self.targets[seat].as_ref().is_none_or(|it| it.books.is_busy(now))
+    }
+
+    /// Whether others use room to which this flow has a better claim.
+    pub(crate) fn is_entitled(&self, flow: &FlowKey, tokens: u32) -> bool {
+        let room = self.usage.capacity_tokens.map(|capacity| (capacity as f32 * FILL) as u64);
+        room.is_some_and(|room| self.sessions.is_entitled(flow, tokens, room))
     }
 
     /// Whether a worker can take a session of `tokens` beside those that are live on it.

@@ -132,6 +132,12 @@ pub(crate) enum Stage {
     Warm,
 }
 
+impl Stage {
+    pub(crate) fn computes(self) -> bool {
+        matches!(self, Self::Compute | Self::Uncounted | Self::Warm)
+    }
+}
+
 /// A decode worker that spares a prefill may have so many more requests than another.
 const HOLDER_ADVANTAGE: f32 = 2.0;
 
@@ -152,8 +158,8 @@ pub(crate) struct Question<'a> {
     pub(crate) marks: Option<&'a Marks>,
     pub(crate) prompt_tokens: usize,
     pub(crate) demand: Demand<'a>,
-    /// Its turn in the queue has come, so those that still wait are not before it.
-    pub(crate) has_waited: bool,
+    /// The seat for which it has been called from the queue, so that those who still wait there are not before it.
+    pub(crate) called_for: Option<usize>,
     pub(crate) now: Instant,
 }
 
@@ -192,8 +198,9 @@ impl Chooser {
     ) -> Result<Selection, RouteError> {
         self.gather_reuse(pool, predictions, question);
         let Question { policy, prompt_tokens, demand, now, .. } = *question;
+        let priority = demand.flow.map_or(0, |flow| flow.priority);
         let seats = pool.targets.len();
-        let turn = pool.turn % pool.targets.len().max(1);
+        let turn = pool.next_seat % pool.targets.len().max(1);
         let mut best = None::<((Health, f32), usize, f32)>;
         let mut available = 0;
         let mut candidates = Vec::new();
@@ -224,7 +231,8 @@ impl Chooser {
                 continue;
             }
             let load = target.books.load(now);
-            let held_tokens = if question.has_waited { 0 } else { pool.lanes.tokens_for(seat) };
+            let held_tokens =
+                if question.called_for == Some(seat) { 0 } else { pool.lanes.tokens_for(seat, priority) };
             prospect.load = Load { queued_tokens: load.queued_tokens + held_tokens, ..load };
             let health = target.health();
             let cost = cost(prospect);
@@ -259,11 +267,16 @@ impl Chooser {
                 tokens_to_compute,
                 cached_tokens: self.reuse[seat].cached as usize,
                 available_tokens: available as usize,
-                expected_tokens: self.reuse[seat].cached.max(self.reuse[seat].predicted) as usize,
+                expected_tokens: self.expected_tokens(seat),
                 advantage_tokens: self.reuse[seat].worth - common,
                 candidates,
             }),
         }
+    }
+
+    /// For the request that was last chosen for.
+    pub(crate) fn expected_tokens(&self, seat: usize) -> usize {
+        self.reuse[seat].cached.max(self.reuse[seat].predicted) as usize
     }
 
     fn gather_reuse(&mut self, pool: &Pool, predictions: &Predictions, question: &Question) {

@@ -54,6 +54,13 @@ struct Prefill {
     is_hidden: bool,
 }
 
+impl Prefill {
+    fn is_overdue(&self, began: Instant, tokens_per_second: f32, now: Instant) -> bool {
+        let seconds = now.saturating_duration_since(began).as_secs_f32() - 1.0;
+        seconds * tokens_per_second > OVERDUE_FACTOR * self.tokens as f32
+    }
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct Books {
     leases: u32,
@@ -102,6 +109,11 @@ impl Books {
         self.tokens_per_second
     }
 
+    /// The time that its waiting prefill will take, if its speed is known.
+    pub(crate) fn backlog(&self, now: Instant) -> Option<Duration> {
+        Duration::try_from_secs_f32(self.load(now).queued_tokens as f32 / self.tokens_per_second).ok()
+    }
+
     /// Whether it has a full step of prefill waiting. Other routers' requests do not count, or they could starve ours.
     pub(crate) fn is_busy(&self, now: Instant) -> bool {
         let step = LEAST_STEP_TOKENS.max(self.tokens_per_second * LEAST_STEP_SECONDS);
@@ -123,18 +135,27 @@ impl Books {
     /// Only a prefill that `has_run` says anything about the target's speed.
     pub(crate) fn end_prefill(&mut self, lease: u64, has_run: bool, now: Instant) {
         let found = self.prefills.binary_search_by_key(&lease, |prefill| prefill.lease).ok();
-        let Some(Prefill { tokens, .. }) = found.and_then(|at| self.prefills.remove(at)) else { return };
+        let Some(Prefill { tokens, mut booked, .. }) = found.and_then(|at| self.prefills.remove(at)) else {
+            return;
+        };
         let mut tokens = u64::from(tokens);
         // Engines prefill in the order of arrival.
-        while let Some(earlier) = self.prefills.pop_front_if(|it| has_run && it.is_hidden && it.lease < lease)
-        {
-            tokens += u64::from(earlier.tokens);
+        let speed = self.tokens_per_second;
+        while let Some(earlier) = self.prefills.pop_front_if(|it| {
+            has_run && it.lease < lease && (it.is_hidden || it.is_overdue(it.booked, speed, now))
+        }) {
+            if earlier.is_hidden {
+                tokens += u64::from(earlier.tokens);
+                booked = booked.min(earlier.booked);
+            } else {
+                self.prefill_tokens -= u64::from(earlier.tokens);
+            }
         }
         self.prefill_tokens -= tokens;
         self.unclaimed_tokens = self.unclaimed_tokens.saturating_sub(tokens).min(self.prefill_tokens);
         let Some(since) = self.busy_since else { return };
         if has_run {
-            let seconds = now.saturating_duration_since(since).as_secs_f64();
+            let seconds = now.saturating_duration_since(since.max(booked)).as_secs_f64();
             self.timed_tokens = self.timed_tokens * SPEED_MEMORY + tokens as f64;
             self.timed_seconds = self.timed_seconds * SPEED_MEMORY + seconds;
             self.tokens_per_second = (self.timed_tokens / self.timed_seconds.max(f64::EPSILON)) as f32;
@@ -190,11 +211,11 @@ impl Books {
     pub(crate) fn upkeep(&mut self, stored_tokens: u64, now: Instant) {
         let stored = stored_tokens.saturating_sub(std::mem::replace(&mut self.stored_tokens, stored_tokens));
         self.unclaimed_tokens = self.prefill_tokens.min(self.unclaimed_tokens + stored);
-        while let Some((&Prefill { lease, tokens, .. }, since)) = self.hidden_prefill().zip(self.busy_since) {
+        while let Some((prefill @ &Prefill { lease, tokens, .. }, since)) =
+            self.hidden_prefill().zip(self.busy_since)
+        {
             let is_stored = self.unclaimed_tokens as f32 >= tokens as f32 * STORED_SHARE;
-            let seconds = now.saturating_duration_since(since).as_secs_f32() - 1.0;
-            let is_overdue =
-                !self.has_waiting && seconds * self.tokens_per_second > OVERDUE_FACTOR * tokens as f32;
+            let is_overdue = !self.has_waiting && prefill.is_overdue(since, self.tokens_per_second, now);
             if !is_stored && !is_overdue {
                 break;
             }

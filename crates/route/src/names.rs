@@ -65,7 +65,7 @@ impl Router {
             marks: None,
             prompt_tokens: scores.prompt.tokens.len() + demand.unscored_tokens,
             demand: Demand { admits: Some(&admits), explain: false, ..demand },
-            has_waited: false,
+            called_for: None,
             now,
         };
         state.chooser.choose(pool, &state.predictions, &question).ok().map(|chosen| chosen.rating)

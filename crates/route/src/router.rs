@@ -91,7 +91,7 @@ impl Router {
             record: Record::default(),
             pressure: 0.0,
             capacity_tokens: None,
-            kept_for: None,
+            reserved_for: None,
         });
     }
 

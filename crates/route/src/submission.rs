@@ -6,7 +6,7 @@ use std::time::Instant;
 use kvatlas_fleet::{Score, Scores, Stream};
 
 use crate::admission::{Admission, Obstacle};
-use crate::decision::{Question, Stage};
+use crate::decision::{Question, Selection, Stage};
 use crate::lease::Lease;
 use crate::names::Servers;
 use crate::pairing::{self, holds_nearly_all};
@@ -79,7 +79,7 @@ impl Router {
         now: Instant,
     ) -> Result<Submitted, RouteError> {
         let waiter = demand.wait.and_then(|wait| wait.waiter);
-        let call = waiter.map(|id| state.queue.answer_call(id, &mut state.pools, now)).transpose()?.flatten();
+        let call = waiter.map(|id| state.queue.resume(id, &mut state.pools, now)).transpose()?.flatten();
         let pool = *state.models.get(scores.model).ok_or(RouteError::NoCandidate)?;
         let is_split = state.pools[pool].is_split;
         let servers = Servers::of(&state.pools[pool], scores, demand);
@@ -208,7 +208,7 @@ impl Submission<'_> {
         let prompt_tokens = self.prompt_tokens();
         let scores = self.scores;
         let now = self.now;
-        let computes = matches!(stage, Stage::Compute | Stage::Uncounted | Stage::Warm);
+        let computes = stage.computes();
         let marks = self.marks.as_ref().filter(|_| computes);
         let question = Question {
             policy: if computes { self.router.settings.policy } else { Policy::LeastLoad },
@@ -218,7 +218,7 @@ impl Submission<'_> {
             marks,
             prompt_tokens,
             demand,
-            has_waited: self.call.is_some(),
+            called_for: self.call.and_then(|call| call.seat),
             now,
         };
         let state = &mut *self.state;
@@ -226,8 +226,8 @@ impl Submission<'_> {
         let mut chosen = state.chooser.choose(pool, &state.predictions, &question)?;
         let turn = self.turn.filter(|_| stage == Stage::Compute);
         let mut would_wait_for = None;
-        if stage == Stage::Compute && (demand.wait.is_some() || demand.explain) && !state.queue.is_draining()
-        {
+        let is_request = matches!(stage, Stage::Compute | Stage::Uncounted);
+        if is_request && (demand.wait.is_some() || demand.explain) && !state.queue.is_draining() {
             let (chooser, predictions) = (&mut state.chooser, &state.predictions);
             let (flow, call) = (self.flow, self.call);
             let admission = Admission {
@@ -245,15 +245,25 @@ impl Submission<'_> {
                 would_wait_for = Some(hold.lane.reason);
             }
         }
-        if stage == Stage::Compute && !pool.lanes.is_empty() {
+        if is_request && !pool.lanes.is_empty() {
             pool.lanes.charge(self.flow, (chosen.tokens_to_compute + REQUEST_TOKENS) as u64);
         }
+        if is_request {
+            pool.next_seat = chosen.seat + 1;
+        }
+        self.lease(stage, chosen).map(|decision| Decision { would_wait_for, ..decision })
+    }
+
+    fn lease(&mut self, stage: Stage, chosen: Selection) -> Result<Decision, Obstacle> {
+        let prompt_tokens = self.prompt_tokens();
+        let Self { scores, demand, now, .. } = *self;
+        let marks = self.marks.as_ref().filter(|_| stage.computes());
+        let turn = self.turn.filter(|_| stage == Stage::Compute);
+        let state = &mut *self.state;
+        let pool = &mut state.pools[self.pool];
         let session = turn
             .zip(marks)
             .and_then(|(turn, marks)| pool.sessions.begin(&turn, marks, chosen.seat, self.flow.clone(), now));
-        if matches!(stage, Stage::Compute | Stage::Uncounted) {
-            pool.turn = chosen.seat + 1;
-        }
         if stage == Stage::Compute {
             pool.usual_tokens += USUAL_TOKENS_GAIN * (chosen.tokens_to_compute - pool.usual_tokens);
         }
@@ -301,7 +311,7 @@ impl Submission<'_> {
             available_tokens: chosen.available_tokens,
             forecast,
             candidates: chosen.candidates,
-            would_wait_for,
+            would_wait_for: None,
         };
         let lease = Lease {
             id: decision.lease,

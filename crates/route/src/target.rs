@@ -108,13 +108,13 @@ pub(crate) struct Target {
     /// `None` until its cache has been full.
     pub(crate) capacity_tokens: Option<u64>,
     /// A request that has been called from the queue, and until when.
-    pub(crate) kept_for: Option<(WaiterId, Instant)>,
+    pub(crate) reserved_for: Option<(WaiterId, Instant)>,
 }
 
 impl Target {
     /// Whether it can be given the next request of the queue.
     pub(crate) fn is_free(&self, now: Instant) -> bool {
-        self.kept_for.is_none_or(|(_, until)| now >= until) && !self.books.is_busy(now)
+        self.reserved_for.is_none_or(|(_, until)| now >= until) && !self.books.is_busy(now)
     }
 
     #[inline]
@@ -138,7 +138,7 @@ pub(crate) struct Pool {
     /// By their streams' seats.
     pub(crate) targets: Vec<Option<Target>>,
     /// The seat from which round robin goes on.
-    pub(crate) turn: usize,
+    pub(crate) next_seat: usize,
     /// A fading mean of the tokens that a request has to compute.
     pub(crate) usual_tokens: f32,
     /// Some target only prefills or only decodes.
@@ -149,10 +149,10 @@ pub(crate) struct Pool {
 }
 
 impl Pool {
-    pub(crate) fn new(turn: usize) -> Self {
+    pub(crate) fn new(next_seat: usize) -> Self {
         Self {
             targets: Vec::new(),
-            turn,
+            next_seat,
             usual_tokens: FIRST_USUAL_TOKENS,
             is_split: false,
             sessions: Sessions::default(),
@@ -166,10 +166,8 @@ impl Pool {
         let computes = |it: &&Target| it.profile.role != Role::Decode && it.health() != Health::Unhealthy;
         let [for_prefill, for_room] =
             [Reason::Prefill, Reason::Room].map(|reason| self.lanes.total(reason).0);
-        self.usage = PoolUsage::of(
-            self.targets.iter().flatten().filter(computes),
-            (for_prefill + for_room) * replicas,
-        );
+        self.usage =
+            PoolUsage::of(self.targets.iter().flatten().filter(computes), for_prefill + for_room, replicas);
         self.lanes.upkeep();
         self.sessions.upkeep(&self.usage, for_room > 0, now);
     }

@@ -30,6 +30,8 @@ impl Usage {
 pub(crate) struct PoolUsage {
     /// The engines' requests for each that we know of, as when replicas share no leases.
     pub(crate) routers: f32,
+    /// Those and the replicas that share leases, each of which is taken to hold as many requests as this one.
+    pub(crate) queues: f32,
     /// The share of their time that they spend on prefill.
     pub(crate) utilisation: f32,
     /// The requests that wait for their first token now, here or in an engine, for each target.
@@ -42,7 +44,11 @@ pub(crate) struct PoolUsage {
 }
 
 impl PoolUsage {
-    pub(crate) fn of<'a>(targets: impl Iterator<Item = &'a Target> + Clone, held_requests: usize) -> Self {
+    pub(crate) fn of<'a>(
+        targets: impl Iterator<Item = &'a Target> + Clone,
+        held_requests: usize,
+        replicas: usize,
+    ) -> Self {
         let count = targets.clone().count();
         let sum = |part: fn(&Target) -> f32| targets.clone().map(part).sum::<f32>();
         let per_target = |total: f32| total / count.max(1) as f32;
@@ -52,8 +58,10 @@ impl PoolUsage {
         let capacities = targets.clone().filter_map(|it| it.capacity_tokens);
         Self {
             routers,
+            queues: routers * replicas as f32,
             utilisation: (per_target(sum(|it| it.books.usage.prefilling)) * routers).min(1.0),
-            waiting: per_target(sum(|it| it.books.prefills() as f32) + held_requests as f32) * routers,
+            waiting: per_target(sum(|it| it.books.prefills() as f32) + (held_requests * replicas) as f32)
+                * routers,
             tokens_per_second: sum(|it| it.books.tokens_per_second()) / timed.max(1.0),
             targets: count,
             capacity_tokens: (capacities.clone().sum::<u64>() * count as u64)

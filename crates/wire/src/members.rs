@@ -98,6 +98,13 @@ impl Members {
         kept.chain(set.iter().map(|(name, value)| (*name, value.to_string().into()))).collect()
     }
 
+    /// The size of the body, or of its values once it has been changed.
+    pub fn body_bytes(&self) -> usize {
+        self.original
+            .as_ref()
+            .map_or_else(|| self.entries.iter().map(|(_, json)| json.len()).sum(), Bytes::len)
+    }
+
     pub fn is_changed(&self) -> bool {
         self.original.is_none()
     }

@@ -267,9 +267,11 @@ impl Conversation {
         };
         body.append(&self.picker.intake.memory, &piece.body, MAX_JSON_BYTES).await?;
         if self.request_mode == BodyMode::Buffered {
-            self.buffer_share = body.take_share();
-            let body = std::mem::take(body);
-            self.choose(body, piece.end_of_stream, Carrier::Body).await.map(drop)
+            body.trim();
+            let (body, is_whole) = (std::mem::take(body), piece.end_of_stream);
+            drop(piece);
+            self.buffer_share = Some(self.picker.intake.memory.take(body.len()).await?);
+            self.choose(body, is_whole, Carrier::Body).await.map(drop)
         } else if piece.end_of_stream {
             self.end_request_body(true).await
         } else {
@@ -333,9 +335,10 @@ impl Conversation {
         let subset = self.subset.take();
         let picker = self.picker.clone();
         let head = Head { route: self.route, path: &self.path, headers: &self.headers, flow: &self.flow };
+        picker.prepare(head, &mut parsed).await?;
         let ticket = tokio::select! {
             biased;
-            chosen = picker.choose(head, &mut parsed, subset.as_ref(), self.response_mode.shows_pieces()) => chosen?,
+            chosen = picker.choose(&parsed, subset.as_ref(), self.response_mode.shows_pieces()) => chosen?,
             () = self.incoming.ended() => return Err(Code::Cancelled.with("the gateway has given up the request")),
         };
         self.since = Instant::now();

@@ -7,6 +7,7 @@ use kvatlas_dispatcher::Ticket;
 use kvatlas_dispatcher::registry::DispatchError;
 use kvatlas_engines::steering::{PREFILLER_HEADER, RANK_HEADER};
 use kvatlas_fleet::Stream;
+use kvatlas_prompt::Tokenized;
 use kvatlas_route::{Candidate, Demand, Health, Outcome, Profile, Purpose, Role, RouteError};
 use kvatlas_wire::Members;
 
@@ -77,18 +78,8 @@ impl Pick {
 
 impl Picker {
     /// A request that could not be read is routed by load.
-    pub(super) async fn choose(
-        &self,
-        head: Head<'_>,
-        parsed: &mut ParsedRequest,
-        subset: Option<&Subset>,
-        shows_output: bool,
-    ) -> Result<Ticket, ApiError> {
+    pub(super) async fn prepare(&self, head: Head<'_>, parsed: &mut ParsedRequest) -> Result<(), ApiError> {
         let registry = &self.registry;
-        let may_answer = |profile: &Profile| {
-            profile.role != Role::Prefill
-                && profile.address.is_some_and(|at| subset.is_none_or(|it| it.has(at)))
-        };
         match registry.fleet.base_model(&parsed.model) {
             Ok(_) => {}
             Err(unknown) if registry.fleet.has_lost(&parsed.model) => {
@@ -103,9 +94,26 @@ impl Picker {
             }
             Err(_) => {
                 let members = std::mem::take(&mut parsed.members);
-                *parsed = ParsedRequest { members, flow: head.flow.clone(), ..ParsedRequest::default() }
+                let prompt =
+                    Tokenized { unscored_tokens: parsed.prompt.unscored_tokens, ..Tokenized::default() };
+                let (flow, generates) = (head.flow.clone(), parsed.generates);
+                *parsed = ParsedRequest { members, prompt, flow, generates, ..ParsedRequest::default() }
             }
         }
+        self.intake.complete(parsed, head).await
+    }
+
+    pub(super) async fn choose(
+        &self,
+        parsed: &ParsedRequest,
+        subset: Option<&Subset>,
+        shows_output: bool,
+    ) -> Result<Ticket, ApiError> {
+        let registry = &self.registry;
+        let may_answer = |profile: &Profile| {
+            profile.role != Role::Prefill
+                && profile.address.is_some_and(|at| subset.is_none_or(|it| it.has(at)))
+        };
         let unavailable = |error| match error {
             DispatchError::Model(error) => ApiError::of_unserved(error, registry),
             DispatchError::Route(RouteError::NoCandidate) if subset.is_some() => {
@@ -121,7 +129,6 @@ impl Picker {
             _ if error.is_of_queue() => ApiError::of_dispatch(error, "", registry),
             _ => Code::NoHealthyWorker.with(error),
         };
-        self.intake.complete(parsed, head).await?;
         let admits =
             |_: &Stream, it: &Profile| may_answer(it) || (it.role == Role::Prefill && it.address.is_some());
         let dispatch = |wait| {
@@ -135,7 +142,9 @@ impl Picker {
             };
             parsed.dispatch(registry, None, demand)
         };
-        let booked = registry.in_turn(registry.queueing.timeout, parsed.waiting_bytes(), dispatch).await;
+        // The decoder of the gateway's messages keeps a buffer of their size.
+        let bytes = parsed.waiting_bytes() + parsed.members.body_bytes();
+        let booked = registry.in_turn(registry.queueing.timeout, bytes, dispatch).await;
         let ticket = booked.map_err(unavailable)?;
         self.outcomes.count(if parsed.route.has_prompt() { "by_prompt" } else { "by_load" });
         Ok(ticket)

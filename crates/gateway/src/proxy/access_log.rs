@@ -30,6 +30,8 @@ struct Line {
     method: Method,
     path: String,
     flow: FlowKey,
+    queued_since: Option<Instant>,
+    /// `None` while it still waits.
     queued: Option<Duration>,
     status: Option<u16>,
     model: Option<String>,
@@ -49,6 +51,7 @@ impl Entry {
             method: method.clone(),
             path: clip(path),
             flow: FlowKey::default(),
+            queued_since: None,
             queued: None,
             status: None,
             model: None,
@@ -65,8 +68,13 @@ impl Entry {
         self.line.iter_mut().for_each(|line| line.flow = flow.clone());
     }
 
-    pub(super) fn note_wait(&mut self, time: Duration) {
-        self.line.iter_mut().for_each(|line| line.queued = Some(time));
+    /// Call it with each decision of the queue.
+    pub(super) fn note_waiting(&mut self, is_waiting: bool) {
+        let Some(line) = &mut self.line else { return };
+        match is_waiting {
+            true => line.queued_since = line.queued_since.or(Some(Instant::now())),
+            false => line.queued = line.queued_since.map(|since| since.elapsed()),
+        }
     }
 
     pub(super) fn note_attempt(&mut self, leg: &Leg, prompt_tokens: usize) {
@@ -111,7 +119,7 @@ impl Drop for Entry {
             attempts = line.attempts,
             prompt_tokens = line.prompt_tokens,
             cached_tokens = line.cached_tokens,
-            queued_ms = line.queued.map(millis),
+            queued_ms = line.queued.or(line.queued_since.map(|since| since.elapsed())).map(millis),
             first_byte_ms = line.first_byte.map(millis),
             total_ms = millis(line.began.elapsed()),
             "request"

@@ -76,7 +76,6 @@ impl Exchange {
     /// Returns the last piece of the answer.
     async fn run(&mut self) -> Result<Piece, ApiError> {
         let mut ticket = self.book_in_turn().await?;
-        ticket.waited.inspect(|waited| self.entry.note_wait(waited.time));
         let mut last_failure = Fault::Failed.with("");
         let mut attempts = 0;
         let mut unknowing = 0;
@@ -126,12 +125,15 @@ impl Exchange {
         self.give_up(last_failure, &why)
     }
 
-    async fn book_in_turn(&self) -> Result<Ticket, ApiError> {
-        let Self { proxy, request, .. } = self;
+    async fn book_in_turn(&mut self) -> Result<Ticket, ApiError> {
+        let Self { proxy, request, entry, .. } = self;
         let (registry, parsed) = (&proxy.registry, &request.parsed);
         let admits = |_: &Stream, it: &Profile| it.url.is_some();
         let dispatch = |wait| {
-            parsed.dispatch(registry, None, Demand { admits: Some(&admits), wait, ..Demand::default() })
+            let booked =
+                parsed.dispatch(registry, None, Demand { admits: Some(&admits), wait, ..Demand::default() });
+            entry.note_waiting(matches!(booked, Err(DispatchError::Queued(..))));
+            booked
         };
         let booked = registry.in_turn(registry.queueing.timeout, parsed.waiting_bytes(), dispatch).await;
         booked.map_err(|error| self.unbooked(error))

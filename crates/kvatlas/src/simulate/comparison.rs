@@ -29,7 +29,7 @@ impl Comparison {
         if let Traffic::Users(users) = self.traffic { Some(users) } else { None }
     }
 
-    pub(super) fn head(&self) -> [&'static str; 8] {
+    pub(super) fn head(&self) -> [&'static str; 9] {
         match self.traffic {
             Traffic::OpenLoop { .. } => [
                 "policy",
@@ -40,6 +40,7 @@ impl Comparison {
                 "TTFT p99",
                 "latency mean",
                 "busiest worker",
+                "refused",
             ],
             Traffic::Users(_) => [
                 "policy",
@@ -50,6 +51,7 @@ impl Comparison {
                 "TTFT p50",
                 "TTFT p99",
                 "longest TTFT",
+                "refused",
             ],
         }
     }
@@ -86,7 +88,13 @@ impl Comparison {
                     (rates.into_iter().chain([percent(it.hit_rate)]).collect(), vec![seconds(it.ttft_max)])
                 }
             };
-            [rule.name().into()].into_iter().chain(before).chain(waits).chain(after).collect()
+            [rule.name().into()]
+                .into_iter()
+                .chain(before)
+                .chain(waits)
+                .chain(after)
+                .chain([it.refusals.to_string()])
+                .collect()
         })
     }
 

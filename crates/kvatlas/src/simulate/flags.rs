@@ -26,7 +26,7 @@ pub(crate) struct Flags {
     pub(super) workload: Option<Workload>,
 
     /// Play sessions with this many users, who wait for each answer. Several counts, with commas, are compared
-    #[arg(long, value_name = "COUNT", value_delimiter = ',', value_parser = value_parser!(u32).range(1..=100_000))]
+    #[arg(long, value_name = "COUNT", value_delimiter = ',', value_parser = value_parser!(u32).range(1..=10_000))]
     #[arg(conflicts_with_all = ["load", "hot_prefix"])]
     pub(super) users: Vec<u32>,
 

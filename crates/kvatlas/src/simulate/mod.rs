@@ -129,14 +129,23 @@ fn play_sessions(flags: &Flags, rules: &[Rule]) -> Result<Results> {
             let crowd = Crowd { sessions: sessions.clone(), users: users as usize, duration, max_pause };
             Ok((rule, thread::Builder::new().spawn(move || Simulation::new(setup, rule).play(crowd))?))
         };
-        let running = rules.iter().map(start).collect::<Result<Vec<_>>>()?;
-        let outcomes = running.into_iter().map(|(rule, thread)| join(rule, thread)).collect::<Result<_>>()?;
+        // Each holds its users' prompts, so no more run at once than can make progress.
+        let mut outcomes = Vec::new();
+        for rules in rules.chunks(thread::available_parallelism().map_or(1, usize::from)) {
+            for (rule, thread) in rules.iter().map(start).collect::<Result<Vec<_>>>()? {
+                outcomes.push(join(rule, thread)?);
+            }
+        }
         Ok(Comparison { setup, traffic: Traffic::Users(users), outcomes })
     };
     let cases =
         flags.cache_tokens.iter().flat_map(|&tokens| flags.users.iter().map(move |&users| (tokens, users)));
     let comparisons = cases.map(|(tokens, users)| compare(tokens, users)).collect::<Result<_>>()?;
-    let traffic = format!("Users play {source} for {}.", humantime::format_duration(duration));
+    let [duration, max_pause] = [duration, max_pause].map(humantime::format_duration);
+    let mut traffic = format!("Users play {source} for {duration}, and pause for at most {max_pause}.");
+    if flags.workload.is_none() {
+        traffic += " Subagents are left out, and a session ends before its first prompt of more than 262,144 tokens.";
+    }
     Ok(Results { traffic, requests: None, comparisons })
 }
 

@@ -3,11 +3,13 @@
 //! A lane has those that wait for the same thing, so only its first needs to be looked at.
 
 use std::cmp::Reverse;
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 
+use super::fairness::Fairness;
 use super::{Hold, Reason, WaiterId};
 use crate::FlowKey;
 
@@ -28,7 +30,7 @@ pub(super) struct Rank {
     /// The work that its flow has been given.
     served: u64,
     pub(super) position: Position,
-    flow: FlowKey,
+    pub(super) flow: FlowKey,
 }
 
 #[derive(Debug, Default)]
@@ -36,17 +38,15 @@ struct Lane {
     /// Of each flow's first request. Their `served` may be too low, until they come first.
     firsts: BTreeSet<Rank>,
     flows: HashMap<FlowKey, (Rank, BTreeSet<Position>)>,
-    tokens: u64,
+    /// By class.
+    tokens: BTreeMap<i32, u64>,
     length: usize,
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct Lanes {
     lanes: BTreeMap<LaneId, Lane>,
-    /// Only of the flows that are ahead of `clock`.
-    served: HashMap<FlowKey, u64>,
-    /// What the flow had been given whose request went last. A flow that was idle starts from here.
-    clock: u64,
+    fairness: Fairness,
 }
 
 impl Lane {
@@ -76,13 +76,26 @@ impl Lanes {
     /// The requests that wait for this reason, and their tokens.
     pub(crate) fn total(&self, reason: Reason) -> (usize, u64) {
         let lanes = self.lanes.iter().filter(|(id, _)| id.reason == reason);
-        lanes.fold((0, 0), |(length, tokens), (_, lane)| (length + lane.length, tokens + lane.tokens))
+        lanes.fold((0, 0), |(length, tokens), (_, lane)| {
+            (length + lane.length, tokens + lane.tokens.values().sum::<u64>())
+        })
     }
 
-    /// What the requests that wait for this worker alone have to compute.
+    /// What the requests that wait for this worker alone have to compute, in this class and above.
     #[inline]
-    pub(crate) fn tokens_for(&self, seat: usize) -> u64 {
-        self.lanes.get(&LaneId { reason: Reason::Prefill, seat: Some(seat) }).map_or(0, |lane| lane.tokens)
+    pub(crate) fn tokens_for(&self, seat: usize, priority: i32) -> u64 {
+        let lane = self.lanes.get(&LaneId { reason: Reason::Prefill, seat: Some(seat) });
+        lane.map_or(0, |lane| lane.tokens.range(priority..).map(|(_, tokens)| tokens).sum())
+    }
+
+    /// Whether a request waits for this worker whose flow has a better claim to it.
+    pub(crate) fn has_flow_before(&self, flow: &FlowKey, seat: usize) -> bool {
+        let own = (Reverse(flow.priority), self.fairness.start(flow));
+        let first = |seat| self.lanes.get(&LaneId { reason: Reason::Prefill, seat })?.firsts.first();
+        [None, Some(seat)]
+            .into_iter()
+            .filter_map(first)
+            .any(|it| it.flow != *flow && (it.priority, it.served) < own)
     }
 
     pub(super) fn ids(&self) -> Vec<LaneId> {
@@ -90,13 +103,13 @@ impl Lanes {
     }
 
     pub(super) fn insert(&mut self, hold: Hold, flow: &FlowKey, position: Position) {
-        let served = self.served.get(flow).map_or(self.clock, |&own| own.max(self.clock));
+        let served = self.fairness.start(flow);
         let lane = self.lanes.entry(hold.lane).or_default();
         let rank = || Rank { priority: Reverse(flow.priority), served, position, flow: flow.clone() };
         let (rank, positions) = lane.flows.entry(flow.clone()).or_insert_with(|| (rank(), BTreeSet::new()));
         positions.insert(position);
         let served = rank.served;
-        lane.tokens += u64::from(hold.tokens);
+        *lane.tokens.entry(flow.priority).or_default() += u64::from(hold.tokens);
         lane.length += 1;
         lane.rerank(flow, served);
     }
@@ -106,7 +119,12 @@ impl Lanes {
         let Some((rank, positions)) = lane.flows.get_mut(flow) else { return };
         if positions.remove(&position) {
             let served = rank.served;
-            lane.tokens -= u64::from(hold.tokens);
+            if let Entry::Occupied(mut sum) = lane.tokens.entry(flow.priority) {
+                *sum.get_mut() -= u64::from(hold.tokens);
+                if *sum.get() == 0 {
+                    sum.remove();
+                }
+            }
             lane.length -= 1;
             lane.rerank(flow, served);
         }
@@ -119,8 +137,8 @@ impl Lanes {
         let lane = self.lanes.get_mut(&id)?;
         loop {
             let rank = lane.firsts.first()?.clone();
-            match self.served.get(&rank.flow).filter(|&&served| served > rank.served) {
-                Some(&served) => lane.rerank(&rank.flow, served),
+            match self.fairness.served(&rank.flow).filter(|&served| served > rank.served) {
+                Some(served) => lane.rerank(&rank.flow, served),
                 None => return Some(rank),
             }
         }
@@ -128,16 +146,14 @@ impl Lanes {
 
     /// Counts work against a flow that has waited for it.
     pub(crate) fn charge(&mut self, flow: &FlowKey, tokens: u64) {
-        let served = self.served.entry(flow.clone()).or_default();
-        self.clock = self.clock.max(*served);
-        *served = self.clock + tokens;
+        self.fairness.charge(flow, tokens);
     }
 
     pub(crate) fn upkeep(&mut self) {
         if self.lanes.is_empty() {
-            *self = Self::default();
+            self.fairness = Fairness::default();
         }
-        let has_waiters = |flow: &FlowKey| self.lanes.values().any(|lane| lane.flows.contains_key(flow));
-        self.served.retain(|flow, served| *served > self.clock || has_waiters(flow));
+        let waiting: HashSet<_> = self.lanes.values().flat_map(|lane| lane.flows.keys()).collect();
+        self.fairness.upkeep(|flow| waiting.contains(flow));
     }
 }

@@ -3,12 +3,13 @@
 //! The queue keeps no prompt. When a request's turn comes it is called, and its owner submits it
 //! again with new scores. Its worker is kept free for it in between.
 
+mod fairness;
 mod lanes;
+mod limits;
 mod report;
 mod scheduler;
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
@@ -18,6 +19,8 @@ use slab::Slab;
 
 use self::lanes::Position;
 pub(crate) use self::lanes::{LaneId, Lanes};
+pub use self::limits::QueueLimits;
+use self::limits::{BacklogKey, Backlogs};
 pub use self::report::{FlowReport, QueueReport};
 pub use self::scheduler::POLL_INTERVAL;
 use crate::target::Pool;
@@ -63,13 +66,6 @@ pub struct Wait {
     pub waiter: Option<WaiterId>,
 }
 
-/// For all pools together.
-#[derive(Clone, Copy, Debug)]
-pub struct QueueLimits {
-    pub requests: usize,
-    pub bytes: usize,
-}
-
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Hold {
     pub(crate) lane: LaneId,
@@ -78,7 +74,7 @@ pub(crate) struct Hold {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Standing {
+enum Status {
     InLane,
     /// With the seat that is kept for it.
     Called(Option<usize>),
@@ -90,8 +86,9 @@ enum Standing {
 struct Waiter {
     pool: usize,
     flow: FlowKey,
+    backlog: BacklogKey,
     hold: Hold,
-    standing: Standing,
+    status: Status,
     since: Instant,
     timeout: Duration,
     bytes: usize,
@@ -115,7 +112,7 @@ pub(crate) struct Call {
     pub(crate) hold: Hold,
     pub(crate) seat: Option<usize>,
     pub(crate) waited: Duration,
-    pub(crate) is_overdue: bool,
+    pub(crate) timeout: Duration,
 }
 
 #[derive(Debug, Default)]
@@ -123,21 +120,12 @@ pub(crate) struct Queue {
     waiters: HashMap<WaiterId, Waiter>,
     /// Of those that are in lanes.
     deadlines: BTreeSet<(Instant, WaiterId)>,
-    /// Those that count against the limits, the oldest first.
-    flows: BTreeMap<FlowKey, Backlog>,
-    requests: usize,
-    bytes: usize,
+    backlogs: Backlogs,
     /// Called, and not yet told by a poll.
     called: VecDeque<WaiterId>,
     next_id: u64,
     /// Nothing is held any longer.
     is_draining: bool,
-}
-
-#[derive(Debug, Default)]
-struct Backlog {
-    waiters: BTreeSet<WaiterId>,
-    bytes: usize,
 }
 
 impl Queue {
@@ -150,21 +138,21 @@ impl Queue {
     }
 
     /// Takes a waiter out of its lane, if it is still there, and frees the seat that was kept for it.
-    pub(crate) fn answer_call(
+    pub(crate) fn resume(
         &mut self,
         id: WaiterId,
         pools: &mut Slab<Pool>,
         now: Instant,
     ) -> Result<Option<Call>, RouteError> {
-        self.step_out(id, pools);
+        self.leave_lane(id, pools);
         let Some(waiter) = self.waiters.get_mut(&id) else { return Ok(None) };
-        let Standing::Called(seat) = waiter.standing else { return Err(RouteError::QueueFull) };
-        waiter.standing = Standing::Called(None);
+        let Status::Called(seat) = waiter.status else { return Err(RouteError::QueueFull) };
+        waiter.status = Status::Called(None);
         Ok(Some(Call {
             hold: waiter.hold,
             seat,
             waited: now.saturating_duration_since(waiter.since),
-            is_overdue: now >= waiter.deadline(),
+            timeout: waiter.timeout,
         }))
     }
 
@@ -183,10 +171,10 @@ impl Queue {
                 let id = WaiterId(self.next_id);
                 self.next_id += 1;
                 let Wait { timeout, bytes, .. } = wait;
-                let standing = Standing::Called(None);
+                let (status, backlog) = (Status::Called(None), (flow.clone(), pool));
                 self.admit(
                     id,
-                    Waiter { pool, flow, hold, standing, since: now, timeout, bytes, waker: None },
+                    Waiter { pool, flow, backlog, hold, status, since: now, timeout, bytes, waker: None },
                     limits,
                     pools,
                 )?;
@@ -194,14 +182,13 @@ impl Queue {
             }
         };
         if let Some(waiter) = self.waiters.get_mut(&id) {
-            (waiter.pool, waiter.hold, waiter.standing) = (pool, hold, Standing::InLane);
+            (waiter.pool, waiter.hold, waiter.status) = (pool, hold, Status::InLane);
             pools[pool].lanes.insert(hold, &waiter.flow, waiter.position(id));
             self.deadlines.insert((waiter.deadline(), id));
         }
         Ok(id)
     }
 
-    /// Past a limit, the latest request goes of the flow that takes the most in the lowest class.
     fn admit(
         &mut self,
         id: WaiterId,
@@ -212,36 +199,25 @@ impl Queue {
         if waiter.bytes > limits.bytes {
             return Err(RouteError::QueueFull);
         }
-        let backlog = self.flows.entry(waiter.flow.clone()).or_default();
-        backlog.waiters.insert(id);
-        backlog.bytes += waiter.bytes;
-        self.requests += 1;
-        self.bytes += waiter.bytes;
+        self.backlogs.add(waiter.backlog.clone(), id, waiter.bytes);
         self.waiters.insert(id, waiter);
-        while self.requests > limits.requests || self.bytes > limits.bytes {
-            let lowest = self.flows.keys().next().map(|flow| flow.priority);
-            let backlogs =
-                self.flows.iter().take_while(|(flow, _)| Some(flow.priority) == lowest).map(|it| it.1);
-            let size = |it: &Backlog| if self.bytes > limits.bytes { it.bytes } else { it.waiters.len() };
-            let latest =
-                backlogs.filter_map(|it| Some((Reverse(size(it)), Reverse(*it.waiters.last()?)))).min();
-            let Some((_, Reverse(latest))) = latest else { break };
+        while let Some(latest) = self.backlogs.excess(limits) {
             if latest == id {
                 self.remove(id, pools);
                 return Err(RouteError::QueueFull);
             }
             self.call(latest, None, pools);
-            self.step_out(latest, pools);
+            self.leave_lane(latest, pools);
             self.uncount(latest);
-            self.waiters.entry(latest).and_modify(|it| it.standing = Standing::Displaced);
+            self.waiters.entry(latest).and_modify(|it| it.status = Status::Displaced);
         }
         Ok(())
     }
 
     fn call(&mut self, id: WaiterId, seat: Option<usize>, pools: &mut Slab<Pool>) {
-        if self.waiters.get(&id).is_some_and(|it| it.standing == Standing::InLane) {
-            self.step_out(id, pools);
-            self.waiters.entry(id).and_modify(|it| it.standing = Standing::Called(seat));
+        if self.waiters.get(&id).is_some_and(|it| it.status == Status::InLane) {
+            self.leave_lane(id, pools);
+            self.waiters.entry(id).and_modify(|it| it.status = Status::Called(seat));
             self.called.push_back(id);
         }
     }
@@ -253,39 +229,32 @@ impl Queue {
         ids.into_iter().for_each(|id| self.call(id, None, pools));
     }
 
-    fn step_out(&mut self, id: WaiterId, pools: &mut Slab<Pool>) {
+    fn leave_lane(&mut self, id: WaiterId, pools: &mut Slab<Pool>) {
         let Some(waiter) = self.waiters.get_mut(&id) else { return };
         let pool = pools.get_mut(waiter.pool);
-        match waiter.standing {
-            Standing::InLane => {
+        match waiter.status {
+            Status::InLane => {
                 pool.into_iter()
                     .for_each(|pool| pool.lanes.remove(waiter.hold, &waiter.flow, waiter.position(id)));
                 self.deadlines.remove(&(waiter.deadline(), id));
-                waiter.standing = Standing::Called(None);
+                waiter.status = Status::Called(None);
             }
-            Standing::Called(Some(seat)) => {
+            Status::Called(Some(seat)) => {
                 let target = pool.and_then(|pool| pool.target(seat));
-                target.and_then(|it| it.kept_for.take_if(|&mut (waiter, _)| waiter == id));
+                target.and_then(|it| it.reserved_for.take_if(|&mut (waiter, _)| waiter == id));
             }
-            Standing::Called(None) | Standing::Displaced => {}
+            Status::Called(None) | Status::Displaced => {}
         }
     }
 
     fn uncount(&mut self, id: WaiterId) {
-        let Some(waiter) = self.waiters.get(&id) else { return };
-        let Some(backlog) = self.flows.get_mut(&waiter.flow) else { return };
-        if backlog.waiters.remove(&id) {
-            backlog.bytes -= waiter.bytes;
-            self.requests -= 1;
-            self.bytes -= waiter.bytes;
-        }
-        if backlog.waiters.is_empty() {
-            self.flows.remove(&waiter.flow);
+        if let Some(waiter) = self.waiters.get(&id) {
+            self.backlogs.remove(&waiter.backlog, id, waiter.bytes);
         }
     }
 
     pub(crate) fn remove(&mut self, id: WaiterId, pools: &mut Slab<Pool>) {
-        self.step_out(id, pools);
+        self.leave_lane(id, pools);
         self.uncount(id);
         self.waiters.remove(&id);
     }

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use serde::Serialize;
 
-use super::{Reason, Standing};
+use super::{Reason, Status};
 use crate::target::Pool;
 use crate::{FlowKey, Router};
 
@@ -45,7 +45,7 @@ impl Router {
     pub fn queue_reports(&self, now: Instant) -> Vec<QueueReport> {
         let state = self.state.lock();
         let mut waiting = BTreeMap::<_, BTreeMap<_, FlowReport>>::new();
-        for waiter in state.queue.waiters.values().filter(|it| it.standing == Standing::InLane) {
+        for waiter in state.queue.waiters.values().filter(|it| it.status == Status::InLane) {
             let (flow, reason) = (&waiter.flow, waiter.hold.lane.reason);
             let key = (std::cmp::Reverse(flow.priority), &flow.tenant, reason);
             let new = || FlowReport { flow: flow.clone(), reason, requests: 0, longest_wait_seconds: 0.0 };
@@ -77,9 +77,10 @@ impl Pool {
     fn saturation(&self) -> f32 {
         let speed = self.usage.tokens_per_second * self.usage.targets as f32;
         let (_, to_compute) = self.lanes.total(Reason::Prefill);
-        let backlog = if speed > 0.0 { to_compute as f32 / speed / CATCH_UP_SECONDS } else { 0.0 };
+        let backlog =
+            if speed > 0.0 { to_compute as f32 * self.usage.queues / speed / CATCH_UP_SECONDS } else { 0.0 };
         let (_, to_place) = self.lanes.total(Reason::Room);
-        let demand = self.sessions.all_live_tokens() + to_place * self.usage.routers as u64;
+        let demand = self.sessions.all_live_tokens() + (to_place as f32 * self.usage.queues) as u64;
         let of_cache =
             self.usage.capacity_tokens.map_or(0.0, |capacity| demand as f32 / capacity.max(1) as f32);
         of_cache.max(self.usage.utilisation + backlog)

@@ -5,15 +5,15 @@ use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
 use super::lanes::Rank;
-use super::{LaneId, Queue, Reason, Standing, WaiterId};
+use super::{LaneId, Queue, Reason, Status, WaiterId};
 use crate::state::State;
 use crate::target::Pool;
-use crate::{Health, Role, Router};
+use crate::{FlowKey, Health, Role, Router};
 
 /// While requests wait, time alone can bring their turn.
 pub const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// For a request that is called to be submitted again. Then its worker goes to the next.
-const CALL_PATIENCE: Duration = Duration::from_millis(100);
+const RESERVATION_TIMEOUT: Duration = Duration::from_millis(100);
 
 impl Router {
     /// It takes no lock.
@@ -37,7 +37,7 @@ impl Router {
                 waited_for.find_map(|(key, pool)| Some((key, queue.next_in(pool, now)?)))?;
             queue.call(id, seat, pools);
             if let Some(target) = seat.and_then(|seat| pools[pool].target(seat)) {
-                target.kept_for = Some((id, now + CALL_PATIENCE));
+                target.reserved_for = Some((id, now + RESERVATION_TIMEOUT));
             }
         }
         let id = queue.called.pop_front()?;
@@ -47,7 +47,7 @@ impl Router {
 
     /// Ready once a poll has called it. Until then, that poll wakes `waker`.
     pub fn poll_called(&self, id: WaiterId, waker: &Waker) -> Poll<()> {
-        match self.state.lock().queue.waiters.get_mut(&id).filter(|it| it.standing == Standing::InLane) {
+        match self.state.lock().queue.waiters.get_mut(&id).filter(|it| it.status == Status::InLane) {
             Some(waiter) => {
                 waiter.waker = Some(waker.clone());
                 Poll::Pending
@@ -77,7 +77,7 @@ impl Queue {
             let Some(rank) = pool.lanes.first(id) else { continue };
             if best.as_ref().is_none_or(|(best, _)| rank < *best)
                 && let Some(waiter) = self.waiters.get(&rank.position.1)
-                && let Some(seat) = pool.seat_for(id, waiter.hold.tokens, now)
+                && let Some(seat) = pool.seat_for(id, &rank.flow, waiter.hold.tokens, now)
             {
                 best = Some((rank, seat));
             }
@@ -88,12 +88,12 @@ impl Queue {
 
 impl Pool {
     /// `Some(None)` if the lane's worker is gone or unwell, so that its requests must choose again.
-    fn seat_for(&self, lane: LaneId, tokens: u32, now: Instant) -> Option<Option<usize>> {
+    fn seat_for(&self, lane: LaneId, flow: &FlowKey, tokens: u32, now: Instant) -> Option<Option<usize>> {
+        let needs_room = lane.reason == Reason::Room && !self.is_entitled(flow, tokens);
         let can_take = |&seat: &usize| {
             let Some(target) = &self.targets[seat] else { return false };
             target.is_free(now)
-                && (lane.reason == Reason::Prefill
-                    || self.has_room(seat, self.sessions.live_tokens(seat), tokens))
+                && (!needs_room || self.has_room(seat, self.sessions.live_tokens(seat), tokens))
         };
         let health = |seat: usize| Some(self.targets.get(seat)?.as_ref()?.health());
         let computing = || {

@@ -3,8 +3,8 @@
 //! A session goes by the last mark of its latest prompt, which its next prompt has too. It is live
 //! while it has a request under way, and then for as long as sessions are worth waiting for.
 
-mod openings;
 mod pauses;
+mod shared_prefixes;
 mod shares;
 mod thrashing;
 
@@ -13,8 +13,8 @@ use std::time::{Duration, Instant};
 use hashbrown::HashMap;
 use serde::{Deserialize, Serialize};
 
-use self::openings::Openings;
 use self::pauses::{LONGEST_PAUSE, Pauses};
+use self::shared_prefixes::SharedPrefixes;
 use self::shares::Shares;
 use self::thrashing::Thrashing;
 use crate::FlowKey;
@@ -79,7 +79,7 @@ impl Turn {
 #[derive(Debug, Default)]
 pub(crate) struct Sessions {
     all: HashMap<u64, Session>,
-    openings: Openings,
+    shared_prefixes: SharedPrefixes,
     pauses: Pauses,
     shares: Shares,
     pub(crate) thrashing: Thrashing,
@@ -103,11 +103,9 @@ impl Sessions {
         let found =
             marks.all().iter().rev().find_map(|&(length, hash)| Some((length, hash, self.all.get(&hash)?)));
         let (before, history_tokens, shared_tokens) = match found {
-            // It branches off from a request that is under way.
-            Some((length, hash, session)) if session.requests > 0 && hash != key => (None, length, length),
             Some((length, hash, session)) => (Some(hash), length, session.shared_tokens),
             None => {
-                let shared = self.openings.shared_tokens(marks);
+                let shared = self.shared_prefixes.shared_tokens(marks);
                 (None, shared, shared)
             }
         };
@@ -127,7 +125,7 @@ impl Sessions {
         let session = turn.before.and_then(|key| self.all.get_mut(&key));
         let known = session.as_ref().map_or(turn.shared_tokens, |it| it.own_tokens + it.shared_tokens);
         self.thrashing.new_tokens += turn.prompt_tokens.saturating_sub(known.max(turn.hit_tokens)) as f32;
-        let Some(session) = session.filter(|it| it.requests == 0) else { return };
+        let Some(session) = session.filter(|it| it.requests == 0 && !it.is_held) else { return };
         let idle = now
             .saturating_duration_since(std::mem::replace(&mut session.seen, now))
             .saturating_sub(turn.waited);
@@ -159,16 +157,14 @@ impl Sessions {
     ) -> Option<u64> {
         let (mut requests, mut counted) = (1, 0);
         for key in turn.before.into_iter().chain([turn.key]) {
-            if let hashbrown::hash_map::Entry::Occupied(entry) = self.all.entry(key)
-                && (key == turn.key || entry.get().requests == 0)
-            {
-                let mut session = entry.remove();
-                requests += session.requests;
+            if let Some(mut session) = self.all.remove(&key) {
+                // The end of an earlier turn may be told late, and then finds no session.
+                requests += if key == turn.key { session.requests } else { 0 };
                 counted += uncount(&mut self.live_tokens, &mut session);
             }
         }
         if turn.before.is_none() {
-            self.openings.add(marks);
+            self.shared_prefixes.add(marks);
         }
         let own_tokens = turn.own_tokens();
         if requests == 1 && (own_tokens < LEAST_TOKENS || self.all.len() >= MAX_SESSIONS) {
@@ -223,8 +219,8 @@ impl Sessions {
         self.live_tokens.iter().sum()
     }
 
-    pub(crate) fn is_entitled(&self, flow: &FlowKey, turn: &Turn, capacity: u64) -> bool {
-        self.shares.is_entitled(flow, self.usual_tokens.max(turn.own_tokens().into()), capacity)
+    pub(crate) fn is_entitled(&self, flow: &FlowKey, tokens: u32, capacity: u64) -> bool {
+        self.shares.is_entitled(flow, self.usual_tokens.max(tokens.into()), capacity)
     }
 
     pub(crate) fn upkeep(&mut self, usage: &PoolUsage, is_holding: bool, now: Instant) {

@@ -37,13 +37,13 @@ impl Shares {
     pub(super) fn is_entitled(&self, flow: &FlowKey, tokens: u64, capacity: u64) -> bool {
         let own = self.flows.get(flow).copied();
         let tenants = self.classes.get(&flow.priority).map_or(0, |it| it.tenants) + u64::from(own.is_none());
-        let has_rivals = tenants > 1 || self.classes.range(..flow.priority).next().is_some();
+        let has_other_flows = tenants > 1 || self.classes.range(..flow.priority).next().is_some();
         let higher: u64 = self
             .classes
             .range(flow.priority..)
             .filter(|it| *it.0 > flow.priority)
             .map(|it| it.1.tokens)
             .sum();
-        has_rivals && own.unwrap_or(0) + tokens <= capacity.saturating_sub(higher) / tenants
+        has_other_flows && own.unwrap_or(0) + tokens <= capacity.saturating_sub(higher) / tenants
     }
 }

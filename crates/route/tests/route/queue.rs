@@ -19,6 +19,7 @@ struct Request {
     flow: FlowKey,
     bytes: usize,
     only_on: Option<usize>,
+    not_on: Option<usize>,
     hides_first_token: bool,
 }
 
@@ -55,8 +56,10 @@ impl Clients {
 
     fn submit(&mut self, request: Request, waiter: Option<WaiterId>) {
         let Rig { fleet, router, now, .. } = &self.rig;
-        let admits =
-            |stream: &Stream, _: &Profile| request.only_on.is_none_or(|it| it.to_string() == stream.worker());
+        let admits = |stream: &Stream, _: &Profile| {
+            let number = stream.worker().parse().ok();
+            request.only_on.is_none_or(|it| Some(it) == number) && request.not_on != number
+        };
         let demand = Demand {
             admits: Some(&admits),
             flow: Some(&request.flow),
@@ -402,4 +405,58 @@ fn every_request_ends_whatever_happens() {
         let report = clients.rig.router.queue_reports(clients.rig.now).remove(0);
         assert!(!clients.rig.router.has_waiters() && report.live_tokens == 0, "seed {seed}: {report:?}");
     }
+}
+
+#[test]
+fn requests_that_a_free_worker_may_not_take_spread_over_the_others() {
+    let mut clients = Clients::busy(2);
+    let idle = clients.rig.open(2);
+    clients.rig.streams.push(idle);
+    (1..=6).for_each(|name| clients.send(Request { not_on: Some(2), ..request(name, LONG) }));
+    clients.pass(2 * SECOND);
+    clients.finish(900);
+    clients.finish(901);
+    assert_eq!(clients.waiting.len(), 4);
+}
+
+#[test]
+fn another_class_does_not_forgive_a_tenant_its_work() {
+    let mut clients = Clients::busy(1);
+    (1..=2).for_each(|name| clients.send(request(name, 4 * LONG).of("large", 0)));
+    (11..=14).for_each(|name| clients.send(request(name, LONG).of("small", 0)));
+    for at in 0..3 {
+        clients.pass(2 * SECOND);
+        clients.finish(clients.booked[at].0);
+    }
+    (21..=23).for_each(|name| clients.send(request(name, 4 * LONG).of("", 1)));
+    assert_eq!(clients.order()[3..5], [13, 14]);
+}
+
+#[test]
+fn a_lost_request_holds_up_nobody_once_later_ones_have_passed_it() {
+    let mut clients = Clients::busy(1);
+    clients.pass(SECOND);
+    clients.finish(900);
+    clients.send(request(1, 4 * LONG));
+    clients.pass(10 * SECOND);
+    clients.send(request(2, 1));
+    clients.finish(2);
+    clients.send(request(3, 1));
+    assert_eq!((clients.waiting(), clients.queued_tokens()), (vec![], 17));
+}
+
+#[test]
+fn a_flood_that_waits_for_room_yields_to_a_higher_class_at_its_timeout() {
+    let mut clients = thrashing(true);
+    clients.rig.store(0, &request(1, 256).tokens);
+    clients.send(request(1, 256).of("first", 0));
+    clients.rig.router.first_token(clients.decision(1).lease, clients.rig.now);
+    clients.send(request(3, 400).of("first", 0));
+    (1..TIMEOUT.as_secs()).for_each(|_| clients.pass(SECOND));
+    assert_eq!(clients.waiting(), [(3, Reason::Room)]);
+    let urgent = FlowKey { priority: 1, ..FlowKey::default() };
+    clients.rig.ask(&request(4, LONG).tokens, Demand { flow: Some(&urgent), ..Demand::default() }).unwrap();
+    clients.send(request(5, 1).of("", 1));
+    clients.pass(SECOND);
+    assert_eq!(clients.refused, [(3, RouteError::QueueTimeout)]);
 }

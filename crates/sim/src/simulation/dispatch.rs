@@ -83,6 +83,11 @@ pub(super) trait Dispatcher {
     fn poll(&mut self, scene: Scene) -> Option<(usize, usize)>;
     fn first_token(&mut self, key: usize, now: Instant);
     fn release(&mut self, key: usize, now: Instant);
+    /// How often it has answered 429.
+    fn refusals(&self) -> usize {
+        0
+    }
+
     fn report_load(&self, _stream: &Stream, _load: EngineLoad, _now: Instant) {}
     fn upkeep(&mut self, _now: Instant) {}
 }

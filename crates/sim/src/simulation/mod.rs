@@ -217,7 +217,11 @@ impl Simulation {
     }
 
     fn outcome(self) -> Outcome {
-        self.tally.finish(self.now, self.workers.iter().map(|it| it.preemptions).sum())
+        self.tally.finish(
+            self.now,
+            self.workers.iter().map(|it| it.preemptions).sum(),
+            self.dispatcher.refusals(),
+        )
     }
 
     fn run_before(&mut self, end: Duration) {

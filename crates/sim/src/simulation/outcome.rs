@@ -24,6 +24,8 @@ pub struct Outcome {
     /// The busiest worker's share of the requests.
     pub busiest_share: f64,
     pub preemptions: usize,
+    /// Answers of 429. Each such request comes again.
+    pub refusals: usize,
     /// The time to first token at each percentile from 0 to 100.
     #[serde(skip)]
     pub ttft_percentiles: Vec<f64>,
@@ -69,7 +71,7 @@ impl Tally {
         self.latency_sum += latency.as_secs_f64();
     }
 
-    pub(super) fn finish(mut self, length: Duration, preemptions: usize) -> Outcome {
+    pub(super) fn finish(mut self, length: Duration, preemptions: usize, refusals: usize) -> Outcome {
         self.ttfts.sort_by(f64::total_cmp);
         let requests = self.ttfts.len().max(1);
         let nearest_rank =
@@ -87,6 +89,7 @@ impl Tally {
             ttft_max: percentiles[100],
             latency_mean: self.latency_sum / self.ended.max(1) as f64,
             preemptions,
+            refusals,
             busiest_share: self.requests_by_worker.iter().max().copied().unwrap_or(0) as f64
                 / self.requests_by_worker.iter().sum::<usize>().max(1) as f64,
             ttft_percentiles: percentiles,

@@ -1,6 +1,6 @@
 //! ThunderAgent's admission of whole sessions, and llm-d's port of it. Both are told each request's session.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -61,7 +61,7 @@ pub(super) struct Programs {
     /// In a fixed order, so that sums do not depend on the run.
     programs: BTreeMap<u64, Program>,
     waiting: Vec<Waiting>,
-    released: Vec<(usize, usize)>,
+    released: VecDeque<(usize, usize)>,
     /// The session and the reply's length of each request under way.
     running: HashMap<usize, (u64, usize)>,
     next_round: Option<Instant>,
@@ -77,7 +77,7 @@ impl Programs {
             room_tokens: setup.room_tokens() as f64,
             programs: BTreeMap::new(),
             waiting: Vec::new(),
-            released: Vec::new(),
+            released: VecDeque::new(),
             running: HashMap::new(),
             next_round: None,
             anonymous: 0,
@@ -97,7 +97,7 @@ impl Programs {
 
     fn send(&mut self, Waiting { key, session, tokens, .. }: Waiting, worker: usize) {
         self.programs.insert(session, Program { worker, tokens, is_admitted: true, idle_since: None });
-        self.released.push((key, worker));
+        self.released.push_back((key, worker));
     }
 
     /// Pauses the smallest idle sessions of each worker that is too full.
@@ -163,7 +163,7 @@ impl Dispatcher for Programs {
         if self.released.is_empty() && self.rule == SessionRule::LlmDThunderAgent {
             self.resume(now);
         }
-        self.released.pop()
+        self.released.pop_front()
     }
 
     fn first_token(&mut self, _: usize, _: Instant) {}

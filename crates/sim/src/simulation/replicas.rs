@@ -18,6 +18,8 @@ use crate::Arrival;
 const LEASE_TIMEOUT: Duration = Duration::MAX;
 /// A request that is refused comes again when the proxy would tell it to, and its wait goes on.
 const RETRY_AFTER: Duration = Duration::from_secs(5);
+/// As `serve` has by default. Bodies are not simulated.
+const QUEUE_LIMIT: usize = 2048;
 
 struct Request {
     key: usize,
@@ -30,6 +32,7 @@ pub(super) struct Replicas {
     turn: usize,
     submitted: VecDeque<Request>,
     refused: VecDeque<(Instant, Request)>,
+    refusals: usize,
     /// These and the leases have the number of their router.
     waiting: HashMap<(usize, WaiterId), Request>,
     leases: HashMap<usize, (usize, LeaseId)>,
@@ -48,7 +51,7 @@ impl Replicas {
                 lease_timeout: LEASE_TIMEOUT,
                 enforces_compat: true,
                 seed: seeds.u64(..),
-                queue_limits: QueueLimits { requests: usize::MAX, bytes: usize::MAX },
+                queue_limits: QueueLimits { requests: QUEUE_LIMIT, bytes: usize::MAX },
             });
             if setup.shares_leases { router.sharing(setup.seed, || ()) } else { router }
         };
@@ -62,6 +65,7 @@ impl Replicas {
             turn: 0,
             submitted: VecDeque::new(),
             refused: VecDeque::new(),
+            refusals: 0,
             waiting: HashMap::new(),
             leases: HashMap::new(),
         }
@@ -107,7 +111,10 @@ impl Dispatcher for Replicas {
                     return Some((request.key, plan.answers.stream.seat()));
                 }
                 Ok(Submitted::Queued(id, _)) => drop(self.waiting.insert((router, id), request)),
-                Err(_) => self.refused.push_back((scene.now + RETRY_AFTER, request)),
+                Err(_) => {
+                    self.refusals += 1;
+                    self.refused.push_back((scene.now + RETRY_AFTER, request));
+                }
             }
         }
     }
@@ -122,6 +129,10 @@ impl Dispatcher for Replicas {
         let Some((router, lease)) = self.leases.remove(&key) else { return };
         self.routers[router].release(lease, Ending::Served, now);
         self.exchange_bulletins(now);
+    }
+
+    fn refusals(&self) -> usize {
+        self.refusals
     }
 
     fn report_load(&self, stream: &Stream, load: EngineLoad, now: Instant) {

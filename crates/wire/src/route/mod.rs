@@ -25,7 +25,9 @@ pub enum Route {
     Generate,
     /// One that an engine answers without running the model.
     Auxiliary,
-    /// One that runs the model on a prompt which is not read here.
+    /// One that generates text from a prompt which is not read here.
+    OtherGeneration,
+    /// Any other that runs the model, as for embeddings.
     #[default]
     Other,
 }
@@ -40,6 +42,7 @@ impl Route {
             Self::Responses => &responses::Responses,
             Self::Generate => &generate::Generate,
             Self::Auxiliary => &other::AUXILIARY,
+            Self::OtherGeneration => &other::GENERATION,
             Self::Other => &other::INFERENCE,
         }
     }
@@ -66,7 +69,12 @@ impl Route {
 
     /// Whether its prompt is read and scored.
     pub fn has_prompt(self) -> bool {
-        !matches!(self, Self::CountTokens | Self::Auxiliary | Self::Other)
+        !matches!(self, Self::CountTokens | Self::Auxiliary | Self::OtherGeneration | Self::Other)
+    }
+
+    /// Whether its requests are subject to the queue.
+    pub fn generates(self) -> bool {
+        self.has_prompt() || self == Self::OtherGeneration
     }
 
     /// Whether its answers show how well the engine works.
@@ -175,8 +183,8 @@ mod tests {
         for (path, route) in [
             ("/llm/v1/chat/completions", Route::Chat),
             ("/llm/generate", Route::Generate),
-            ("/inference/v1/generate", Route::Other),
-            ("/api/generate", Route::Other),
+            ("/inference/v1/generate", Route::OtherGeneration),
+            ("/api/generate", Route::OtherGeneration),
             ("/v1/messages/count_tokens", Route::CountTokens),
             ("/new", Route::Other),
         ] {

@@ -19,9 +19,12 @@ pub(super) const INFERENCE: Paths = Paths(&[
     "/generative_scoring",
     "/v1/audio/transcriptions",
     "/v1/audio/translations",
-    "/v1/chat/completions/batch",
     "/v1/decisions",
     "/v1/systemone",
+]);
+
+pub(super) const GENERATION: Paths = Paths(&[
+    "/v1/chat/completions/batch",
     "/inference/v1/generate",
     "/cohere/v2/chat",
     "/api/chat",
