@@ -125,6 +125,12 @@ fn the_queue_finishes_more_turns_of_too_many_agents_also_with_replicas() {
 }
 
 #[test]
+fn the_queue_notices_histories_that_are_lost_only_while_their_requests_wait() {
+    let policies = agents(&["--users=36", "--max-pause=10ms"]);
+    assert!(gain(&policies, "turns") > 1.3, "{policies}");
+}
+
+#[test]
 fn the_queue_holds_no_session_back_that_has_room_or_seldom_returns() {
     for flags in [&["--users=8"][..], &["--users=36", "--offload-tokens=4M"]] {
         let policies = agents(flags);

@@ -43,7 +43,9 @@ struct Session {
     seen: Instant,
     /// It is in its seat's sum.
     is_live: bool,
-    /// Its next request waits for room.
+    /// Its next request has come, and has not been sent yet.
+    has_returned: bool,
+    /// That request waits for room.
     is_held: bool,
 }
 
@@ -129,6 +131,7 @@ impl Sessions {
         let idle = now
             .saturating_duration_since(std::mem::replace(&mut session.seen, now))
             .saturating_sub(turn.waited);
+        session.has_returned = true;
         self.pauses.note_return(idle, session.own_tokens);
         self.thrashing.returned_tokens += session.own_tokens as f32;
         if idle <= self.horizon || !self.sees_all_turns {
@@ -184,6 +187,7 @@ impl Sessions {
             requests,
             seen: now,
             is_live: true,
+            has_returned: false,
             is_held: false,
         };
         self.all.insert(turn.key, session);
@@ -246,6 +250,7 @@ impl Sessions {
         let retention = LONGEST_PAUSE.mul_f32((2.0 * free_share).clamp(0.0, 1.0).powi(4));
         self.live_tokens.fill(0);
         self.live_sessions = 0;
+        self.thrashing.needed_tokens = 0;
         self.shares = Shares::default();
         self.all.retain(|_, session| {
             let idle = (session.requests == 0).then(|| now.saturating_duration_since(session.seen));
@@ -257,6 +262,9 @@ impl Sessions {
             if session.is_live {
                 self.live_tokens[session.seat] += u64::from(session.own_tokens);
                 self.live_sessions += 1;
+                if session.requests > 0 || session.has_returned {
+                    self.thrashing.needed_tokens += u64::from(session.own_tokens);
+                }
                 if self.thrashing.is_on {
                     self.shares.add(&session.flow, session.own_tokens.into());
                 }
