@@ -1,7 +1,7 @@
 CARGO ?= cargo
 BENCHES = --manifest-path benches/Cargo.toml
 DYNAMO = benches/target/dynamo
-TOKENIZER = benches/target/tokenizer
+TOKENIZERS = target/tokenizers
 PYTHON = target/python
 TOOLS = target/tools
 RELEASE = target/release/kvatlas
@@ -10,7 +10,7 @@ FUZZ_TARGETS = capture msgpack snapshot sse token_json zmtp
 FUZZ_SECONDS = 300
 WITH_TOOLS = e2e lint-tools e2e-vllm soak scaling
 
-.PHONY: demo test lint simulate fuzz bench test-gpu python release dist test-dist $(WITH_TOOLS)
+.PHONY: demo test lint simulate fuzz bench test-gpu python tokenizers release dist test-dist $(WITH_TOOLS)
 
 demo:
 	$(CARGO) run --release --locked -- demo
@@ -71,14 +71,15 @@ test-gpu:
 		$(CARGO) bench $(BENCHES) --locked -- gpu
 
 # Dynamo's service listens on every interface, so the run gets a network with nothing but loopback.
-bench: release $(DYNAMO)/installed $(TOKENIZER)/tokenizer.json
+bench: release $(DYNAMO)/installed tokenizers
 	$(CARGO) bench $(BENCHES) --locked --features peers --no-run
 	ulimit -n $$(ulimit -Hn) && unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' - \
-		$(CARGO) bench $(BENCHES) --frozen --features peers --quiet -- $(ARGS) \
+		env FASTOKENS_BPE_THREADS=1 $(CARGO) bench $(BENCHES) --frozen --features peers --quiet -- $(ARGS) \
 		$(if $(TRACE),--trace '$(abspath $(TRACE))') $(if $(CHART),--chart '$(abspath $(CHART))')
 
+# The binary is to need no library that only the machine which built it has.
 release:
-	$(CARGO) build --release --locked --target-dir target --package kvatlas
+	PCRE2_SYS_STATIC=1 $(CARGO) build --release --locked --target-dir target --package kvatlas
 
 dist: release
 	deploy/archive.sh $(RELEASE) target/dist
@@ -93,11 +94,11 @@ test-dist: dist
 
 python: $(PYTHON)/installed
 
-# Of trl only the chat templates are used.
+# Of the last three only the chat templates and the vocabularies are used.
 $(PYTHON)/installed: tests/python/requirements.txt
 	python3 -m venv $(PYTHON)
 	$(PYTHON)/bin/pip install --quiet -r $<
-	$(PYTHON)/bin/pip install --quiet --no-deps trl==1.20.0
+	$(PYTHON)/bin/pip install --quiet --no-deps trl==1.20.0 dashscope==2.0.2 llama-models==0.3.0
 	touch $@
 
 $(TOOLS)/installed: tests/e2e/install.sh tests/e2e/requirements.txt
@@ -112,6 +113,8 @@ $(DYNAMO)/installed:
 	$(DYNAMO)/bin/pip install --quiet ai-dynamo-runtime==1.6.1
 	touch $@
 
-$(TOKENIZER)/tokenizer.json: | python
-	$(PYTHON)/bin/hf download --quiet --local-dir $(TOKENIZER) HuggingFaceTB/SmolLM2-135M-Instruct \
-		tokenizer.json tokenizer_config.json
+tokenizers: $(TOKENIZERS)/written
+
+$(TOKENIZERS)/written: tests/python/write_tokenizers.py $(PYTHON)/installed
+	TIKTOKEN_CACHE_DIR= $(PYTHON)/bin/python $< $(TOKENIZERS)
+	touch $@

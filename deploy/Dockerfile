@@ -2,7 +2,8 @@
 FROM docker.io/library/rust:1.95-bookworm AS build
 WORKDIR /source
 COPY . .
-RUN cargo build --release --locked --package kvatlas
+# The final image has no PCRE2 to link to.
+RUN PCRE2_SYS_STATIC=1 cargo build --release --locked --package kvatlas
 
 # It has glibc, which loading a CUDA driver needs, and the CA certificates for the model hub.
 FROM gcr.io/distroless/cc-debian12:nonroot

@@ -32,9 +32,9 @@ struct Flags {
     /// The fleet sizes for `index`
     #[arg(long, value_delimiter = ',', default_value = "8,64,512")]
     workers: Vec<std::num::NonZeroUsize>,
-    /// A folder with a tokenizer and a chat template
-    #[arg(long, default_value = "target/tokenizer")]
-    tokenizer: PathBuf,
+    /// The folder that `make tokenizers` writes
+    #[arg(long, default_value = "../target/tokenizers")]
+    tokenizers: PathBuf,
     /// Draw the ratios into this SVG file
     #[arg(long)]
     chart: Option<PathBuf>,
@@ -63,7 +63,7 @@ enum Part {
 }
 
 fn main() -> Result<()> {
-    let Flags { parts, trace, runs, workers, chart, programs, tokenizer, .. } = Flags::parse();
+    let Flags { parts, trace, runs, workers, chart, programs, tokenizers, .. } = Flags::parse();
     let requests = trace.as_deref().map_or(Ok(Requests::generated()), Requests::read)?;
     let mut results = Results::new(runs.into());
     for part in Part::value_variants()
@@ -77,7 +77,7 @@ fn main() -> Result<()> {
             Part::Service => service::cost::run(&programs, &requests, &mut results),
             Part::Routing => service::routing::run(&programs, &results),
             Part::Queue => queue::run(&results),
-            Part::Text => text::run(&tokenizer, &results),
+            Part::Text => text::run(&tokenizers, &results),
             Part::Proxy => service::proxy::run(&programs, &results),
             Part::Latency => service::latency::run(&programs, &requests, &mut results),
             Part::Scale => service::growth::scale(&programs, &requests, &mut results),

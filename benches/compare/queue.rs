@@ -26,7 +26,7 @@ pub fn run(results: &Results) -> Result<()> {
     print_head("µs for a queued request", &["10 waiting", "10,000 waiting", "Ratio"]);
     for ((workers, tenants), figures) in FLEETS.iter().zip(medians) {
         print_row(
-            &format!("{workers} workers, {tenants} tenants"),
+            &format!("workers: {workers}, tenants: {tenants}"),
             &figures,
             &format!(" {:.2}× |", figures[1] / figures[0]),
         );

@@ -209,6 +209,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         engine, seen = self.server.engine, Seen(self.headers, self._body())
+        if self.path.endswith(("/tokenize", "/render")):
+            return self._begin(404)
         engine.seen.append(seen)
         try:
             request = json.loads(seen.body)

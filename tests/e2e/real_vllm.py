@@ -1,5 +1,6 @@
-"""Two real vLLM servers behind the proxy: beside round robin, through restarts, by each route, and with the queue."""
+"""Two real vLLM servers behind the proxy. Each part in `main` can be named as an argument."""
 
+import base64
 import json
 import os
 import random
@@ -21,6 +22,7 @@ from harness import BINARY, ROOT, Kvatlas, Scene, call, eventually, free_port, r
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VENV = Path(os.environ.get("VLLM_VENV", ROOT / "target/vllm"))
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 CHATS, TURNS, AGENTS = 8, 5, 4
 # Its attention on the CPU needs blocks of 32. Together the caches hold all chats, and one alone does not.
 BLOCK_TOKENS, BLOCKS, STEP_TOKENS = 32, 96, 256
@@ -65,7 +67,7 @@ class Vllm:
 
     def await_health(self) -> None:
         def status() -> int:
-            assert self.process.poll() is None, self.log.read_text()[-3000:]
+            assert self.process.poll() is None, self.log.read_text()[-20_000:]
             time.sleep(0.5)
             return call("GET", f"{self.url}/health").status
 
@@ -196,7 +198,8 @@ def survive_restarts(scene: Scene, engines: list[Vllm]) -> None:
     assert replayed["queries"] >= len(results) and verified["verified"] > 0
 
 
-def compare_routes(scene: Scene, engines: list[Vllm]) -> None:
+def compare_routes(scene: Scene, engines: list[Vllm], unsure: int = 0) -> None:
+    """The first `unsure` turns on each route may have other ids than the engines'."""
     shares = {}
     for name, converse_by in ROUTES.items():
         empty_caches(engines)
@@ -206,10 +209,11 @@ def compare_routes(scene: Scene, engines: list[Vllm]) -> None:
         agents = [converse_by(Task(proxy.url, MODEL, store, questions)) for store in stores]
         turns = [next(agent) for agent in random.Random(3).sample(agents * 6, AGENTS * 6)]
         shares[name] = sum(it.delivered for it in turns) / sum(it.prompt_tokens for it in turns)
+        turns = turns[unsure:]
         exact = sum(it.predicted == it.delivered for it in turns)
         print(f"{name}: {exact} of {len(turns)} exact; {shares[name]:.1%} cached", flush=True)
         assert all(it.predicted <= it.delivered for it in turns) and exact >= 0.9 * len(turns), turns
-        assert sum(it["other_length"] for it in proxy.service.column("reuse").values()) == 0
+        assert sum(it["other_length"] for it in proxy.service.column("reuse").values()) <= unsure
         proxy.service.stop()
     assert all(abs(share / shares["chat"] - 1) <= 0.05 for share in shares.values()), shares
 
@@ -227,17 +231,51 @@ def with_chats(scene: Scene) -> None:
     survive_restarts(scene, engines)
 
 
-def with_agents(scene: Scene) -> None:
-    """The model's own template ignores tools, so it gets Qwen's, which has the same special tokens."""
-    folder = scene.folder / "model"
-    files = ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
-    run(VENV / "bin/hf", "download", "--local-dir", folder, MODEL, *files)
-    (template,) = ROOT.glob("target/python/lib/*/site-packages/trl/chat_templates/qwen2_5.jinja")
-    shutil.copy(template, folder / "chat_template.jinja")
+def agent_options() -> list[str]:
     options = f"--served-model-name {MODEL} --enable-auto-tool-choice --tool-call-parser hermes"
     # Otherwise so small a model fills a call's arguments with white space.
     grammar = json.dumps({"backend": "xgrammar", "disable_any_whitespace": True})
-    compare_routes(scene, start_pair(scene, str(folder), *options.split(), "--structured-outputs-config", grammar))
+    return [*options.split(), "--structured-outputs-config", grammar]
+
+
+def tool_template() -> Path:
+    """The model's own template ignores tools, so it gets Qwen's, which has the same special tokens."""
+    (template,) = ROOT.glob("target/python/lib/*/site-packages/trl/chat_templates/qwen2_5.jinja")
+    return template
+
+
+def with_agents(scene: Scene) -> None:
+    folder = scene.folder / "model"
+    files = ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
+    run(VENV / "bin/hf", "download", "--local-dir", folder, MODEL, *files)
+    shutil.copy(tool_template(), folder / "chat_template.jinja")
+    compare_routes(scene, start_pair(scene, str(folder), *agent_options()))
+
+
+def with_own_template(scene: Scene) -> None:
+    """Only the engines have the template. One tells ids by its render routes, and the other by /tokenize."""
+    options = [*agent_options(), f"--chat-template={tool_template()}"]
+    engines = [Vllm(scene, MODEL, *options), Vllm(scene, MODEL, *options, "--enable-scale-out")]
+    for engine in engines:
+        engine.await_health()
+    compare_routes(scene, engines, unsure=3)
+
+
+def with_images(scene: Scene) -> None:
+    """Each chat begins with an image of its own, so every hit lies past one."""
+    tiles = "--mm-processor-kwargs", json.dumps({"do_image_splitting": False})
+    limits = "--limit-mm-per-prompt", json.dumps({"image": 1})
+    engines = start_pair(scene, VISION_MODEL, f"--served-model-name={MODEL}", "--enable-scale-out", *tiles, *limits)
+    proxy, results = Proxy(scene, engines, "--tokenize-timeout=20s"), []
+    histories: list[Messages] = []
+    for shade in range(4):
+        url = "data:image/x-portable-pixmap;base64," + base64.b64encode(b"P6 8 8 255 " + bytes([shade]) * 192).decode()
+        histories.append([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}])
+    for history in histories * 3:
+        history.append({"role": "user", "content": "Say what it shows, and be as brief as you can. " * 3})
+        results.append(converse(proxy, history))
+    report("images", results)
+    assert all(it.predicted > 64 for it in results[len(histories) :]), results
 
 
 def with_too_many_sessions(scene: Scene) -> None:
@@ -256,7 +294,13 @@ def with_too_many_sessions(scene: Scene) -> None:
 
 
 def main() -> None:
-    parts = {"chats": with_chats, "agents": with_agents, "queue": with_too_many_sessions}
+    parts = {
+        "chats": with_chats,
+        "agents": with_agents,
+        "template": with_own_template,
+        "images": with_images,
+        "queue": with_too_many_sessions,
+    }
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as folder, Scene(Path(folder)) as scene:
             parts[name](scene)

@@ -267,6 +267,25 @@ fn with_warming_the_next_turn_hits_whole_blocks_of_the_reply_and_without_it_none
 }
 
 #[test]
+fn a_prompt_of_ids_is_warmed_with_the_replys_own_ids() {
+    let fleet = Proxied::start(0, &["--warm-prefill"]);
+    let [prefill, _decode] = ["prefill", "decode"].map(|role| {
+        let script = |call: &mut Call| {
+            // Its text would be tokenized as 97.
+            let choice = json!({"text": "a", "prompt_token_ids": [1, 2], "token_ids": [300]});
+            if call.request.is_post() {
+                call.reply(200, json!({"choices": [choice], "kv_transfer_params": {"remote_host": "h"}}))
+            }
+        };
+        fleet.enlist_with(Stub::start(role, script), json!({"role": role}))
+    });
+    let answer = fleet.ask("/v1/completions", &json!({"model": "m", "prompt": [1, 2]})).1;
+    assert!(!answer.contains("token_ids"), "{answer}");
+    fleet.expect_metric("warmings_total{result=\"warmed\"} 1");
+    assert_eq!(prefill.take_calls()[1].json()["prompt"], json!([1, 2, 300]));
+}
+
+#[test]
 fn a_held_reply_is_fetched_only_for_a_prompt_that_extends_it_and_from_a_worker_that_is_still_there() {
     let mut fleet = split(Make::BidirectionalVllm, &["p1", "d1"], &["--warm-prefill", "--warm-by=transfer"]);
     let mut messages = opening(0);

@@ -3,6 +3,7 @@
 
 mod access;
 mod adapters;
+mod affinity;
 mod api;
 mod captures;
 mod configuration;
@@ -11,6 +12,7 @@ mod discovery;
 mod doctor;
 mod dynamo;
 mod engine;
+mod engine_ids;
 mod health;
 mod library;
 mod llm;

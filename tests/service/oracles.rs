@@ -12,16 +12,33 @@ use serde_json::{Value, json};
 
 use crate::FIXTURES;
 use crate::llm::{Mishap, REPLY, tokenizer};
-use crate::proxied::{Heard, Proxied};
+use crate::process::{Kvatlas, command};
+use crate::proxied::{Heard, Proxied, with};
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
 const SMOL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
-fn python(script: &str, arguments: &[&str]) -> Vec<Value> {
+fn install() {
     static INSTALL: Once = Once::new();
     INSTALL.call_once(|| {
-        assert!(Command::new("make").args(["-sC", ROOT, "python"]).status().unwrap().success())
+        assert!(Command::new("make").args(["-sC", ROOT, "tokenizers"]).status().unwrap().success())
     });
+}
+
+fn tokenizer_of(name: &str) -> String {
+    install();
+    format!("{ROOT}/target/tokenizers/{name}")
+}
+
+/// A service with these models' tokenizers, on the day of the samples.
+fn tokenizing<'a>(models: impl IntoIterator<Item = &'a str>, date: &str) -> Kvatlas {
+    let mut serve = command(&["serve", "--listen=127.0.0.1:0"]);
+    serve.args(models.into_iter().map(|name| format!("--tokenizer={name}={}", tokenizer_of(name))));
+    Kvatlas::spawn(serve.env("VLLM_SYSTEM_START_DATE", date))
+}
+
+fn python(script: &str, arguments: &[&str]) -> Vec<Value> {
+    install();
     let mut command = Command::new(format!("{ROOT}/target/python/bin/python"));
     let output = command
         .arg(format!("{ROOT}/tests/python/{script}"))
@@ -152,6 +169,65 @@ fn a_real_vllms_ids_are_ours() {
         checked += 1;
     }
     assert_eq!(checked, 72);
+}
+
+#[test]
+fn each_familys_chats_responses_and_messages_get_a_real_vllms_ids() {
+    let samples = sample("families");
+    let families = samples["families"].as_object().unwrap();
+    let service = tokenizing(families.keys().map(String::as_str), samples["date"].as_str().unwrap());
+    let (mut wrong, mut checked) = (Vec::new(), 0);
+    for (model, family) in families {
+        for (name, ids) in family["ids"].as_object().unwrap() {
+            let request = &samples["requests"][name];
+            let body = with(request["body"].clone(), json!({"model": model, "route": request["route"]}));
+            let answer = service.call("POST", "/v1/tokenize", body).1;
+            wrong.extend(
+                (answer["token_ids"] != *ids).then(|| format!("{model}/{name}: {}", answer["fallback"])),
+            );
+            checked += 1;
+        }
+    }
+    assert!(wrong.is_empty() && checked > 250, "{wrong:#?}");
+}
+
+#[test]
+fn random_text_gets_the_ids_of_the_reference_libraries_on_large_vocabularies() {
+    for name in ["qwen-vocabulary", "llama3-vocabulary", "gpt-oss", "kimi", "smollm2"] {
+        let folder = tokenizer_of(name);
+        let (model, cases) = (Model::load(&folder).unwrap(), python("makers.py", &["texts", &folder]));
+        assert_eq!(cases.len(), 1003);
+        for case in cases {
+            assert!(
+                json!(ids(&model, &case["request"], Dialect::Vllm).unwrap()) == case["ids"],
+                "{name}: {case}"
+            );
+        }
+    }
+}
+
+#[test]
+fn random_tools_are_declared_as_by_the_harmony_library() {
+    let (service, cases) =
+        (tokenizing(["gpt-oss"], "2030-01-02"), python("makers.py", &["harmony", "2030-01-02"]));
+    assert_eq!(cases.len(), 500);
+    for mut case in cases {
+        let request = with(case["request"].take(), json!({"model": "gpt-oss"}));
+        let answer = service.call("POST", "/v1/tokenize", &request).1;
+        assert!(answer == json!({"token_ids": case["ids"], "source": "harmony"}), "{request}");
+    }
+}
+
+#[test]
+fn kimis_tools_have_their_keys_sorted() {
+    let model = Model::load(&tokenizer_of("kimi")).unwrap();
+    let function = json!({"name": "f", "parameters": {"z": 1, "a": 2}});
+    let request =
+        json!({"messages": [{"role": "user"}], "tools": [{"type": "function", "function": function}]});
+    assert_eq!(
+        model.decode(&ids(&model, &request, Dialect::Vllm).unwrap(), false).unwrap(),
+        r#"[{"function": {"description": null, "name": "f", "parameters": {"a": 2, "z": 1}}, "type": "function"}]"#
+    );
 }
 
 #[test]

@@ -50,7 +50,7 @@ fn by_default_a_client_is_not_told_its_hit() {
         let mut ours: Vec<_> =
             response.headers().keys().filter_map(|it| it.as_str().strip_prefix("x-kvatlas-")).collect();
         ours.sort_unstable();
-        assert_eq!(ours, ["rank", "worker"]);
+        assert_eq!(ours, ["knowledge", "rank", "worker"]);
     }
 }
 
@@ -172,7 +172,8 @@ fn a_stream_under_way_ends_whole_after_sigterm() {
 #[test]
 fn doctor_notices_another_template_and_hits_that_are_not_delivered() {
     let other = crate::llm::tokenizer::folder_with("<|s|>user\n{{ messages[0].content }}!");
-    let fleet = Proxied::start(1, &[&format!("--tokenizer=m={}", other.path().display())]);
+    let fleet =
+        Proxied::start(1, &[&format!("--tokenizer=m={}", other.path().display()), "--engine-tokenize=off"]);
     let request = chat(json!({"messages": [{"role": "user", "content": "hi"}]}));
     fleet.post(&request).send().unwrap();
     let findings = |fleet: &Proxied| {

@@ -27,7 +27,7 @@ fn the_timing_model_is_the_documented_one() {
     let flags = ["--workers=1", "--prefill-rate=1000", "--context-token-time=1us"];
     let result = simulate(&requests, &flags).1;
     assert_near(&result["pooled_hit_rate"], 512.0 / 2050.0);
-    assert_eq!(result["policies"].as_object().unwrap().len(), 11);
+    assert_eq!(result["policies"].as_object().unwrap().len(), 12);
     // One step prefills both, and four more decode both.
     for outcome in result["policies"].as_object().unwrap().values() {
         assert_near(&outcome["hit_rate"], 512.0 / 2050.0);
@@ -128,6 +128,23 @@ fn the_queue_finishes_more_turns_of_too_many_agents_also_with_replicas() {
 fn the_queue_notices_histories_that_are_lost_only_while_their_requests_wait() {
     let policies = agents(&["--users=36", "--max-pause=10ms"]);
     assert!(gain(&policies, "turns") > 1.3, "{policies}");
+}
+
+#[test]
+fn affinity_alone_gets_nine_tenths_of_the_hits_and_keeps_the_queues_gain() {
+    let simulate = |flags: &[&str]| {
+        let policies =
+            ["simulate", "--workers=4", "--cache-tokens=500k", "--policy=default,no-queue,affinity-only"];
+        let policies = report(&[&policies[..], flags].concat()).1["policies"].take();
+        move |policy: &str, name: &str| policies[policy][name].as_f64().unwrap()
+    };
+    for workload in ["--workload=chats", "--workload=agents"] {
+        let figure = simulate(&[workload, "--load=0.5"]);
+        assert!(figure("affinity-only", "hit_rate") > 0.9 * figure("default", "hit_rate"), "{workload}");
+    }
+    let figure = simulate(&["--workload=coding", "--users=72", "--duration=15m"]);
+    assert!(figure("affinity-only", "hit_rate") > 0.9 * figure("default", "hit_rate"));
+    assert!(figure("affinity-only", "turns") > 1.3 * figure("no-queue", "turns"));
 }
 
 #[test]

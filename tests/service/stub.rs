@@ -4,6 +4,7 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 
+use kvatlas_engines::tokenization::REQUEST_ID_PREFIX;
 use serde_json::{Value, json};
 
 use crate::engine::Engine;
@@ -23,6 +24,8 @@ pub(crate) struct Stub {
     pub(crate) owner: &'static str,
     /// What it leaves unanswered is answered as by an engine that is well.
     script: Mutex<Arc<Script>>,
+    /// For kvatlas's own requests for ids.
+    tokenizer: Mutex<Arc<Script>>,
 }
 
 #[derive(Clone, Debug)]
@@ -47,6 +50,11 @@ impl Request {
 
     pub(crate) fn json(&self) -> Value {
         serde_json::from_slice(&self.body).unwrap_or_default()
+    }
+
+    /// It comes from kvatlas itself, which wants a prompt's ids.
+    pub(crate) fn asks_for_ids(&self) -> bool {
+        self.header("x-request-id").is_some_and(|id| id.starts_with(REQUEST_ID_PREFIX))
     }
 
     pub(crate) fn is_post(&self) -> bool {
@@ -106,6 +114,7 @@ impl Stub {
             names: vec!["m"].into(),
             owner,
             script: Mutex::new(Arc::new(script)),
+            tokenizer: Mutex::new(Arc::new(|call: &mut Call| call.refuse(404))),
         });
         let weak = Arc::downgrade(&this);
         std::thread::spawn(move || {
@@ -130,6 +139,10 @@ impl Stub {
         *self.script.lock().unwrap() = Arc::new(script);
     }
 
+    pub(crate) fn tokenize_by(&self, script: impl Fn(&mut Call) + Send + Sync + 'static) {
+        *self.tokenizer.lock().unwrap() = Arc::new(script);
+    }
+
     pub(crate) fn take_calls(&self) -> Vec<Request> {
         std::mem::take(&mut self.calls.lock().unwrap())
     }
@@ -144,11 +157,12 @@ impl Stub {
         let length = request.header("content-length").map_or(0, |it| it.parse().unwrap());
         reader.take(length).read_to_end(&mut request.body).ok()?;
         let is_clients = request.method != "GET" || request.path.starts_with("/v1/responses");
-        if is_clients {
+        if is_clients && !request.asks_for_ids() {
             self.calls.lock().unwrap().push(request.clone());
         }
         let mut call = Call { request, socket, is_answered: false };
-        let script = self.script.lock().unwrap().clone();
+        let script = if call.request.asks_for_ids() { &self.tokenizer } else { &self.script };
+        let script = script.lock().unwrap().clone();
         script(&mut call);
         if !call.is_answered {
             self.answer_as_usual(&mut call);

@@ -2,14 +2,18 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, channel};
 
 use serde_json::{Value, json};
+use tempfile::TempDir;
 
 use crate::engine::Engine;
 use crate::llm::tokenizer::{self, ids_of, prompt_of};
 use crate::process::{Kvatlas, command};
-use crate::proxied::{Proxied, chat};
+use crate::proxied::{Proxied, chat, with};
+use crate::stub::{Call, Stub};
 
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 
@@ -55,6 +59,11 @@ fn a_chat_scores_as_its_ids_do_and_media_leave_the_part_before_them() {
     let call = |path, request: &Value| fleet.service.call("POST", path, request).1;
     assert_eq!(call("/v1/tokenize", &request), json!({"token_ids": ids}));
     assert_eq!(call("/v1/score", &request), call("/v1/score", &json!({"model": "m", "token_ids": ids})));
+    let best = |more| call("/v1/score", &with(request.clone(), more))["scores"][0]["cached_tokens"].clone();
+    assert_eq!(best(json!({"temperature": 0, "n": 1, "stream_options": {}})), 224);
+    assert_eq!(best(json!({"messages": null, "prompt": ids, "max_tokens": 1})), 224);
+    assert_eq!(best(json!({"echo": true})), Value::Null);
+    assert_eq!(best(json!({"kv_transfer_params": {"prompt_token_ids": [1]}})), Value::Null);
     assert_eq!(call("/v1/tokenize", &json!({"model": "m", "prompt": "é"}))["token_ids"], json!(ids_of("é")));
 
     request["messages"][1]["content"] =
@@ -75,7 +84,9 @@ fn a_chat_scores_as_its_ids_do_and_media_leave_the_part_before_them() {
     let calls = json!({"messages": [{"role": "assistant", "tool_calls": [&tool_call, &tool_call]}]});
     assert_eq!(call("/v1/score", &chat(calls))["fallback"]["reason"], "too_long");
     for (fields, words) in [
-        (json!({"messages": null, "prompt": [1, 2]}), "ids go in `token_ids`"),
+        (json!({"messages": null, "prompt": [1, -2]}), "`prompt` must be"),
+        (json!({"temperature": 0, "cache_slat": "a"}), "`cache_slat`; did you mean `cache_salt`"),
+        (json!({"messages": null, "token_ids": [1], "temperature": 0}), "`temperature`"),
         (json!({"prompt": "x"}), "exactly one"),
         (json!({"messages": [{}]}), "messages[0]"),
         (json!({"tools": [{}]}), "`tools`"),
@@ -173,4 +184,57 @@ fn only_the_hubs_word_on_one_file_marks_it_as_absent_in_the_shared_cache() {
         assert!(answer["fallback"]["message"].as_str().unwrap_or_default().contains(words), "{answer}");
         assert_eq!(folder.join(".no_exist").exists(), is_marked, "{model}");
     }
+}
+
+/// A service whose one worker serves `org/tuned` as `m`, and whose hub is the stub with this script.
+fn behind_hub(script: impl Fn(&mut Call) + Send + Sync + 'static) -> (Kvatlas, [Arc<Stub>; 2], TempDir) {
+    let (files, cache) = (tokenizer::folder(), tempfile::tempdir().unwrap());
+    let hub = Stub::start("hub", move |call| {
+        script(call);
+        let name = call.request.path.rsplit('/').next().unwrap();
+        std::fs::read_to_string(files.path().join(name)).into_iter().for_each(|file| call.reply(200, file));
+    });
+    let worker = Stub::start("a", |call| {
+        if call.request.path == "/v1/models" {
+            call.reply(200, json!({"data": [{"id": "m", "root": "org/tuned", "owned_by": "vllm"}]}))
+        }
+    });
+    let mut serve = command(&["serve", "--listen=127.0.0.1:0", "--tokenize-timeout=300ms"]);
+    let service = Kvatlas::spawn(serve.env("HF_ENDPOINT", &hub.url).env("HF_HUB_CACHE", cache.path()));
+    service.register("a", json!({"url": worker.url, "model": "m"}));
+    crate::eventually(|| service.column("health"), json!(["healthy"]));
+    (service, [hub, worker], cache)
+}
+
+#[test]
+fn a_passing_fault_of_the_hub_is_tried_again_and_brings_no_other_models_files() {
+    for file in ["tokenizer.json", "chat_template.jinja"] {
+        let (has_failed, (sender, paths)) = (AtomicBool::new(false), channel());
+        let (service, _stubs, _cache) = behind_hub(move |call| {
+            sender.send(call.request.path.clone()).unwrap();
+            if call.request.path.ends_with(file) && !has_failed.swap(true, Ordering::SeqCst) {
+                call.refuse(503)
+            } else if call.request.path.ends_with(".jinja") {
+                call.reply(200, "own")
+            }
+        });
+        let ids = || service.call("POST", "/v1/tokenize", chat(json!({}))).1["token_ids"].take();
+        crate::eventually(ids, json!(ids_of("own")));
+        assert!(paths.try_iter().all(|path| path.starts_with("/org/tuned/")));
+    }
+}
+
+#[test]
+fn sglangs_tokenizer_is_found_behind_its_served_name() {
+    let (service, folder) = (Kvatlas::start(&[]), tokenizer::folder());
+    let info = json!({"model_path": "/absent", "tokenizer_path": folder.path()});
+    let stub = Stub::of_owner("a", "sglang", move |call| {
+        if call.request.path == "/model_info" {
+            call.reply(200, &info)
+        }
+    });
+    service.register("a", json!({"url": stub.url, "model": "m"}));
+    crate::eventually(|| service.column("health"), json!(["healthy"]));
+    let answer = || service.call("POST", "/v1/tokenize", json!({"model": "m", "prompt": "a"})).1;
+    crate::eventually(answer, json!({"token_ids": [97]}));
 }

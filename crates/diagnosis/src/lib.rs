@@ -44,7 +44,7 @@ pub struct WorkerList {
     /// Only in the list of all workers.
     #[serde(skip_serializing_if = "Option::is_none")]
     groups: Option<Vec<Group>>,
-    /// Also only there: each of `kubernetes`, `store`, `config`, `keys`, `tokenizer` and the certificates that is in use, with its fault or null.
+    /// Also only there: each of `kubernetes`, `store`, `config`, `keys`, `tokenizer`, `prompt_format` and the certificates that is in use, with its fault or null.
     #[serde(skip_serializing_if = "Option::is_none")]
     dependencies: Option<BTreeMap<&'static str, Option<String>>>,
 }
@@ -85,7 +85,12 @@ fn fix_for(dependency: &str) -> &'static str {
         "kubernetes" => "check the selection, the network policy, and that the role may list and watch",
         "store" => "check --store; until then replicas know each other's requests from the engines' metrics",
         "tokenizer" => {
-            "give --tokenizer MODEL=SOURCE, or HF_TOKEN for a gated model; until then text is routed by load"
+            "give --tokenizer MODEL=SOURCE, HF_TOKEN for a gated model, or the workers' `url` and any --engine-key; text \
+             that no engine tokenizes is routed by affinity, and has no score"
+        }
+        "prompt_format" => {
+            "the engine now tokenizes such requests, at a cost; to end that, give --tokenizer MODEL=FOLDER with its own \
+             tokenizer and chat template"
         }
         "config" => "correct the file; until then its last workers stay",
         _ => "correct the files; until then the last ones that could be read stay in use",

@@ -66,6 +66,9 @@ pub struct Config {
     #[serde(with = "humantime_serde")]
     #[cfg_attr(feature = "flags", arg(long, value_name = "TIME", default_value = time(Config::default().tokenize_timeout), value_parser = duration))]
     pub tokenize_timeout: Duration,
+    /// Compare token ids with an engine's, and have an engine tokenize what kvatlas cannot
+    #[cfg_attr(feature = "flags", arg(long, value_name = "SWITCH", default_value = "on", action = clap::ArgAction::Set, value_parser = switch()))]
+    pub engine_tokenize: bool,
     /// Threads for each of the API, the proxy, the picker and tokenizing. By default half of the cores, from 1 to 4
     #[cfg_attr(feature = "flags", arg(long, value_name = "COUNT"))]
     pub threads: Option<NonZeroU16>,
@@ -157,6 +160,7 @@ impl Default for Config {
             load_interval: Duration::from_millis(500),
             tokenizers: BTreeMap::new(),
             tokenize_timeout: Duration::from_secs(1),
+            engine_tokenize: true,
             threads: None,
             store: None,
             store_channel: "kvatlas".into(),

@@ -18,6 +18,13 @@ impl Dependencies {
         }
     }
 
+    /// For one that is not to be listed before its first fault.
+    pub(crate) fn note_once_faulty(&self, dependency: &'static str, fault: Option<String>) {
+        if fault.is_some() || self.0.lock().contains_key(dependency) {
+            self.note(dependency, fault);
+        }
+    }
+
     /// Each one that is in use, with its fault.
     pub fn all(&self) -> BTreeMap<&'static str, Option<String>> {
         self.0.lock().clone()

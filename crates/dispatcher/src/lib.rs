@@ -25,7 +25,6 @@ mod follow;
 mod probe;
 mod readiness;
 mod store;
-mod text;
 mod ticket;
 mod verify;
 mod worker_set;
@@ -61,6 +60,8 @@ pub mod runtime;
 pub mod snapshots;
 #[doc(hidden)]
 pub mod supervisor;
+#[doc(hidden)]
+pub mod text;
 #[doc(hidden)]
 pub mod waiting;
 #[doc(hidden)]

@@ -274,7 +274,7 @@ async fn keep_up(registry: &Registry) {
         let now = Instant::now();
         registry.fleet.upkeep(now);
         registry.router.upkeep(now);
-        registry.text.review(&registry.fleet, &registry.dependencies);
+        registry.review_text();
         if registry.readiness.0.borrow().awaits_model && !registry.fleet.models().is_empty() {
             registry.readiness.0.send_modify(|it| it.awaits_model = false);
         }

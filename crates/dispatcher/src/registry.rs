@@ -9,9 +9,7 @@ use dashmap::DashMap;
 use kvatlas_capture::{Query, Recorder, Routed};
 use kvatlas_engines::{Engine, Identity, SpecError, WorkerSpec};
 use kvatlas_fleet::{Fleet, ModelError, Prompt, Scores};
-use kvatlas_prompt::{Model, Tokenized};
 use kvatlas_route::{Demand, Forecast, Plan, Purpose, Reason, RouteError, Router, Submitted, WaiterId};
-use kvatlas_wire::{Members, Route};
 use parking_lot::Mutex;
 use reqwest::header::HeaderValue;
 use thiserror::Error;
@@ -167,6 +165,7 @@ impl Registry {
         let mut answers = Leg::new(self, answers);
         let prefill = prefill.map(|it| Leg::new(self, it));
         answers.prefilled_by = prefill.as_ref().map(|it| (it.worker().into(), it.predicted_hit()));
+        answers.knowledge = prefill.as_ref().unwrap_or(&answers).knowledge;
         Ok(Ticket { answers, prefill, waited: None })
     }
 
@@ -188,23 +187,6 @@ impl Registry {
     ) {
         self.get(worker).inspect(|worker| worker.reuse.lock().count(forecast, prompt_tokens, delivered));
         self.history.lock().reuse.count(forecast, prompt_tokens, delivered);
-    }
-
-    /// `model` is a base model. By default it waits for as long as a request may.
-    pub async fn tokenize(
-        &self,
-        model: &str,
-        route: Route,
-        members: Members,
-        patience: Option<Duration>,
-    ) -> Tokenized {
-        let tokenized = self.text.tokenize(model, self.identity_of(model), route, members, patience).await;
-        self.text.review(&self.fleet, &self.dependencies);
-        tokenized
-    }
-
-    pub async fn tokenizer(&self, model: &str, patience: Duration) -> Option<Arc<Model>> {
-        self.text.model(model, self.identity_of(model), patience).await
     }
 
     /// Adds or replaces a worker. It keeps its blocks if its streams stay the same.
@@ -320,7 +302,7 @@ impl Registry {
     }
 
     /// That of a registered worker of the model, and of one that has told it if there is any.
-    fn identity_of(&self, model: &str) -> Option<Arc<Identity>> {
+    pub(crate) fn identity_of(&self, model: &str) -> Option<Arc<Identity>> {
         let identities = self.workers.iter().filter_map(|it| Some((it.identity_for(model)?, it.clone())));
         let first = identities.min_by(|(a, one), (b, other)| {
             (a.root.is_none(), &one.name).cmp(&(b.root.is_none(), &other.name))

@@ -5,12 +5,13 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use kvatlas_engines::Identity;
-use kvatlas_route::{Change, Decision, Ending, LeaseId, Outcome};
+use kvatlas_route::{Change, Decision, Ending, Knowledge, LeaseId, Outcome};
 use kvatlas_wire::Usage;
 use tracing::{info, warn};
 
 use crate::queueing::Waited;
 use crate::registry::Registry;
+use crate::text::LengthCheck;
 use crate::worker::Worker;
 
 /// The workers of one request. Their leases end when it is dropped.
@@ -64,6 +65,11 @@ pub struct Leg {
     /// The worker that computes the prompt for this one, with its hit.
     #[doc(hidden)]
     pub prefilled_by: Option<(String, usize)>,
+    /// That of the choice of the worker which computes the prompt.
+    #[doc(hidden)]
+    pub knowledge: Knowledge,
+    #[doc(hidden)]
+    pub length_check: Option<LengthCheck>,
     #[doc(hidden)]
     pub has_computed: bool,
     has_first_token: bool,
@@ -98,11 +104,13 @@ impl Leg {
     pub(crate) fn new(registry: &Arc<Registry>, decision: Decision) -> Self {
         Self {
             registry: registry.clone(),
+            knowledge: decision.knowledge,
             decision,
             registration: OnceLock::new(),
             identity: OnceLock::new(),
             has_outcome: false.into(),
             prefilled_by: None,
+            length_check: None,
             has_computed: false,
             has_first_token: false,
             owns_lease: true,
@@ -173,6 +181,9 @@ impl Leg {
     }
 
     pub fn compare(&self, usage: Option<Usage>) {
+        if let Some((check, tokens)) = self.length_check.zip(usage.and_then(|it| it.prompt_tokens)) {
+            self.registry.text.note_length(self.decision.stream.model(), check, tokens);
+        }
         if let (Some(forecast), Some(usage)) = (self.decision.forecast, usage)
             && !self.has_unnamed_rank()
         {

@@ -23,6 +23,7 @@ use utoipa::ToSchema;
 use crate::activity::Activity;
 use crate::registry::Registry;
 use crate::reuse::Reuse;
+use crate::text::Allowance;
 
 /// How a worker came to be known.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -45,6 +46,7 @@ pub struct Worker {
     pub(crate) is_doubted: AtomicBool,
     pub reuse: Mutex<Reuse>,
     pub(crate) activity: Activity,
+    pub(crate) allowance: Allowance,
     inner: Mutex<Inner>,
 }
 
@@ -140,6 +142,7 @@ impl Worker {
             is_doubted: false.into(),
             reuse: Mutex::default(),
             activity: Activity::default(),
+            allowance: Allowance::default(),
             inner: Mutex::new(Inner {
                 view,
                 discovered_adapter_paths: BTreeMap::new(),
@@ -215,6 +218,13 @@ impl Worker {
         let view = &self.inner.lock().view;
         let serves = view.origin != Origin::DialIn && view.streams().any(|stream| stream.model() == model);
         serves.then(|| view.identity.clone())
+    }
+
+    /// `None` unless it serves this model, and can be sent requests now.
+    pub(crate) fn answering_for(&self, model: &str) -> Option<(HttpUrl, Arc<Identity>)> {
+        let identity = self.identity_for(model)?;
+        let view = &self.inner.lock().view;
+        Some((view.spec.url.clone().filter(|_| view.contact_for_routing() == Contact::Answering)?, identity))
     }
 
     pub(crate) fn note_identity(&self, identity: Identity) {

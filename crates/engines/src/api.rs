@@ -98,11 +98,18 @@ impl EngineApi<'_> {
         route: &str,
         credentials: HeaderMap,
     ) -> Result<Option<T>, RequestError> {
+        self.read_json(route, self.client.get(self.url.join(route)).headers(credentials)).await
+    }
+
+    pub(crate) async fn read_json<T: DeserializeOwned>(
+        &self,
+        route: &str,
+        request: RequestBuilder,
+    ) -> Result<Option<T>, RequestError> {
         // The parser's message may quote the answer at any length.
         let unreadable = |error: serde_json::Error| {
             self.failure(route, Some(StatusCode::OK), format!("{:.200}", error.to_string()))
         };
-        let request = self.client.get(self.url.join(route)).headers(credentials);
         self.read(route, request, MAX_ANSWER_BYTES)
             .await?
             .map(|body| serde_json::from_slice(&body).map_err(unreadable))

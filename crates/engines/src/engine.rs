@@ -90,6 +90,10 @@ pub struct Quirks {
     pub lowest_priority_is_first: bool,
     /// It prepares chats for their template in SGLang's way, and not in vLLM's.
     pub renders_like_sglang: bool,
+    /// Where it tells the ids of a text or a chat.
+    pub tokenize_path: Option<&'static str>,
+    /// Its routes may have a twin below `/render`, which tells the ids and the media of a whole request.
+    pub may_render: bool,
 }
 
 impl Quirks {
@@ -109,6 +113,8 @@ impl Quirks {
         reads_extra_key: true,
         lowest_priority_is_first: false,
         renders_like_sglang: false,
+        tokenize_path: None,
+        may_render: false,
     };
 
     pub fn of(engine: Option<Engine>) -> Self {

@@ -23,6 +23,10 @@ pub struct Identity {
     pub engine: Option<Engine>,
     /// The model as it was given to the engine, whatever name it is served under.
     pub root: Option<String>,
+    /// Where it has its tokenizer from, if it tells that apart.
+    pub tokenizer: Option<String>,
+    /// Its cache has a tier whose size its load does not tell.
+    pub has_untold_tier: bool,
     pub listed_models: Vec<String>,
     /// `None` if it hides its list of models, as with an API key.
     pub listing: Option<Listing>,

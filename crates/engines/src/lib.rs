@@ -17,6 +17,7 @@ pub mod scope;
 mod sglang;
 pub mod spec;
 pub mod steering;
+pub mod tokenization;
 pub mod transfer;
 pub mod trtllm;
 mod url;

@@ -52,17 +52,19 @@ struct RankLoad {
     num_waiting_reqs: u32,
     num_waiting_uncached_tokens: Option<u64>,
     num_used_tokens: Option<f64>,
+    max_total_num_tokens: Option<u64>,
 }
 
 impl Reading {
     pub(crate) fn of_loads(Loads { process_start_time, loads }: Loads) -> Self {
         let of_rank = |it: RankLoad| {
-            let running = it.num_running_reqs;
-            let waiting = it.num_waiting_reqs;
-            (
-                it.dp_rank.unwrap_or(0),
-                EngineLoad { running, waiting, waiting_tokens: it.num_waiting_uncached_tokens },
-            )
+            let load = EngineLoad {
+                running: it.num_running_reqs,
+                waiting: it.num_waiting_reqs,
+                waiting_tokens: it.num_waiting_uncached_tokens,
+                capacity_tokens: it.max_total_num_tokens.filter(|&tokens| tokens > 0),
+            };
+            (it.dp_rank.unwrap_or(0), load)
         };
         Self {
             progress: loads.iter().filter_map(|it| it.num_used_tokens).reduce(|a, b| a + b),
@@ -75,6 +77,8 @@ impl Reading {
     /// Reads a Prometheus page.
     pub(crate) fn of_metrics(page: &str) -> Self {
         let mut reading = Self::default();
+        let mut capacity_tokens = None;
+        let mut has_other_tier = false;
         for line in page.lines().filter(|line| !line.starts_with('#')) {
             let (name, rest) = line.split_at(line.find(['{', ' ']).unwrap_or(0));
             let (labels, value) = rest.rsplit_once('}').unwrap_or(("", rest));
@@ -99,6 +103,20 @@ impl Reading {
                         value().filter(|it| it.is_finite()).unwrap_or_default();
                     continue;
                 }
+                "vllm:cache_config_info" => {
+                    let number = |name| label(labels, name)?.parse::<u64>().ok();
+                    let of_blocks = || number("num_gpu_blocks")?.checked_mul(number("block_size")?);
+                    capacity_tokens = number("kv_cache_size_tokens").or_else(of_blocks);
+                    continue;
+                }
+                "sglang:max_total_num_tokens" => {
+                    capacity_tokens = value().map(|tokens| tokens as u64);
+                    continue;
+                }
+                "vllm:external_prefix_cache_queries_total" => {
+                    has_other_tier |= value() > Some(0.0);
+                    continue;
+                }
                 "process_start_time_seconds" => {
                     reading.started = value();
                     continue;
@@ -112,6 +130,8 @@ impl Reading {
                 *count = (value as u32).max(*count);
             }
         }
+        let capacity_tokens = capacity_tokens.filter(|&tokens| tokens > 0 && !has_other_tier);
+        reading.ranks.values_mut().for_each(|load| load.capacity_tokens = capacity_tokens);
         reading
     }
 
@@ -121,6 +141,7 @@ impl Reading {
             running: a.running.saturating_add(b.running),
             waiting: a.waiting.saturating_add(b.waiting),
             waiting_tokens: a.waiting_tokens.zip(b.waiting_tokens).map(|(a, b)| a.saturating_add(b)),
+            capacity_tokens: a.capacity_tokens.zip(b.capacity_tokens).map(|(a, b)| a.saturating_add(b)),
         })
     }
 }
@@ -136,14 +157,17 @@ mod tests {
     use super::*;
 
     fn load(running: u32, waiting: u32) -> EngineLoad {
-        EngineLoad { running, waiting, waiting_tokens: None }
+        EngineLoad { running, waiting, ..EngineLoad::default() }
     }
 
     #[test]
     fn a_real_page_gives_its_one_rank_and_its_start() {
         let page = include_str!("../../../fixtures/samples/vllm-0.32.0-server/metrics.txt");
         let Reading { ranks, started, is_asleep, .. } = Reading::of_metrics(page);
-        assert_eq!((ranks, started.is_some(), is_asleep), ([(0, load(0, 0))].into(), true, false));
+        let idle = EngineLoad { capacity_tokens: Some(2048), ..load(0, 0) };
+        assert_eq!((ranks, started.is_some(), is_asleep), ([(0, idle)].into(), true, false));
+        let offloading = format!("{page}vllm:external_prefix_cache_queries_total 5");
+        assert_eq!(Reading::of_metrics(&offloading).ranks[&0], load(0, 0));
         let asleep = page.replace("sleep_state=\"awake\"} 1.0", "sleep_state=\"awake\"} 0.0");
         assert!(Reading::of_metrics(&asleep).is_asleep);
     }

@@ -95,6 +95,12 @@ fn is_steering_field(name: &str, route: Route) -> bool {
         || (route.has_prompt() && route.ids_field() != Some(name) && is_listed(name, PROMPT_FIELDS))
 }
 
+/// Whether an engine would run on ids in the request, and not on its text.
+pub fn replaces_prompt(members: &Members) -> bool {
+    let transfer = members.raw("kv_transfer_params").unwrap_or_default();
+    PROMPT_FIELDS.iter().any(|field| members.has(field) || transfer.contains(field))
+}
+
 /// The object without what would steer a worker, or `None` if it has nothing of the kind. The rest keeps its bytes.
 pub fn screen(members: &Members, route: Route) -> Option<Members> {
     screen_object(members, route, 0)

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 use hyper::header::{self, HeaderMap};
 use kvatlas_dispatcher::registry::Registry;
+use kvatlas_dispatcher::text::Tokenized;
 use kvatlas_engines::scope::{ScopeFields, salt_for_extra_key};
 use kvatlas_engines::{Quirks, priority, steering};
-use kvatlas_prompt::{BYTES_PER_TOKEN, Tokenized, blind_estimate};
+use kvatlas_prompt::{BYTES_PER_TOKEN, blind_estimate};
 use kvatlas_route::FlowKey;
 use kvatlas_wire::{Batch, Members, Route, is_list_of_prompts, stored_response_in_path};
 
@@ -152,7 +153,7 @@ impl Intake {
         if let Some(Batch { common: ids, prompts, rest }) =
             list(route.ids_field()).and_then(|it| members.get(it))
         {
-            parsed.prompt = Tokenized { ids, unscored_tokens: rest + prompts - 1, shortfall: None };
+            parsed.prompt = Tokenized { ids, unscored_tokens: rest + prompts - 1, ..Tokenized::default() };
             parsed.has_ids = true;
             return check_tokens("prompt", parsed.prompt.ids.len());
         }
@@ -167,6 +168,8 @@ impl Intake {
                 let mut prompt = registry.tokenize(&base, route, start, None).await;
                 prompt.ids.truncate(prompt.ids.len().saturating_sub(UNSURE_IDS));
                 prompt.unscored_tokens += rest / BYTES_PER_TOKEN + prompts * UNSURE_IDS;
+                // Its marks would be spread over all the prompts' tokens.
+                prompt.content = None;
                 prompt
             }
         };

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use kvatlas_dispatcher::registry::{DispatchError, Registry};
+use kvatlas_dispatcher::text::Tokenized;
 use kvatlas_dispatcher::{Leg, Ticket};
 use kvatlas_engines::scope::Scope;
 use kvatlas_fleet::{Prompt, Stream};
-use kvatlas_prompt::Tokenized;
 use kvatlas_route::{Demand, FlowKey, Profile, Purpose, Role, RouteError};
 use kvatlas_wire::{Members, Route};
 
@@ -76,6 +76,10 @@ impl ParsedRequest {
         }
         demand.unscored_tokens += tokens.len() - prompt.tokens.len();
         demand.unscored_tokens += if other_ids.is_none() { self.prompt.unscored_tokens } else { 0 };
+        // Media may keep a request from being scored, but not from the cache.
+        demand.content =
+            self.prompt.content.as_ref().filter(|_| !self.scope.is_uncached || self.prompt.has_media);
+        demand.doubts_ids = self.prompt.is_doubted;
         demand.purpose = match demand.purpose {
             _ if !self.route.has_prompt() => Purpose::Uncounted,
             Purpose::Serve if self.route.needs_one_worker(&self.members) => Purpose::ServeBatch,
@@ -88,13 +92,18 @@ impl ParsedRequest {
         if other_ids.is_some() || self.prompt.shortfall.is_some() || demand.purpose == Purpose::Uncounted {
             ticket.legs().for_each(Leg::expect_more);
         }
+        let is_plain = other_ids.is_none() && demand.purpose == Purpose::Serve && !self.scope.is_uncached;
+        ticket.answers.length_check = self.prompt.check.filter(|_| is_plain);
         Ok(ticket)
     }
 
     /// What can hit of these tokens.
     pub(crate) fn with_tokens<'a>(&'a self, tokens: &'a [u32]) -> Prompt<'a> {
         let Scope { adapter, salt, is_uncached } = &self.scope;
-        Prompt::new(if *is_uncached { &[] } else { tokens }, adapter.as_deref(), salt.as_deref(), &[])
+        let (tokens, media) =
+            if *is_uncached { Default::default() } else { (tokens, &self.prompt.media[..]) };
+        let media = &media[..media.partition_point(|item| (item.offset as usize) < tokens.len())];
+        Prompt::new(tokens, adapter.as_deref(), salt.as_deref(), media)
     }
 }
 

@@ -22,6 +22,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use kvatlas_prompt::THREADS_VARIABLE;
 
 /// Tells routers how much of a prompt each LLM worker has cached.
 #[derive(Parser)]
@@ -77,7 +78,17 @@ fn main() -> ExitCode {
     })
 }
 
+/// Prompts are tokenized on `--threads` threads, and no others.
+#[expect(unsafe_code, reason = "the library has no other setting for it")]
+fn keep_tokenizers_to_their_threads() {
+    if std::env::var_os(THREADS_VARIABLE).is_none() {
+        // SAFETY: no other thread has been started.
+        unsafe { std::env::set_var(THREADS_VARIABLE, "1") };
+    }
+}
+
 fn run() -> anyhow::Result<ExitCode> {
+    keep_tokenizers_to_their_threads();
     let matches = Cli::command().get_matches();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = match (Cli::from_arg_matches(&matches)?.command, matches.subcommand()) {

@@ -174,7 +174,7 @@ fn tool_call(call: Value, dialect: Dialect) -> Result<Value, Shortfall> {
     let mut call = if let Value::Object(call) = call { call } else { Object::new() };
     let mut function = function_of(&mut call, "tool_calls")?;
     let arguments = match given(&mut function, "arguments") {
-        Some(Value::String(text)) => serde_json::from_str(&text).ok(),
+        Some(Value::String(text)) => crate::python_numbers::parse(&text).ok(),
         other => other,
     };
     let arguments = arguments.filter(Value::is_object).unwrap_or(json!({}));

@@ -7,12 +7,35 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::bail;
 use reqwest::blocking::Client;
 
 const MAX_FILE_BYTES: u64 = 256 << 20;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(300);
+
+/// Why a model's files cannot be had.
+#[derive(Clone, Debug, derive_more::Display)]
+#[display("{cause}")]
+pub struct LoadError {
+    cause: String,
+    pub(crate) kind: Obstacle,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Obstacle {
+    /// The source is unknown, or has no files that can be used.
+    Lasting,
+    /// The source may be there, but is refused to us.
+    Gated,
+    /// The hub has not answered, or not well.
+    Passing,
+}
+
+impl Obstacle {
+    pub(crate) fn with(self, cause: impl ToString) -> LoadError {
+        LoadError { cause: cause.to_string(), kind: self }
+    }
+}
 
 pub(crate) enum Files {
     Folder(PathBuf),
@@ -21,24 +44,33 @@ pub(crate) enum Files {
 
 impl Files {
     /// A folder, or `OWNER/NAME` with perhaps `@REVISION`.
-    pub(crate) fn at(source: &str) -> Result<Self, String> {
+    pub(crate) fn at(source: &str) -> Result<Self, LoadError> {
         if Path::new(source).is_dir() {
             return Ok(Self::Folder(source.into()));
         }
         let (name, revision) = source.split_once('@').unwrap_or((source, "main"));
         if name.split('/').count() > 2 || !name.split('/').chain([revision]).all(is_plain) {
-            return Err("it is neither a folder nor a Hugging Face name".into());
+            return Err(Obstacle::Lasting.with("it is neither a folder nor a Hugging Face name"));
         }
         Ok(Self::Hub(Repository::new(name, revision)))
     }
 
     /// `None` if the model has no such file.
-    pub(crate) fn read(&mut self, file: &str) -> Result<Option<Vec<u8>>, String> {
+    pub(crate) fn read(&mut self, file: &str) -> Result<Option<Vec<u8>>, LoadError> {
         let read = match self {
-            Self::Folder(folder) => read_if_there(&folder.join(file)).map_err(|error| error.to_string()),
+            Self::Folder(folder) => {
+                read_if_there(&folder.join(file)).map_err(|error| Obstacle::Lasting.with(error))
+            }
             Self::Hub(repository) => repository.read(file),
         };
-        read.map_err(|cause| format!("cannot get {file}: {cause}"))
+        read.map_err(|error| error.kind.with(format!("cannot get {file}: {error}")))
+    }
+
+    /// Whether the weights come in Mistral's own form. On the hub, a small file that goes with them tells.
+    pub(crate) fn has_mistral_weights(&mut self) -> Result<bool, LoadError> {
+        let Self::Folder(folder) = self else { return Ok(self.read("params.json")?.is_some()) };
+        let mut entries = folder.read_dir().into_iter().flatten().flatten();
+        Ok(entries.any(|entry| entry.file_name().as_encoded_bytes().starts_with(b"consolidated")))
     }
 }
 
@@ -106,7 +138,7 @@ impl Repository {
         Some(self.cache.join(kind).join(self.commit.as_ref()?).join(file))
     }
 
-    fn read(&mut self, file: &str) -> Result<Option<Vec<u8>>, String> {
+    fn read(&mut self, file: &str) -> Result<Option<Vec<u8>>, LoadError> {
         let cached = self.place("snapshots", file).and_then(|path| read_if_there(&path).ok()?);
         if cached.is_some() || self.place(".no_exist", file).is_some_and(|mark| mark.exists()) {
             return Ok(cached);
@@ -116,19 +148,19 @@ impl Repository {
                 .commit
                 .as_ref()
                 .map(|_| None)
-                .ok_or("it is not cached, and HF_HUB_OFFLINE is set".into());
+                .ok_or_else(|| Obstacle::Lasting.with("it is not cached, and HF_HUB_OFFLINE is set"));
         }
-        self.download(file).map_err(|error| error.root_cause().to_string())
+        self.download(file)
     }
 
-    fn download(&mut self, file: &str) -> anyhow::Result<Option<Vec<u8>>> {
+    fn download(&mut self, file: &str) -> Result<Option<Vec<u8>>, LoadError> {
         let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
         let revision = self.commit.as_ref().unwrap_or(&self.revision);
         let url = format!("{}/{}/resolve/{revision}/{file}", endpoint.trim_end_matches('/'), self.name);
-        let request =
-            Client::builder().connect_timeout(CONNECT_TIMEOUT).build()?.get(url).timeout(DOWNLOAD_TIMEOUT);
-        let response =
-            token().into_iter().fold(request, |request, token| request.bearer_auth(token)).send()?;
+        let client = Client::builder().connect_timeout(CONNECT_TIMEOUT).build().map_err(broken)?;
+        let request = client.get(url).timeout(DOWNLOAD_TIMEOUT);
+        let request = token().into_iter().fold(request, |request, token| request.bearer_auth(token));
+        let response = request.send().map_err(broken)?;
         let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok());
         let is_there = match (response.status().as_u16(), header("x-error-code")) {
             (200, _) => true,
@@ -136,15 +168,27 @@ impl Repository {
             (404, Some("EntryNotFound")) => false,
             // A mirror gives no reason, so this holds only for this load.
             (404, None) => return Ok(None),
-            (status @ (401 | 403 | 404), _) => bail!(
-                "the hub answers {status}; the model or its revision is unknown there, or needs HF_TOKEN"
-            ),
-            (status, _) => bail!("the hub answers {status}"),
+            (_, Some("GatedRepo")) => {
+                return Err(Obstacle::Gated.with("the model is gated, and needs HF_TOKEN"));
+            }
+            // A mirror or a firewall says nothing of the model by that.
+            (403, None) => {
+                return Err(Obstacle::Gated.with("the hub answers 403; the model may need HF_TOKEN"));
+            }
+            (status @ (401 | 403 | 404), _) => {
+                return Err(Obstacle::Lasting.with(format!(
+                    "the hub answers {status}; the model or its revision is unknown there, or needs HF_TOKEN"
+                )));
+            }
+            (status, _) => return Err(Obstacle::Passing.with(format!("the hub answers {status}"))),
         };
         self.commit = self.commit.take().or(header("x-repo-commit").and_then(as_commit));
         let mut content = Vec::new();
-        if is_there && response.take(MAX_FILE_BYTES + 1).read_to_end(&mut content)? as u64 > MAX_FILE_BYTES {
-            bail!("it is longer than {MAX_FILE_BYTES} bytes");
+        if is_there
+            && response.take(MAX_FILE_BYTES + 1).read_to_end(&mut content).map_err(broken)? as u64
+                > MAX_FILE_BYTES
+        {
+            return Err(Obstacle::Lasting.with(format!("it is longer than {MAX_FILE_BYTES} bytes")));
         }
         // A cache that cannot be written only costs another download at the next start.
         self.keep(if is_there { "snapshots" } else { ".no_exist" }, file, &content).unwrap_or_default();
@@ -159,6 +203,10 @@ impl Repository {
         }
         Ok(())
     }
+}
+
+fn broken(error: impl Into<anyhow::Error>) -> LoadError {
+    Obstacle::Passing.with(error.into().root_cause())
 }
 
 fn as_commit(text: &str) -> Option<String> {

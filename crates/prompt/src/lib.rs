@@ -7,22 +7,31 @@
 #![doc(hidden)]
 
 mod chat;
+mod content;
 mod content_format;
 mod conversation;
+mod encoder;
+mod format;
+mod harmony;
 mod hub;
 mod json_values;
 mod library;
+mod loader;
 mod messages;
 mod model;
 mod python_json;
+mod python_numbers;
 mod rebuild;
+mod render;
 mod request;
 mod responses;
 mod shortfall;
 mod template;
 mod tokenizer;
 
-pub use library::{BYTES_PER_TOKEN, Library, Tokenized, blind_estimate};
+pub use content::{Content, Media};
+pub use encoder::THREADS_VARIABLE;
+pub use library::{BYTES_PER_TOKEN, Encoding, Library, blind_estimate};
 pub use model::Model;
 pub use request::{Dialect, Request};
 pub use shortfall::{Reason, Shortfall};

@@ -4,7 +4,6 @@ use serde_json::{Value, json};
 
 use crate::chat::{Chat, Object, function_tool, items, message, take, tool_call};
 use crate::conversation::BILLING_HEADER;
-use crate::template::Template;
 use crate::{Dialect, Reason, Request, Shortfall};
 
 pub(crate) fn tools(request: &Request) -> Result<Option<Vec<Object>>, Shortfall> {
@@ -20,23 +19,21 @@ pub(crate) fn tools(request: &Request) -> Result<Option<Vec<Object>>, Shortfall>
         }
         function_tool(function)
     };
-    Ok(request.field::<Vec<Value>>("tools")?.map(|tools| tools.into_iter().map(convert).collect()))
+    Ok(request.objects("tools")?.map(|tools| tools.into_iter().map(Value::Object).map(convert).collect()))
 }
 
-pub(crate) fn chat(request: &Request, template: &Template) -> Result<Chat, Shortfall> {
+pub(crate) fn chat(request: &Request, takes_late_system: impl Fn() -> bool) -> Result<Chat, Shortfall> {
     let between = if request.dialect == Dialect::Sglang { "\n" } else { "" };
     let mut system = match request.field("system")?.unwrap_or_default() {
         Value::String(text) => vec![text],
         blocks => instructions(blocks),
     };
     let mut messages = Vec::new();
-    for mut given in request.field::<Vec<Value>>("messages")?.unwrap_or_default() {
+    for mut given in request.objects("messages")?.into_iter().flatten().map(Value::Object) {
         let content = take(&mut given, "content");
         match (given["role"].as_str(), content) {
             (None, _) => return Err(Reason::Invalid.with("an item of `messages` has no `role`")),
-            (Some("system"), content) if !template.takes_late_system() => {
-                system.extend(instructions(content))
-            }
+            (Some("system"), content) if !takes_late_system() => system.extend(instructions(content)),
             (Some("system"), content) => messages.extend(system_message(instructions(content).join(between))),
             (Some(role), Value::Array(blocks)) => add_blocks(role, blocks, &mut messages)?,
             (Some(role), text) => messages.push(message(role, [("content", text)])),

@@ -8,11 +8,10 @@ use tokenizers::{AddedToken, Result, Tokenizer};
 
 type Object = Map<String, Value>;
 
-/// `model_type` is asked only if it matters, since it may have to be downloaded.
 pub(crate) fn as_transformers_does(
     tokenizer: &mut Tokenizer,
     config: &Object,
-    model_type: impl FnOnce() -> Option<Value>,
+    model_type: Option<&Value>,
 ) -> Result<()> {
     let class =
         config.get("tokenizer_class").and_then(Value::as_str).unwrap_or_default().trim_end_matches("Fast");
@@ -21,7 +20,7 @@ pub(crate) fn as_transformers_does(
         matches!(tokenizer.get_model(), tokenizers::ModelWrapper::BPE(bpe) if bpe.byte_fallback);
     // For this architecture it splits by the named class's own rules. Others keep the file's, or have the same.
     if (class == "GPT2Tokenizer" || (class == "LlamaTokenizer" && falls_back_to_bytes))
-        && model_type().is_some_and(|it| it == "llama")
+        && model_type.is_some_and(|it| it == "llama")
     {
         tokenizer.with_normalizer(None::<NormalizerWrapper>)?;
         let scheme = match (flag("add_prefix_space"), flag("legacy")) {

@@ -2,13 +2,10 @@
 
 use kvatlas_wire::{Members, Route};
 use serde::de::DeserializeOwned;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
-use crate::chat::Chat;
-use crate::conversation::{self, MEDIA_MARK};
-use crate::{Model, Reason, Shortfall, messages, responses};
-
-const CONTINUATION_MARK: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
+use crate::chat::{Chat, Object};
+use crate::{Model, Reason, Shortfall, messages, python_json, python_numbers, responses};
 
 /// Engines prepare the same messages differently for a template.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -18,17 +15,11 @@ pub enum Dialect {
     Sglang,
 }
 
+#[derive(Clone)]
 pub struct Request {
     pub route: Route,
     pub members: Members,
     pub dialect: Dialect,
-}
-
-pub(crate) struct Rendered {
-    pub(crate) text: String,
-    pub(crate) adds_special_tokens: bool,
-    /// Where the first message with media has its content.
-    pub(crate) media_at: Option<usize>,
 }
 
 impl Request {
@@ -40,89 +31,123 @@ impl Request {
         self.members.try_get(name).map_err(|error| Reason::Invalid.with(format!("`{name}`: {error}")))
     }
 
-    pub(crate) fn render(&self, model: &Model) -> Result<Rendered, Shortfall> {
+    /// A list of objects, whose numbers a template may print.
+    pub(crate) fn objects(&self, name: &str) -> Result<Option<Vec<Object>>, Shortfall> {
+        let object = |item| if let Value::Object(object) = item { Some(object) } else { None };
+        let objects = match self.members.raw(name).map(python_numbers::parse) {
+            Some(Ok(Value::Array(items))) => items.into_iter().map(object).collect(),
+            _ => None,
+        };
+        // Serde words the error.
+        objects.map_or_else(|| self.field(name), |objects| Ok(Some(objects)))
+    }
+
+    /// Whether its prompt can be known at all, before its worker has it.
+    pub fn check(&self) -> Result<(), Shortfall> {
         crate::json_values::check(self.values())?;
         if self.members.has("truncate_prompt_tokens") {
             return Err(Reason::Unsupported.with("`truncate_prompt_tokens` is left to the engine"));
         }
-        let text_field = self.route.text_field();
-        let adds_special_tokens = self.field("add_special_tokens")?.unwrap_or(text_field.is_some());
-        let Some(name) = text_field else {
-            let (text, has_media) = self.render_chat(model)?;
-            let media_at = has_media.then(|| text.find(MEDIA_MARK).unwrap_or(0));
-            return Ok(Rendered { text, adds_special_tokens, media_at });
-        };
-        let text = self.members.get(name).or_else(|| self.members.get(name).map(|[text]: [_; 1]| text));
-        let text = text.ok_or_else(|| Reason::Unsupported.with(format!("`{name}` is not one text")))?;
-        Ok(Rendered { text, adds_special_tokens, media_at: None })
+        match self.route.stored_response(&self.members) {
+            Some(_) => Err(Reason::Unsupported.with("only its worker knows the prompt of a stored response")),
+            None => Ok(()),
+        }
     }
 
-    fn render_chat(&self, model: &Model) -> Result<(String, bool), Shortfall> {
-        if self.members.has("chat_template") {
-            return Err(Reason::Unsupported.with("a request's own `chat_template` is not run"));
-        }
-        let choice = self.members.small("tool_choice");
-        let tools = match self.route {
-            _ if self.dialect == Dialect::Sglang && (choice == "none" || choice["type"] == "none") => None,
-            Route::Messages => messages::tools(self)?,
-            Route::Responses => responses::tools(self)?,
-            _ => self.field("tools")?,
+    /// `None` for a chat.
+    pub(crate) fn text(&self) -> Result<Option<String>, Shortfall> {
+        let text = |name| {
+            let text = self.members.get(name).or_else(|| self.members.get(name).map(|[text]: [_; 1]| text));
+            text.ok_or_else(|| Reason::Unsupported.with(format!("`{name}` is not one text")))
         };
-        let tools = tools.map(|tools| conversation::tools(tools, self.dialect)).transpose()?;
-        let template = model.template(tools.is_some())?;
-        let Chat { messages, effort, continues } = match self.route {
-            Route::Messages => messages::chat(self, template)?,
+        self.route.text_field().map(text).transpose()
+    }
+
+    pub(crate) fn adds_special_tokens(&self) -> Result<bool, Shortfall> {
+        Ok(self.field("add_special_tokens")?.unwrap_or(self.route.text_field().is_some()))
+    }
+
+    pub(crate) fn tools(&self) -> Result<Option<Vec<Object>>, Shortfall> {
+        let choice = self.members.small("tool_choice");
+        match self.route {
+            _ if self.dialect == Dialect::Sglang && (choice == "none" || choice["type"] == "none") => {
+                Ok(None)
+            }
+            Route::Messages => messages::tools(self),
+            Route::Responses => responses::tools(self),
+            _ => self.objects("tools"),
+        }
+    }
+
+    pub(crate) fn chat(&self, takes_late_system: impl Fn() -> bool) -> Result<Chat, Shortfall> {
+        let chat = match self.route {
+            Route::Messages => messages::chat(self, takes_late_system)?,
             Route::Responses => responses::chat(self)?,
             _ => Chat {
-                messages: self.field("messages")?.unwrap_or_default(),
+                messages: self.objects("messages")?.unwrap_or_default(),
                 effort: self.field("reasoning_effort")?,
                 continues: self.field("continue_final_message")? == Some(true),
             },
         };
-        if messages.is_empty() {
-            return Err(Reason::Invalid.with("`messages` is empty"));
-        }
-        let (mut messages, has_media) = conversation::messages(messages, template, self.dialect)?;
-        if continues {
-            mark_continuation(&mut messages)?;
-        }
+        if chat.messages.is_empty() { Err(Reason::Invalid.with("`messages` is empty")) } else { Ok(chat) }
+    }
 
-        let mut variables = model.special_tokens.clone();
-        variables.extend([("tools".into(), tools.into()), ("documents".into(), Value::Null)]);
-        if let (Some(effort), Dialect::Vllm) = (&effort, self.dialect) {
-            variables.insert("enable_thinking".into(), (effort != "none").into());
+    /// What a template gets besides the messages and the tools.
+    pub(crate) fn template_arguments(&self, chat: &Chat) -> Result<Object, Shortfall> {
+        let mut arguments = match self.members.raw("chat_template_kwargs").map(python_numbers::parse) {
+            Some(Ok(Value::Object(arguments))) => arguments,
+            _ => self.field("chat_template_kwargs")?.unwrap_or_default(),
+        };
+        if self.dialect == Dialect::Vllm {
+            if let Some(effort) = &chat.effort {
+                arguments.entry("enable_thinking").or_insert((effort != "none").into());
+            }
+            arguments.retain(|_, value| !value.is_null() && value != "auto");
         }
-        variables.extend(self.field::<Map<_, _>>("chat_template_kwargs")?.into_iter().flatten());
-        variables.extend(self.field("documents")?.map(|documents| ("documents".into(), documents)));
-        variables.extend(effort.map(|effort| ("reasoning_effort".into(), effort.into())));
-        let adds_prompt = self.field("add_generation_prompt")?.unwrap_or(!continues);
-        variables.insert("add_generation_prompt".into(), adds_prompt.into());
-        variables.insert("messages".into(), messages.into());
+        arguments.extend(self.objects("documents")?.map(|documents| ("documents".into(), documents.into())));
+        arguments.extend(chat.effort.clone().map(|effort| ("reasoning_effort".into(), effort.into())));
+        Ok(arguments)
+    }
 
-        let mut text = template.render(&variables).map_err(|error| Reason::Template.with(error))?;
-        if continues {
-            let at = text.rfind(CONTINUATION_MARK.trim_end());
-            let at =
-                at.ok_or_else(|| Reason::Template.with("the template drops the message to be continued"))?;
-            // A template that trimmed the mark would have trimmed the message.
-            text.truncate(if text[at..].starts_with(CONTINUATION_MARK) {
-                at
-            } else {
-                text[..at].trim_end().len()
-            });
+    pub(crate) fn adds_generation_prompt(&self, chat: &Chat) -> Result<bool, Shortfall> {
+        Ok(self.field("add_generation_prompt")?.unwrap_or(!chat.continues))
+    }
+
+    /// The same prompt for an engine's tokenize route, which takes only a text or a plain chat.
+    pub fn for_tokenize_route(&self, model: Option<&Model>) -> Result<Members, Shortfall> {
+        let mut fields = vec![("add_special_tokens", self.adds_special_tokens()?.into())];
+        if let Some(text) = self.text()? {
+            fields.push(("prompt", Value::from(text)));
+        } else {
+            let mut chat = self.chat(|| model.is_none_or(Model::takes_late_system))?;
+            chat.messages.iter_mut().for_each(as_clients_send);
+            fields.extend([
+                ("add_generation_prompt", self.adds_generation_prompt(&chat)?.into()),
+                ("chat_template", self.field::<String>("chat_template")?.into()),
+                ("chat_template_kwargs", self.template_arguments(&chat)?.into()),
+                ("continue_final_message", chat.continues.into()),
+                ("reasoning_effort", chat.effort.into()),
+                ("tools", self.tools()?.into()),
+                ("messages", chat.messages.into()),
+            ]);
         }
-        Ok((text, has_media))
+        fields.retain(|(_, value)| !value.is_null());
+        Ok(fields.iter().map(|(name, value)| (*name, python_numbers::print(value).into())).collect())
     }
 }
 
-fn mark_continuation(messages: &mut [Value]) -> Result<(), Shortfall> {
-    let text = messages.last_mut().and_then(|last| match last.get_mut("content")? {
-        Value::Array(parts) => parts.iter_mut().rev().find_map(|part| part.get_mut("text")),
-        text => Some(text),
+/// A tokenize route does not mend a message as the chat route does.
+fn as_clients_send(message: &mut Object) {
+    message.retain(|key, value| {
+        key == "content" || !(value.is_null() || value.as_array().is_some_and(Vec::is_empty))
     });
-    let Some(Value::String(text)) = text else {
-        return Err(Reason::Invalid.with("the last message has no text to continue"));
-    };
-    text.push_str(CONTINUATION_MARK);
-    Ok(())
+    if let Some(reasoning) = message.get("reasoning_content").filter(|_| !message.contains_key("reasoning")) {
+        message.insert("reasoning".into(), reasoning.clone());
+    }
+    let calls = message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
+    for arguments in
+        calls.filter_map(|call| call.pointer_mut("/function/arguments")).filter(|it| it.is_object())
+    {
+        *arguments = python_json::dumps(arguments).into();
+    }
 }

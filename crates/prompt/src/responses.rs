@@ -7,11 +7,11 @@ use crate::{Reason, Request, Shortfall};
 
 /// The model is shown only functions, and custom tools as functions of one string.
 pub(crate) fn tools(request: &Request) -> Result<Option<Vec<Object>>, Shortfall> {
-    let Some(given) = request.field::<Vec<Value>>("tools")?.filter(|it| !it.is_empty()) else {
+    let Some(given) = request.objects("tools")?.filter(|it| !it.is_empty()) else {
         return Ok(None);
     };
     let mut functions = Vec::new();
-    for mut tool in given {
+    for mut tool in given.into_iter().map(Value::Object) {
         match take(&mut tool, "type").as_str() {
             Some("function") => functions.push(tool),
             Some("namespace") => {
@@ -42,9 +42,6 @@ fn full_name(namespace: &Value, name: &Value) -> Value {
 }
 
 pub(crate) fn chat(request: &Request) -> Result<Chat, Shortfall> {
-    if request.members.has("previous_response_id") {
-        return Err(Reason::Unsupported.with("only its worker knows the prompt of a stored response"));
-    }
     let instructions = request.field::<String>("instructions")?.filter(|it| !it.is_empty());
     let mut messages = Vec::from_iter(instructions.map(|text| message("system", [("content", text.into())])));
     let mut continues = false;

@@ -12,6 +12,10 @@ pub enum Reason {
     Deadline,
     Media,
     Template,
+    /// The engine formats the model's chats in code of its own.
+    InCode,
+    /// The engine has been seen to make other ids of such a request.
+    Differs,
     Unsupported,
     TooLong,
     /// The engine will refuse it too.

@@ -3,11 +3,10 @@
 use std::sync::OnceLock;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Serde;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
-use crate::{content_format, python_json};
+use crate::{content_format, python_json, python_numbers};
 
 const NAME: &str = "chat template";
 /// Instructions for one render: a few seconds' worth.
@@ -17,6 +16,8 @@ pub(crate) struct Template {
     environment: Environment<'static>,
     pub(crate) takes_parts: bool,
     pub(crate) knows_developers: bool,
+    /// Kimi's tokenizer writes its tools for it in Python.
+    pub(crate) takes_written_tools: bool,
     takes_late_system: OnceLock<bool>,
 }
 
@@ -27,6 +28,7 @@ impl Template {
         let tree = minijinja::machinery::parse(&source, NAME, syntax.clone())?;
         let takes_parts = content_format::takes_parts(&serde_json::to_value(tree).unwrap_or_default());
         let knows_developers = source.contains("\"developer\"") || source.contains("'developer'");
+        let takes_written_tools = source.contains("tools_ts_str");
 
         let mut environment = Environment::new();
         environment.set_syntax(syntax);
@@ -47,7 +49,13 @@ impl Template {
             jiff::fmt::strtime::format(format, &jiff::Zoned::now()).map_err(refusal)
         });
         environment.add_template_owned(NAME, source)?;
-        Ok(Self { environment, takes_parts, knows_developers, takes_late_system: OnceLock::new() })
+        Ok(Self {
+            environment,
+            takes_parts,
+            knows_developers,
+            takes_written_tools,
+            takes_late_system: OnceLock::new(),
+        })
     }
 
     /// Whether a system message may follow others. Engines find that out by trying, too.
@@ -55,12 +63,12 @@ impl Template {
         *self.takes_late_system.get_or_init(|| {
             let messages =
                 ["system", "user", "system", "user"].map(|role| json!({"role": role, "content": "t"}));
-            self.render(&Map::from_iter([("messages".into(), json!(messages))])).is_ok()
+            self.render(&json!({"messages": messages})).is_ok()
         })
     }
 
-    pub(crate) fn render(&self, variables: &Map<String, Value>) -> Result<String, Error> {
-        self.environment.get_template(NAME)?.render(Serde(variables))
+    pub(crate) fn render(&self, variables: &Value) -> Result<String, Error> {
+        self.environment.get_template(NAME)?.render(python_numbers::for_template(variables))
     }
 }
 

@@ -7,10 +7,14 @@
 use std::sync::Arc;
 
 use aho_corasick::{AhoCorasick, MatchKind};
+use fastokens::TiktokenConfig;
+use fastokens::tiktoken::parse_tiktoken_model;
 use quick_cache::sync::Cache;
 use quick_cache::{OptionsBuilder, Weighter};
 use tokenizers::AddedToken;
 
+use crate::chat::Object;
+use crate::encoder::Encoder;
 use crate::{Reason, Shortfall};
 
 /// `tokenizers` takes about a hundred times a piece's size in memory.
@@ -19,7 +23,7 @@ const CACHE_BYTES: u64 = 64 << 20;
 const ENTRY_OVERHEAD_BYTES: usize = 96;
 
 pub(crate) struct Tokenizer {
-    inner: tokenizers::Tokenizer,
+    encoder: Encoder,
     /// Those that are found before any normalising, and the finder for them.
     added: Vec<AddedToken>,
     finder: AhoCorasick,
@@ -45,15 +49,36 @@ impl Tokenizer {
             .into_values()
             .filter(|it| !it.normalized && !it.content.is_empty())
             .collect();
-        let finder = AhoCorasick::builder()
-            .match_kind(MatchKind::LeftmostLongest)
-            .build(added.iter().map(|it| &it.content))?;
         let probe = inner.encode("a", true)?;
         let ids = probe.get_ids();
         let is_wrapping = probe.get_special_tokens_mask();
         let before = is_wrapping.iter().take_while(|&&is| is == 1).count();
         let after = is_wrapping[before..].iter().rev().take_while(|&&is| is == 1).count();
         let wrapping = (ids[..before].to_vec(), ids[ids.len() - after..].to_vec());
+        Self::of(Encoder::like(inner), added, wrapping)
+    }
+
+    /// From a tiktoken.model, with the special tokens that its tokenizer_config.json names.
+    pub(crate) fn of_kimi(ranks: &[u8], config: &Object) -> tokenizers::Result<Self> {
+        let ranks = parse_tiktoken_model(str::from_utf8(ranks)?).map_err(|error| error.to_string())?;
+        let listed = config.get("added_tokens_decoder").and_then(|it| it.as_object()).into_iter().flatten();
+        let named =
+            listed.filter_map(|(id, it)| Some((id.parse().ok()?, it["content"].as_str()?.to_owned())));
+        let config = TiktokenConfig::kimi(ranks.len() as u32, named);
+        let added =
+            config.special_tokens.iter().map(|(content, _)| AddedToken::from(content, true)).collect();
+        let inner = fastokens::Tokenizer::from_tiktoken_ranks(&ranks, config).map_err(|it| it.to_string())?;
+        Self::of(Encoder::Fast(inner.into()), added, Default::default())
+    }
+
+    fn of(
+        encoder: Encoder,
+        added: Vec<AddedToken>,
+        wrapping: (Vec<u32>, Vec<u32>),
+    ) -> tokenizers::Result<Self> {
+        let finder = AhoCorasick::builder()
+            .match_kind(MatchKind::LeftmostLongest)
+            .build(added.iter().map(|it| &it.content))?;
         // A shard must have room for the longest piece.
         let options = OptionsBuilder::new()
             .shards(4)
@@ -61,7 +86,7 @@ impl Tokenizer {
             .estimated_items_capacity(1 << 16)
             .build()?;
         let cache = Cache::with_options(options, ByBytes, Default::default(), Default::default());
-        Ok(Self { inner, added, finder, wrapping, cache })
+        Ok(Self { encoder, added, finder, wrapping, cache })
     }
 
     pub(crate) fn pieces<'a>(&'a self, text: &'a str) -> impl Iterator<Item = &'a str> {
@@ -80,24 +105,37 @@ impl Tokenizer {
     }
 
     pub(crate) fn encode(&self, piece: &str) -> Result<Arc<[u32]>, Shortfall> {
-        if piece.len() > MAX_PIECE_BYTES {
-            return Err(
-                Reason::TooLong.with(format!("one message or text is longer than {MAX_PIECE_BYTES} bytes"))
-            );
-        }
+        check_length(piece)?;
         if let Some(ids) = self.cache.get(piece) {
             return Ok(ids);
         }
-        let encoding =
-            self.inner.encode_fast(piece, false).map_err(|error| Reason::Unsupported.with(error))?;
-        let ids = Arc::<[u32]>::from(encoding.get_ids());
+        let ids =
+            Arc::<[u32]>::from(self.encoder.encode(piece).map_err(|error| Reason::Unsupported.with(error))?);
         self.cache.insert(piece.into(), ids.clone());
         Ok(ids)
     }
 
-    pub(crate) fn decode(&self, ids: &[u32], skips_special: bool) -> Option<String> {
-        self.inner.decode(ids, skips_special).ok()
+    /// Whatever special tokens it spells stay text.
+    pub(crate) fn encode_ordinary(&self, piece: &str) -> Result<Arc<[u32]>, Shortfall> {
+        if !self.finder.is_match(piece) {
+            return self.encode(piece);
+        }
+        check_length(piece)?;
+        Ok(self.encoder.encode_ordinary(piece).map_err(|error| Reason::Unsupported.with(error))?.into())
     }
+
+    pub(crate) fn decode(&self, ids: &[u32], skips_special: bool) -> Option<String> {
+        self.encoder.decode(ids, skips_special)
+    }
+}
+
+fn check_length(piece: &str) -> Result<(), Shortfall> {
+    if piece.len() > MAX_PIECE_BYTES {
+        return Err(
+            Reason::TooLong.with(format!("one message or text is longer than {MAX_PIECE_BYTES} bytes"))
+        );
+    }
+    Ok(())
 }
 
 #[cfg(test)]
@@ -146,7 +184,7 @@ mod tests {
         ) {
             let tokenizer = Tokenizer::new(with_added(&flags)).unwrap();
             let ids: Vec<_> = tokenizer.pieces(&text).flat_map(|piece| tokenizer.encode(piece).unwrap().to_vec()).collect();
-            let whole = tokenizer.inner.encode(&*text, false).unwrap();
+            let whole = with_added(&flags).encode(&*text, false).unwrap();
             prop_assert_eq!(ids, whole.get_ids());
         }
     }

@@ -8,11 +8,15 @@ use kvatlas_fleet::{Score, Stream};
 use serde::Serialize;
 use thiserror::Error;
 
+use crate::affinity::Lookup;
+use crate::marks::Marks;
 use crate::pairing::holds_nearly_all;
 use crate::policy::{Prospect, worth};
-use crate::prediction::{Marks, Predictions};
+use crate::prediction::Predictions;
 use crate::target::{Pool, Target};
-use crate::{FlowKey, Forecast, Health, LeaseId, Load, Policy, Profile, Reason, Role, Wait};
+use crate::{
+    Fingerprint, FlowKey, Forecast, Health, Knowledge, LeaseId, Load, Policy, Profile, Reason, Role, Wait,
+};
 
 pub type Filter<'a> = &'a dyn Fn(&Stream, &Profile) -> bool;
 
@@ -35,6 +39,10 @@ pub struct Demand<'a> {
     pub purpose: Purpose,
     /// An estimate of the tokens that follow those that were scored.
     pub unscored_tokens: usize,
+    /// Of a request that came as text.
+    pub content: Option<&'a Fingerprint>,
+    /// The ids that were scored may not be the engine's.
+    pub doubts_ids: bool,
     /// The model as the request names it.
     pub name: Option<&'a str>,
     /// Which streams are candidates. By default all are.
@@ -68,6 +76,7 @@ pub struct Decision {
     pub cached_tokens: usize,
     /// The best score of any candidate.
     pub available_tokens: usize,
+    pub knowledge: Knowledge,
     /// `None` if not all of the prompt was scored, or another worker computes it.
     pub forecast: Option<Forecast>,
     /// If an explanation was asked for: the chosen one, and then the others by their health and cost.
@@ -89,6 +98,8 @@ pub struct Candidate {
     pub cached_tokens: usize,
     /// The prefix that an earlier request is bringing there or that is likely there, if that is longer.
     pub predicted_tokens: usize,
+    /// The prefix that it has been sent before, where ids or events are missing.
+    pub affinity_tokens: usize,
     #[serde(flatten)]
     pub load: Load,
     /// What the requests that wait for it at the router have to compute.
@@ -145,6 +156,7 @@ const HOLDER_ADVANTAGE: f32 = 2.0;
 struct Reuse {
     cached: u32,
     predicted: u32,
+    remembered: u32,
     worth: f32,
 }
 
@@ -156,6 +168,7 @@ pub(crate) struct Question<'a> {
     pub(crate) scores: &'a [Score<'a>],
     pub(crate) likely: &'a [Score<'a>],
     pub(crate) marks: Option<&'a Marks>,
+    pub(crate) lookup: Option<Lookup<'a>>,
     pub(crate) prompt_tokens: usize,
     pub(crate) demand: Demand<'a>,
     /// The seat for which it has been called from the queue, so that those who still wait there are not before it.
@@ -197,6 +210,7 @@ impl Chooser {
         question: &Question,
     ) -> Result<Selection, RouteError> {
         self.gather_reuse(pool, predictions, question);
+        let remembered_twice = question.lookup.map_or(0, |lookup| self.gather_affinity(pool, lookup));
         let Question { policy, prompt_tokens, demand, now, .. } = *question;
         let priority = demand.flow.map_or(0, |flow| flow.priority);
         let seats = pool.targets.len();
@@ -206,7 +220,7 @@ impl Chooser {
         let mut candidates = Vec::new();
         // Scores come best first, so two workers hold the second.
         let second = |rows: &[Score]| rows.get(1).map_or(0.0, |row| worth(row.hit));
-        let common = second(question.scores).max(second(question.likely));
+        let common = second(question.scores).max(second(question.likely)).max(remembered_twice as f32);
         for (seat, (target, reuse)) in pool.targets.iter().zip(&self.reuse).enumerate() {
             let is_admitted = |it: &&Target| demand.admits(&it.stream, &it.profile);
             let Some(target) = target.as_ref().filter(is_admitted) else { continue };
@@ -248,6 +262,7 @@ impl Chooser {
                     health,
                     cached_tokens: reuse.cached as usize,
                     predicted_tokens: reuse.predicted as usize,
+                    affinity_tokens: reuse.remembered as usize,
                     load,
                     held_tokens,
                     live_tokens: pool.sessions.live_tokens(seat),
@@ -276,7 +291,21 @@ impl Chooser {
 
     /// For the request that was last chosen for.
     pub(crate) fn expected_tokens(&self, seat: usize) -> usize {
-        self.reuse[seat].cached.max(self.reuse[seat].predicted) as usize
+        let Reuse { cached, predicted, remembered, .. } = self.reuse[seat];
+        cached.max(predicted).max(remembered) as usize
+    }
+
+    /// Returns the longest prefix that two targets are remembered to have.
+    fn gather_affinity(&mut self, pool: &Pool, lookup: Lookup) -> u32 {
+        let [mut longest, mut second] = [0; 2];
+        pool.look_up(lookup, |seat, length| {
+            let reuse = &mut self.reuse[seat];
+            if reuse.remembered == 0 {
+                (reuse.remembered, reuse.worth) = (length, reuse.worth.max(length as f32));
+                [longest, second] = [longest.max(length), second.max(longest.min(length))];
+            }
+        });
+        second
     }
 
     fn gather_reuse(&mut self, pool: &Pool, predictions: &Predictions, question: &Question) {
@@ -284,7 +313,7 @@ impl Chooser {
         self.reuse.resize(pool.targets.len(), Reuse::default());
         for Score { stream, hit, .. } in question.scores {
             if let Some(reuse) = self.reuse.get_mut(stream.seat()) {
-                *reuse = Reuse { cached: hit.total() as u32, predicted: 0, worth: worth(*hit) };
+                *reuse = Reuse { cached: hit.total() as u32, worth: worth(*hit), ..Reuse::default() };
             }
         }
         for Score { stream, hit, .. } in question.likely {

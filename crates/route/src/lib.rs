@@ -7,12 +7,14 @@
 #![doc(hidden)]
 
 mod admission;
+mod affinity;
 mod compat;
 mod decision;
 mod ejection;
 mod flow;
 mod lease;
 mod load;
+mod marks;
 mod names;
 mod pairing;
 mod policy;
@@ -26,12 +28,14 @@ mod submission;
 mod target;
 mod usage;
 
+pub use affinity::Knowledge;
 pub use compat::{Compat, FACTORS};
 pub use decision::{Candidate, Decision, Demand, Filter, Purpose, RouteError};
 pub use ejection::{Change, Outcome};
 pub use flow::FlowKey;
 pub use lease::{Ending, Forecast, LeaseId};
 pub use load::{EngineLoad, Load};
+pub use marks::{Fingerprint, Fingerprinter};
 pub use policy::Policy;
 pub use queue::{FlowReport, POLL_INTERVAL, QueueLimits, QueueReport, Reason, Wait, WaiterId};
 pub use router::{Router, Settings, Totals};

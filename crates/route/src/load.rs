@@ -32,6 +32,8 @@ pub struct EngineLoad {
     pub waiting: u32,
     /// What the waiting requests have to compute, if the engine tells.
     pub waiting_tokens: Option<u64>,
+    /// The size of its cache, if the engine tells and is not known to have another tier.
+    pub capacity_tokens: Option<u64>,
 }
 
 /// A target's load at one moment.

@@ -48,6 +48,7 @@ impl Router {
     /// How good the best target would be, for choosing among the pools that share a name. It books nothing.
     /// `None` if no target can have the request, or is known to serve the name.
     pub fn quote(&self, scores: &Scores, demand: Demand, now: Instant) -> Option<(Health, f32)> {
+        let marks = self.marks_of(scores, demand);
         let state = &mut *self.state.lock();
         let pool = &state.pools[*state.models.get(scores.model)?];
         let servers = Servers::of(pool, scores, demand);
@@ -63,6 +64,7 @@ impl Router {
             scores: &scores.rows,
             likely: &scores.likely,
             marks: None,
+            lookup: marks.as_ref().map(|it| it.for_affinity(scores, demand)),
             prompt_tokens: scores.prompt.tokens.len() + demand.unscored_tokens,
             demand: Demand { admits: Some(&admits), explain: false, ..demand },
             called_for: None,

@@ -1,18 +1,12 @@
 //! What workers are about to cache, so that sibling requests stay together until events arrive.
 //!
-//! A routed prompt leaves marks: hashes of its prefixes at lengths an eighth apart. The tables
-//! have a fixed size and lose the oldest, which costs no more than a missed prediction.
+//! A routed prompt leaves its marks. The tables have a fixed size and lose the oldest, which costs no
+//! more than a missed prediction.
 
 use std::time::{Duration, Instant};
 
-use bytemuck::cast_slice;
-use kvatlas_fleet::Prompt;
-use smallvec::SmallVec;
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use crate::marks::Marks;
 
-const LEAST_STEP_TOKENS: usize = 128;
-/// More than the longest prompt has.
-const MAX_MARKS: usize = 256;
 const PREDICTIONS: usize = 1 << 13;
 const SETS: usize = 1 << 13;
 /// One prefix has at most so many marks, and up to two for each worker.
@@ -21,43 +15,6 @@ const WAYS: usize = 8;
 const LIFETIME: Duration = Duration::from_secs(30);
 /// For the events of a finished prefill to arrive.
 const EVENT_GRACE: Duration = Duration::from_secs(2);
-
-/// Lengths, and a hash of the prefix of each.
-pub(crate) struct Marks(SmallVec<[(u32, u64); 64]>);
-
-impl Marks {
-    pub(crate) fn of(model: &str, prompt: &Prompt, secret: u64) -> Self {
-        let names = [Some(model), prompt.adapter, prompt.salt].map(Option::unwrap_or_default);
-        let mut hash = names.iter().fold(secret, |hash, name| xxh3_64_with_seed(name.as_bytes(), hash));
-        let mut marks = SmallVec::new();
-        let mut start = 0;
-        let mut media = prompt.media.iter().peekable();
-        while let end = start + LEAST_STEP_TOKENS.max((start + 1_usize).next_power_of_two() / 16)
-            && end < prompt.tokens.len()
-        {
-            while let Some(item) = media.next_if(|item| (item.offset as usize) < end) {
-                hash = xxh3_64_with_seed(item.id.as_bytes(), hash);
-            }
-            hash = xxh3_64_with_seed(cast_slice(&prompt.tokens[start..end]), hash);
-            marks.push((end as u32, hash));
-            start = end;
-        }
-        Self(marks)
-    }
-
-    /// A peer's.
-    pub(crate) fn heard(marks: &[(u32, u64)]) -> Self {
-        Self(marks.iter().take(MAX_MARKS).copied().collect())
-    }
-
-    pub(crate) fn all(&self) -> &[(u32, u64)] {
-        &self.0
-    }
-
-    pub(crate) fn beyond(&self, held: usize) -> &[(u32, u64)] {
-        &self.0[self.0.partition_point(|&(length, _)| length as usize <= held)..]
-    }
-}
 
 /// Counts from 1, and wraps.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -95,7 +52,7 @@ impl Predictions {
     /// Calls `found` with a seat, its incarnation and a length, for each mark that is predicted there.
     #[inline]
     pub(crate) fn find(&self, marks: &Marks, now: Instant, mut found: impl FnMut(usize, u64, usize)) {
-        for &(length, hash) in &marks.0 {
+        for &(length, hash) in marks.all() {
             let (at, tag) = place(hash);
             let Some(set) = self.sets.get(at).filter(|set| set.tags.contains(&tag)) else { continue };
             let ids = set.tags.iter().zip(set.ids).filter(|&(&other, _)| other == tag);

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use hashbrown::HashMap;
-use kvatlas_fleet::Stream;
+use kvatlas_fleet::{Stream, Vitals};
 use parking_lot::Mutex;
 
 use crate::decision::Chooser;
@@ -67,7 +67,7 @@ impl Router {
 
     /// Makes a stream a target, or gives it another profile.
     pub fn enrol(&self, stream: &Arc<Stream>, profile: Arc<Profile>) {
-        let restarts = stream.vitals().restarts;
+        let Vitals { restarts, clears, .. } = stream.vitals();
         let state = &mut *self.state.lock();
         if let Some(target) = state.target_of(stream) {
             if std::mem::replace(&mut target.profile, profile).role != target.profile.role {
@@ -78,6 +78,7 @@ impl Router {
         let new_pool = || state.pools.insert(Pool::new(state.chooser.rng.usize(..1 << 16)));
         let pool = *state.models.entry_ref(stream.model()).or_insert_with(new_pool);
         state.pools[pool].is_split |= profile.role != Role::Both;
+        state.pools[pool].may_lack_events = true;
         let targets = &mut state.pools[pool].targets;
         targets.resize_with(targets.len().max(stream.seat() + 1), || None);
         state.incarnations += 1;
@@ -87,10 +88,12 @@ impl Router {
             contact: Contact::Never,
             incarnation: state.incarnations,
             restarts,
+            clears,
             books: Books::default(),
             record: Record::default(),
             pressure: 0.0,
             capacity_tokens: None,
+            told_capacity_tokens: None,
             reserved_for: None,
         });
     }
@@ -145,6 +148,7 @@ impl Router {
         let usual_tokens =
             state.models.get(stream.model()).map_or(0.0, |&pool| state.pools[pool].usual_tokens);
         if let Some(target) = state.target_of(stream) {
+            target.told_capacity_tokens = load.capacity_tokens;
             target.books.report(load, usual_tokens, now);
         }
     }
@@ -193,14 +197,22 @@ impl Router {
         let replicas = 1 + state.sharing.as_ref().map_or(0, |it| it.peers_and_their_leases().0);
         for (_, pool) in &mut state.pools {
             let mut evicted_last_used = Vec::new();
+            pool.may_lack_events = pool.targets.iter().flatten().any(|it| !it.has_events());
             for target in pool.targets.iter_mut().flatten() {
                 let vitals = vitals.get(&target.stream.id());
-                evicted_last_used.push(vitals.and_then(|vitals| vitals.evicted_last_used));
+                if vitals.is_some_and(|it| std::mem::replace(&mut target.clears, it.clears) != it.clears) {
+                    pool.affinity.forget_seat(target.stream.seat());
+                }
+                let presumed =
+                    pool.affinity.evicted_last_used(target.stream.seat()).filter(|_| !target.has_events());
+                evicted_last_used.push(presumed.or(vitals.and_then(|vitals| vitals.evicted_last_used)));
                 if let Some(vitals) = vitals.filter(|vitals| vitals.restarts != target.restarts) {
                     target.restarts = vitals.restarts;
                     restarted.push(target.stream.clone());
                 }
-                target.capacity_tokens = vitals.and_then(|vitals| vitals.capacity_tokens);
+                target.capacity_tokens = vitals
+                    .and_then(|vitals| vitals.capacity_tokens)
+                    .or(presumed.and(target.told_capacity_tokens));
                 target.books.upkeep(vitals.map_or(0, |vitals| vitals.stored_tokens), now);
                 target.record.upkeep(now);
             }

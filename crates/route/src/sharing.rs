@@ -9,7 +9,7 @@ use hashbrown::HashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::lease::Lease;
-use crate::prediction::Marks;
+use crate::marks::Marks;
 use crate::sessions::Turn;
 use crate::state::State;
 use crate::{Ending, FlowKey, Forecast, LeaseId, Router};
@@ -49,6 +49,9 @@ pub(crate) struct Booking {
     pub(crate) hides_first_token: bool,
     #[serde(default)]
     pub(crate) turn: Option<(Turn, FlowKey)>,
+    /// The marks that affinity remembers, and the prompt's tokens.
+    #[serde(default)]
+    pub(crate) affinity: Option<(Vec<(u32, u64)>, u32)>,
 }
 
 #[derive(derive_more::Debug)]
@@ -174,6 +177,9 @@ impl State {
             sessions.note_arrival(turn, now);
             sessions.begin(turn, &marks, seat, flow.clone(), now)
         });
+        if let Some((marks, tokens)) = &booking.affinity {
+            self.pools[pool].remember(seat, self.next_number, (&Marks::heard(marks), *tokens), now);
+        }
         let id = LeaseId { router, number: booking.number };
         let forecast = booking.forecast;
         let lease = Lease { id, pool, seat, incarnation, prediction, forecast, session, booked: now };

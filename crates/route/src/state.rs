@@ -67,6 +67,7 @@ impl State {
         lease.prediction.inspect(|&prediction| self.predictions.await_events(prediction, now));
         if let Some(target) = holder_of(&mut self.pools, lease) {
             target.books.end_prefill(number, true, now);
+            self.pools[lease.pool].affinity.end_prefill(lease.seat, number);
         }
         if let Some(sharing) = self.sharing.as_mut().filter(|_| id.router == self.name) {
             sharing.announce(Notice::FirstToken(id));
@@ -95,7 +96,9 @@ impl State {
         let Some(target) = holder_of(&mut self.pools, &lease) else { return };
         target.books.end_prefill(number, false, now);
         target.books.release();
-        lease.session.into_iter().for_each(|key| self.pools[lease.pool].sessions.end(key, now));
+        let pool = &mut self.pools[lease.pool];
+        lease.session.into_iter().for_each(|key| pool.sessions.end(key, now));
+        pool.affinity.end(lease.seat, number, ending, now);
     }
 
     pub(crate) fn expire_oldest(&mut self, now: Instant) {
@@ -117,10 +120,11 @@ impl State {
         }
     }
 
-    /// And the sessions that they belong to.
+    /// And all that is known of what they have left in its cache.
     pub(crate) fn void_leases(&mut self, stream: &Stream, incarnation: u64) {
         let pool = self.models[stream.model()];
         self.pools[pool].sessions.forget_seat(stream.seat());
+        self.pools[pool].affinity.forget_seat(stream.seat());
         if self.target_of(stream).is_some_and(|target| target.books.has_leases()) {
             for (_, lease) in self.leases.extract_if(.., |_, lease| lease.incarnation == incarnation) {
                 self.sharing.iter_mut().for_each(|sharing| sharing.note_end(lease.id, Ending::Failed));

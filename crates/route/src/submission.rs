@@ -6,19 +6,20 @@ use std::time::Instant;
 use kvatlas_fleet::{Score, Scores, Stream};
 
 use crate::admission::{Admission, Obstacle};
+use crate::affinity::Lookup;
 use crate::decision::{Question, Selection, Stage};
 use crate::lease::Lease;
+use crate::marks::{Marks, RequestMarks};
 use crate::names::Servers;
 use crate::pairing::{self, holds_nearly_all};
 use crate::policy::REQUEST_TOKENS;
-use crate::prediction::Marks;
 use crate::queue::{Call, Hold};
 use crate::sessions::Turn;
 use crate::sharing::{Booking, Notice};
 use crate::state::State;
 use crate::{
-    Decision, Demand, Ending, FlowKey, Forecast, LeaseId, Policy, Profile, Purpose, Reason, Role, RouteError,
-    Router, WaiterId,
+    Decision, Demand, Ending, FlowKey, Forecast, Knowledge, LeaseId, Policy, Profile, Purpose, Reason, Role,
+    RouteError, Router, WaiterId,
 };
 
 /// How far one request moves a pool's idea of the usual one.
@@ -45,7 +46,10 @@ struct Submission<'a> {
     state: &'a mut State,
     pool: usize,
     scores: &'a Scores<'a>,
-    marks: Option<Marks>,
+    /// For sessions and predictions.
+    marks: Option<&'a Marks>,
+    /// For affinity.
+    lookup: Option<Lookup<'a>>,
     turn: Option<Turn>,
     call: Option<Call>,
     flow: &'a FlowKey,
@@ -57,10 +61,9 @@ impl Router {
     /// Books one worker for the prompt that was scored, or a pair where the model's workers have roles.
     /// Only a request that may wait is ever queued.
     pub fn submit(&self, scores: &Scores, demand: Demand, now: Instant) -> Result<Submitted, RouteError> {
-        let predicts = self.settings.policy == Policy::Default;
-        let marks = predicts.then(|| Marks::of(scores.model, &scores.prompt, self.secret));
+        let marks = self.marks_of(scores, demand);
         let state = &mut *self.state.lock();
-        let submitted = self.submit_locked(state, scores, marks, demand, now);
+        let submitted = self.submit_locked(state, scores, marks.as_ref(), demand, now);
         if let Some(wait) = demand.wait {
             if let Some(id) = wait.waiter.filter(|_| !matches!(submitted, Ok(Submitted::Queued(..)))) {
                 state.queue.remove(id, &mut state.pools);
@@ -74,7 +77,7 @@ impl Router {
         &self,
         state: &mut State,
         scores: &Scores,
-        marks: Option<Marks>,
+        marks: Option<&RequestMarks>,
         demand: Demand,
         now: Instant,
     ) -> Result<Submitted, RouteError> {
@@ -88,12 +91,15 @@ impl Router {
         };
         let demand = if servers.is_some() { Demand { admits: Some(&serves), ..demand } } else { demand };
         let flow = demand.flow.cloned().unwrap_or_default();
+        let lookup = marks.map(|it| it.for_affinity(scores, demand));
+        let marks = marks.map(|it| it.for_sessions(demand));
         let mut submission = Submission {
             router: self,
             state,
             pool,
             scores,
             marks,
+            lookup,
             turn: None,
             call,
             flow: &flow,
@@ -120,11 +126,29 @@ fn alone(answers: Decision) -> Plan {
     Plan { answers, prefill: None }
 }
 
-impl Submission<'_> {
+impl<'a> Submission<'a> {
+    /// `None` if the scores tell all.
+    fn needed_lookup(&self) -> Option<Lookup<'a>> {
+        self.lookup.filter(|it| it.is_for_all || self.state.pools[self.pool].may_lack_events)
+    }
+
+    fn knowledge(&self, has_events: bool) -> Knowledge {
+        match self.lookup {
+            Some(Lookup { is_for_all: true, .. }) => Knowledge::Affinity,
+            Some(_) if self.scores.prompt.tokens.is_empty() => Knowledge::None,
+            Some(_) if has_events => Knowledge::Events,
+            Some(_) => Knowledge::Affinity,
+            None => Knowledge::None,
+        }
+    }
+
     fn recognise_session(&mut self) {
-        let Some(marks) = &self.marks else { return };
+        let Some(marks) = self.marks else { return };
         let best = |rows: &[Score]| rows.first().map_or(0, |row| row.hit.total());
-        let hit = best(&self.scores.rows).max(best(&self.scores.likely));
+        let mut hit = best(&self.scores.rows).max(best(&self.scores.likely));
+        if let Some(lookup) = self.needed_lookup() {
+            self.state.pools[self.pool].look_up(lookup, |_, length| hit = hit.max(length as usize));
+        }
         let prompt_tokens = self.prompt_tokens();
         let sessions = &mut self.state.pools[self.pool].sessions;
         self.turn = sessions.recognise(marks, prompt_tokens, hit);
@@ -209,13 +233,14 @@ impl Submission<'_> {
         let scores = self.scores;
         let now = self.now;
         let computes = stage.computes();
-        let marks = self.marks.as_ref().filter(|_| computes);
+        let marks = self.marks.filter(|_| computes);
         let question = Question {
             policy: if computes { self.router.settings.policy } else { Policy::LeastLoad },
             stage,
             scores: &scores.rows,
             likely: &scores.likely,
             marks,
+            lookup: self.needed_lookup().filter(|_| computes),
             prompt_tokens,
             demand,
             called_for: self.call.and_then(|call| call.seat),
@@ -257,8 +282,13 @@ impl Submission<'_> {
     fn lease(&mut self, stage: Stage, chosen: Selection) -> Result<Decision, Obstacle> {
         let prompt_tokens = self.prompt_tokens();
         let Self { scores, demand, now, .. } = *self;
-        let marks = self.marks.as_ref().filter(|_| stage.computes());
+        let marks = self.marks.filter(|_| stage.computes());
         let turn = self.turn.filter(|_| stage == Stage::Compute);
+        let has_events = self.state.pools[self.pool].target(chosen.seat).is_some_and(|it| it.has_events());
+        let knowledge = self.knowledge(has_events);
+        // A text's next turn may come without its ids.
+        let remembered =
+            self.lookup.filter(|_| stage.computes() && (demand.content.is_some() || !has_events));
         let state = &mut *self.state;
         let pool = &mut state.pools[self.pool];
         let session = turn
@@ -298,6 +328,7 @@ impl Submission<'_> {
                 marks: marks.map(|marks| marks.beyond(chosen.cached_tokens).into()).unwrap_or_default(),
                 hides_first_token,
                 turn: turn.map(|turn| (turn, self.flow.clone())),
+                affinity: remembered.map(|it| (it.marks.all().into(), it.prompt_tokens)),
             })));
         }
         let decision = Decision {
@@ -309,6 +340,7 @@ impl Submission<'_> {
             is_trial: target.record.begin_trial(now),
             cached_tokens: chosen.cached_tokens,
             available_tokens: chosen.available_tokens,
+            knowledge,
             forecast,
             candidates: chosen.candidates,
             would_wait_for: None,
@@ -323,6 +355,9 @@ impl Submission<'_> {
             session,
             booked: now,
         };
+        if let Some(Lookup { marks, prompt_tokens, .. }) = remembered {
+            pool.remember(seat, number, (marks, prompt_tokens), now);
+        }
         state.begin(lease, tokens_to_compute, hides_first_token);
         state.totals.decisions += 1;
         if matches!(stage, Stage::Compute | Stage::DecodeAlone) {

@@ -9,6 +9,7 @@ use kvatlas_fleet::{State, Stream};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::affinity::Affinity;
 use crate::ejection::Record;
 use crate::load::Books;
 use crate::queue::Lanes;
@@ -101,17 +102,25 @@ pub(crate) struct Target {
     /// No other target, nor this one after a restart, has the same.
     pub(crate) incarnation: u64,
     pub(crate) restarts: u64,
+    pub(crate) clears: u64,
     pub(crate) books: Books,
     pub(crate) record: Record,
     /// How young the blocks are that it evicts: 1 for the pool's mean, and 0 while it has room.
     pub(crate) pressure: f32,
     /// `None` until its cache has been full.
     pub(crate) capacity_tokens: Option<u64>,
+    /// What its engine says of that.
+    pub(crate) told_capacity_tokens: Option<u64>,
     /// A request that has been called from the queue, and until when.
     pub(crate) reserved_for: Option<(WaiterId, Instant)>,
 }
 
 impl Target {
+    #[inline]
+    pub(crate) fn has_events(&self) -> bool {
+        self.stream.state().is_scored()
+    }
+
     /// Whether it can be given the next request of the queue.
     pub(crate) fn is_free(&self, now: Instant) -> bool {
         self.reserved_for.is_none_or(|(_, until)| now >= until) && !self.books.is_busy(now)
@@ -143,6 +152,9 @@ pub(crate) struct Pool {
     pub(crate) usual_tokens: f32,
     /// Some target only prefills or only decodes.
     pub(crate) is_split: bool,
+    /// Some target had no events at the last upkeep, or has been added since.
+    pub(crate) may_lack_events: bool,
+    pub(crate) affinity: Affinity,
     pub(crate) sessions: Sessions,
     pub(crate) lanes: Lanes,
     pub(crate) usage: PoolUsage,
@@ -155,6 +167,8 @@ impl Pool {
             next_seat,
             usual_tokens: FIRST_USUAL_TOKENS,
             is_split: false,
+            may_lack_events: true,
+            affinity: Affinity::default(),
             sessions: Sessions::default(),
             lanes: Lanes::default(),
             usage: PoolUsage::default(),

@@ -229,6 +229,7 @@ impl Probe<'_> {
         }
         let streams = self.worker.streams();
         let router = &self.worker.router;
+        let has_untold_tier = self.worker.identity_and_ranks().0.has_untold_tier;
         for stream in &streams {
             if has_restarted {
                 router.report_restart(stream);
@@ -239,7 +240,10 @@ impl Probe<'_> {
             }
             let load =
                 if streams.len() == 1 { reading.total() } else { reading.ranks.get(&stream.rank()).copied() };
-            load.into_iter().for_each(|load| router.report_load(stream, load, Instant::now()));
+            if let Some(mut load) = load {
+                load.capacity_tokens.take_if(|_| has_untold_tier);
+                router.report_load(stream, load, Instant::now());
+            }
         }
     }
 

@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use crate::discovery::{DiscoveryError, Sources};
 use crate::engine::Integration;
 use crate::scope::ScopeFields;
+use crate::spec::check_model;
 use crate::transfer::Transfer;
 use crate::{EngineApi, Identity, LiveState, Quirks, RequestError, WorkerSpec};
 
@@ -32,6 +33,7 @@ impl Integration for Sglang {
             may_count_ranks_locally: false,
             guards_every_route: true,
             renders_like_sglang: true,
+            tokenize_path: Some("/v1/tokenize"),
             ..Quirks::UNKNOWN
         }
     }
@@ -49,6 +51,11 @@ impl Integration for Sglang {
         let info = api.json(SERVER_INFO).await?;
         let model = api.json(MODEL_INFO).await?;
         identity.traits = Some(traits::of(&info, &model));
+        let paths = [&model, &info].map(|page| [&page["tokenizer_path"], &page["model_path"]]);
+        let mut paths = paths.as_flattened().iter().filter_map(|path| path.as_str());
+        identity.tokenizer = paths.find(|path| check_model(path).is_ok()).map(str::to_owned);
+        identity.has_untold_tier =
+            ["enable_hierarchical_cache", "enable_lmcache"].iter().any(|&it| info[it] == true);
         identity.tells_hits = info["enable_cache_report"] == true;
         identity.prefill_waits_for_decode = info["prefill_answers_alone"] != true;
         if spec.role != Some(Role::Both) {

@@ -30,6 +30,8 @@ impl Integration for Vllm {
             keep_stop_field: Some("include_stop_str_in_output"),
             reads_adapter_after_colon: false,
             reads_extra_key: false,
+            tokenize_path: Some("/tokenize"),
+            may_render: true,
             ..Quirks::UNKNOWN
         }
     }

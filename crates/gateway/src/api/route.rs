@@ -11,7 +11,9 @@ use kvatlas_dispatcher::Leg;
 use kvatlas_dispatcher::registry::DispatchError;
 use kvatlas_fleet::{Prompt, Stream};
 use kvatlas_prompt::Shortfall;
-use kvatlas_route::{Candidate, Decision, Demand, Ending, Filter, LeaseId, Profile, Reason, RouteError};
+use kvatlas_route::{
+    Candidate, Decision, Demand, Ending, Filter, Knowledge, LeaseId, Profile, Reason, RouteError,
+};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
@@ -57,6 +59,7 @@ struct RouteAnswer<'a> {
     #[serde(flatten)]
     answers: ChosenWorker<'a>,
     prompt_tokens: usize,
+    knowledge: Knowledge,
     /// The worker that prefills for it, with a lease of its own. Absent if none does.
     #[serde(skip_serializing_if = "Option::is_none")]
     prefill: Option<ChosenWorker<'a>>,
@@ -94,7 +97,8 @@ pub(super) async fn route(State(shared): State<Arc<Shared>>, request: Request) -
 }
 
 async fn decide(shared: &Shared, question: Question<'_>) -> Result<Vec<u8>, ApiError> {
-    let Question { request, prompt, prompt_tokens, shortfall, unscored_tokens, began } = question;
+    let Question { request, prompt, prompt_tokens, shortfall, unscored_tokens, content, doubts_ids, began } =
+        question;
     let registry = &shared.registry;
     let model = &request.model;
     let wanted = request.wanted_workers();
@@ -106,6 +110,8 @@ async fn decide(shared: &Shared, question: Question<'_>) -> Result<Vec<u8>, ApiE
             admits: wanted.is_some().then_some(&is_wanted as Filter),
             explain: request.explains(),
             unscored_tokens,
+            content,
+            doubts_ids,
             flow: Some(&flow),
             wait,
             hides_first_token: request.hides_first_token(),
@@ -131,6 +137,7 @@ async fn decide(shared: &Shared, question: Question<'_>) -> Result<Vec<u8>, ApiE
     let answer = RouteAnswer {
         queued: ticket.waited.map(|it| Queued { seconds: it.time.as_secs_f64(), reason: it.reason }),
         would_wait_for,
+        knowledge: ticket.answers.knowledge,
         answers: ChosenWorker::of(&mut ticket.answers, request.limit()),
         prompt_tokens,
         prefill: ticket.prefill.as_mut().map(|leg| ChosenWorker::of(leg, request.limit())),
@@ -179,6 +186,9 @@ pub(super) async fn release(
             Query::try_from_uri(&uri).map_err(|error| Code::InvalidRequest.with(error))?;
         if let Some((stream, forecast)) = registry.router.forecast(id) {
             registry.compare(stream.worker(), forecast, prompt_tokens, cached_tokens);
+            if let Some(tokens) = prompt_tokens {
+                registry.text.note_lease_length(stream.model(), tokens == forecast.prompt as usize);
+            }
         }
     }
     registry.router.release(id, Ending::Served, Instant::now());

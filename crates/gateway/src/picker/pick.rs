@@ -5,9 +5,9 @@ use std::net::{IpAddr, SocketAddr};
 
 use kvatlas_dispatcher::Ticket;
 use kvatlas_dispatcher::registry::DispatchError;
+use kvatlas_dispatcher::text::Tokenized;
 use kvatlas_engines::steering::{PREFILLER_HEADER, RANK_HEADER};
 use kvatlas_fleet::Stream;
-use kvatlas_prompt::Tokenized;
 use kvatlas_route::{Candidate, Demand, Health, Outcome, Profile, Purpose, Role, RouteError};
 use kvatlas_wire::Members;
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::response::Response;
+use hyper::header::HeaderValue;
 use hyper::http::response::Parts;
 use hyper::{Method, StatusCode};
 use kvatlas_dispatcher::registry::DispatchError;
@@ -194,9 +195,8 @@ impl Exchange {
             return Ok(Outgoing::new(route, body));
         }
         // Only the reply's own ids can prove that the next turn extends it.
-        let needs_ids = quirks.keeps_turns
-            && settings.warming() == Some(WarmBy::Transfer)
-            && quirks.streams_ids.contains(&route);
+        let is_wanted = |way| parsed.has_ids || (way == WarmBy::Transfer && quirks.keeps_turns);
+        let needs_ids = settings.warming().is_some_and(is_wanted) && quirks.streams_ids.contains(&route);
         if let Some(turn) = relay.turn.as_mut().filter(|_| needs_ids) {
             turn.hides_ids = members.small("return_token_ids") != true;
             return Ok(Outgoing::new(
@@ -322,6 +322,7 @@ impl Exchange {
         if let Some((worker, _)) = &leg.prefilled_by {
             to.insert("x-kvatlas-prefill-worker", headers::text(worker));
         }
+        to.insert("x-kvatlas-knowledge", HeaderValue::from_static(leg.knowledge.into()));
         if let Some(shortfall) = &self.request.parsed.prompt.shortfall {
             to.insert("x-kvatlas-fallback", headers::text(shortfall.reason.name()));
         }
@@ -333,7 +334,7 @@ impl Exchange {
         self.blame.confirm();
         self.entry.outcome = Some("answered");
         let relay = &mut self.delivery.relay;
-        if self.proxy.settings.warming() == Some(WarmBy::Transfer)
+        if self.proxy.settings.warming().is_some()
             && let Relay { turn: Some(turn), continuation: Some(continuation), .. } = relay
         {
             turn.ids = continuation.longer_prompt().unwrap_or_default().into();

@@ -133,6 +133,10 @@ impl Api {
         if let Some(cause) = ours["fallback"]["message"].as_str() {
             return Ok(Some(Finding::new("not_tokenized", cause, "see docs/text.md for this reason")));
         }
+        // Such ids are the engine's own, or of a format that /tokenize ignores.
+        if ours["source"].is_string() {
+            return Ok(None);
+        }
         let ours = ours["token_ids"].as_array().context("the service's answer has no `token_ids`")?;
         let body: Value =
             prompt.text.clone().into_iter().chain([("model".into(), prompt.model.clone().into())]).collect();

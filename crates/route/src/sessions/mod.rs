@@ -18,7 +18,7 @@ use self::shared_prefixes::SharedPrefixes;
 use self::shares::Shares;
 use self::thrashing::Thrashing;
 use crate::FlowKey;
-use crate::prediction::Marks;
+use crate::marks::Marks;
 use crate::usage::PoolUsage;
 
 /// Past half of this, idle sessions are forgotten sooner.

@@ -1,6 +1,6 @@
 //! The prefixes with which sessions have begun. What several begin with takes room only once.
 
-use crate::prediction::Marks;
+use crate::marks::Marks;
 
 const SLOTS: usize = 1 << 15;
 

@@ -1,6 +1,7 @@
 //! The router over a real fleet.
 #![allow(clippy::unwrap_used)]
 
+mod affinity;
 mod decisions;
 mod ejection;
 mod pairing;

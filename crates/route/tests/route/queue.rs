@@ -250,7 +250,7 @@ fn a_worker_is_taken_to_keep_its_pace_unless_its_engine_has_a_queue() {
         (2..=3).for_each(|name| clients.send(request(name, 4 * LONG)));
         clients.pass(3 * SECOND);
         assert_eq!(clients.waiting.len(), 1);
-        let load = EngineLoad { running: 1, waiting, waiting_tokens: None };
+        let load = EngineLoad { running: 1, waiting, ..EngineLoad::default() };
         clients.rig.router.report_load(&clients.rig.streams[0], load, clients.rig.now);
         clients.pass(SECOND);
         assert_eq!(clients.waiting.len(), still_held);

@@ -4,14 +4,14 @@ use kvatlas_route::EngineLoad;
 
 use crate::*;
 
-fn replicas<const N: usize>(workers: usize) -> [Rig; N] {
+pub(crate) fn replicas<const N: usize>(workers: usize) -> [Rig; N] {
     std::array::from_fn(|seed| {
         let rig = Rig::with(workers, Policy::Default, seed as u64);
         Rig { router: rig.router.sharing(7, || ()), ..rig }
     })
 }
 
-fn exchange(rigs: &[Rig]) {
+pub(crate) fn exchange(rigs: &[Rig]) {
     for bulletin in rigs.iter().map(|rig| rig.router.take_bulletin().unwrap()) {
         rigs.iter().for_each(|rig| rig.router.hear(&bulletin, rig.now));
     }

@@ -19,6 +19,8 @@ pub enum Rule {
     Ours(Policy),
     /// The default policy with its queue off.
     NoQueue,
+    /// The default policy with neither a tokenizer nor events.
+    AffinityOnly,
     Baseline(Baseline),
     WithSessionIds(SessionRule),
 }
@@ -28,13 +30,18 @@ impl Rule {
         let baselines = Baseline::VARIANTS.iter().copied().map(Self::Baseline);
         let with_ids = SessionRule::VARIANTS.iter().copied().map(Self::WithSessionIds);
         let [default, others @ ..] = Policy::ALL.map(Self::Ours);
-        [default, Self::NoQueue].into_iter().chain(others).chain(baselines).chain(with_ids)
+        [default, Self::NoQueue, Self::AffinityOnly]
+            .into_iter()
+            .chain(others)
+            .chain(baselines)
+            .chain(with_ids)
     }
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Ours(policy) => policy.name(),
             Self::NoQueue => "no-queue",
+            Self::AffinityOnly => "affinity-only",
             Self::Baseline(baseline) => baseline.into(),
             Self::WithSessionIds(rule) => rule.into(),
         }
@@ -53,6 +60,9 @@ impl Rule {
             Self::Ours(policy) => Box::new(Replicas::new(policy, setup, streams)),
             Self::NoQueue => {
                 Box::new(Replicas::new(Policy::Default, &Setup { queue_timeout: None, ..*setup }, streams))
+            }
+            Self::AffinityOnly => {
+                Box::new(Replicas::new(Policy::Default, setup, streams).without_tokenizer())
             }
             Self::Baseline(baseline) => Box::new(Rival::new(baseline, setup)),
             Self::WithSessionIds(rule) => Box::new(Programs::new(rule, setup)),

@@ -141,6 +141,7 @@ pub struct Simulation {
     fleet: Fleet,
     workers: Vec<Worker>,
     links: Vec<Link>,
+    has_events: bool,
     dispatcher: Box<dyn Dispatcher>,
     jobs: Slab<Job>,
     held: usize,
@@ -171,6 +172,7 @@ impl Simulation {
             dispatcher: rule.start(&setup, links.iter().map(|it| &it.stream)),
             workers: (0..links.len()).map(|number| Worker::new(setup, number as u64)).collect(),
             tally: Tally::new(&setup),
+            has_events: rule != Rule::AffinityOnly,
             setup,
             fleet,
             links,
@@ -321,7 +323,7 @@ impl Simulation {
         let mut progress = Vec::new();
         self.workers[worker].end(steps.count, &mut progress);
         let batch = std::mem::take(&mut self.workers[worker].events);
-        if !batch.is_empty() {
+        if self.has_events && !batch.is_empty() {
             self.links[worker].undelivered.push_back(batch.finish(self.now.as_secs_f64(), 0));
             self.after(self.setup.event_delay, Event::BatchArrives { worker });
         }

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
-use kvatlas_fleet::Stream;
+use kvatlas_fleet::{Prompt, Stream};
 use kvatlas_route::{
-    Demand, Ending, EngineLoad, LeaseId, Policy, QueueLimits, Router, Settings, Submitted, Wait, WaiterId,
+    Demand, Ending, EngineLoad, Fingerprinter, LeaseId, Policy, QueueLimits, Router, Settings, Submitted,
+    Wait, WaiterId,
 };
 
-use super::Setup;
 use super::dispatch::{Dispatcher, Scene};
+use super::{MODEL, Setup};
 use crate::Arrival;
 
 /// Every simulated request reports its end, so no lease needs to expire.
@@ -29,6 +30,7 @@ struct Request {
 pub(super) struct Replicas {
     routers: Vec<Router>,
     queue_timeout: Option<Duration>,
+    has_tokenizer: bool,
     turn: usize,
     submitted: VecDeque<Request>,
     refused: VecDeque<(Instant, Request)>,
@@ -62,6 +64,7 @@ impl Replicas {
         Self {
             routers,
             queue_timeout: setup.queue_timeout.filter(|_| policy == Policy::Default),
+            has_tokenizer: true,
             turn: 0,
             submitted: VecDeque::new(),
             refused: VecDeque::new(),
@@ -69,6 +72,10 @@ impl Replicas {
             waiting: HashMap::new(),
             leases: HashMap::new(),
         }
+    }
+
+    pub(super) fn without_tokenizer(self) -> Self {
+        Self { has_tokenizer: false, ..self }
     }
 
     /// The store takes no time.
@@ -101,10 +108,23 @@ impl Dispatcher for Replicas {
         loop {
             let (request, router, waiter) = self.next_request(scene.now)?;
             let wait = self.queue_timeout.map(|timeout| Wait { timeout, bytes: 0, waiter });
-            let demand = Demand { wait, ..Demand::default() };
-            match scene
-                .score(&request.arrival, |scores| self.routers[router].submit(&scores, demand, scene.now))
-            {
+            let tokens = &request.arrival.tokens[..];
+            let content = (!self.has_tokenizer).then(|| {
+                let mut text = Fingerprinter::default();
+                text.add(bytemuck::cast_slice(tokens));
+                text.finish()
+            });
+            let (ids, unscored) = tokens.split_at(if self.has_tokenizer { tokens.len() } else { 0 });
+            let demand = Demand {
+                wait,
+                content: content.as_ref(),
+                unscored_tokens: unscored.len(),
+                ..Demand::default()
+            };
+            let submitted = scene.fleet.score(MODEL, Prompt { tokens: ids, ..Prompt::default() }, |scores| {
+                self.routers[router].submit(&scores, demand, scene.now)
+            });
+            match submitted.expect("the model has workers") {
                 Ok(Submitted::Booked(plan)) => {
                     self.exchange_bulletins(scene.now);
                     self.leases.insert(request.key, (router, plan.answers.lease));

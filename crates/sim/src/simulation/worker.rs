@@ -87,6 +87,7 @@ impl Worker {
             running: self.running.len() as u32,
             waiting: self.waiting.len() as u32,
             waiting_tokens: None,
+            capacity_tokens: self.offload.is_none().then_some(self.setup.cache_tokens as u64),
         }
     }
 

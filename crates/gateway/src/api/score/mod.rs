@@ -1,6 +1,7 @@
 //! `POST /v1/score`.
 
 mod answer;
+mod fields;
 mod request;
 
 use std::cell::RefCell;
@@ -10,8 +11,10 @@ use std::time::{Duration, Instant};
 use axum::extract::{Request, State};
 use axum::http::{HeaderValue, header};
 use axum::response::Response;
+use kvatlas_dispatcher::text::Tokenized;
 use kvatlas_fleet::{Prompt, Scores};
-use kvatlas_prompt::{Reason, Shortfall, Tokenized};
+use kvatlas_prompt::{Reason, Shortfall};
+use kvatlas_route::Fingerprint;
 use kvatlas_wire::{Members, Route};
 
 use self::answer::ScoreAnswer;
@@ -67,6 +70,8 @@ pub(super) struct Question<'a> {
     /// Why only the start of the prompt was scored, and an estimate of the rest.
     pub(super) shortfall: Option<&'a Shortfall>,
     pub(super) unscored_tokens: usize,
+    pub(super) content: Option<&'a Fingerprint>,
+    pub(super) doubts_ids: bool,
     /// When the work began, apart from tokenizing.
     pub(super) began: Instant,
 }
@@ -90,11 +95,12 @@ pub(super) async fn with_prompt(
     }
     let mut began = Instant::now();
     let mut ids = TOKENS.take();
-    let (request, members) = if is_raw {
+    let (mut request, members) = if is_raw {
         (ScoreRequest::from_raw(&head.uri, &body, &mut ids)?, Members::default())
     } else {
         ScoreRequest::from_json(body, &mut ids)?
     };
+    request.heed_engine_fields(&members, &shared.registry)?;
     if request.hides_its_scope() {
         shared.registry.fleet.expect_extra_key(&request.model);
     }
@@ -103,8 +109,8 @@ pub(super) async fn with_prompt(
         tokenized = Box::pin(tokenize_text(shared, &request.model, route, members, None)).await?;
         began = Instant::now();
     }
-    let Tokenized { ids, unscored_tokens, shortfall } = tokenized;
-    let media = request.media(ids.len())?;
+    let Tokenized { ids, media, unscored_tokens, shortfall, content, is_doubted, .. } = tokenized;
+    let media = Some(request.media(ids.len())?).filter(|given| !given.is_empty()).unwrap_or(media);
     let (tokens, media) = if request.is_cached() { (&ids[..], &media[..]) } else { Default::default() };
     let json = write(Question {
         request: &request,
@@ -112,6 +118,8 @@ pub(super) async fn with_prompt(
         prompt_tokens: ids.len(),
         shortfall: shortfall.as_ref(),
         unscored_tokens: unscored_tokens + ids.len() - tokens.len(),
+        content: content.as_ref().filter(|_| request.is_cached()),
+        doubts_ids: is_doubted,
         began,
     })
     .await?;

@@ -6,38 +6,25 @@ use std::time::Duration;
 use axum::body::Bytes;
 use axum::extract::Query;
 use axum::http::Uri;
+use kvatlas_dispatcher::registry::Registry;
+use kvatlas_engines::scope::ScopeFields;
+use kvatlas_engines::steering::replaces_prompt;
 use kvatlas_fleet::{MediaItem, Scores};
 use kvatlas_route::FlowKey;
-use kvatlas_wire::{Members, Route, token_json};
+use kvatlas_wire::{Members, Route, is_list_of_prompts, token_json};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use utoipa::{IntoParams, ToSchema};
 
+use super::fields;
 use crate::body::{WholeBody, bounded, check_tokens, parse_object, unreadable};
 use crate::error::{ApiError, Code};
 use crate::flows::MAX_TENANT_BYTES;
 
 const MAX_WAIT_SECONDS: f64 = 86_400.0;
 const MAX_MEDIA_HASH_BYTES: usize = 512;
-/// All others are the engine's to judge.
-const FIELDS_BESIDE_A_ROUTE: [&str; 15] = [
-    "route",
-    "model",
-    "token_ids",
-    "lora_name",
-    "cache_salt",
-    "extra_key",
-    "prompt_logprobs",
-    "mm",
-    "workers",
-    "limit",
-    "explain",
-    "wait",
-    "priority",
-    "tenant",
-    "stream",
-];
 
+/// Beside `prompt`, `messages` or `route`, the other fields of an OpenAI request are ignored.
 #[derive(Debug, Default, PartialEq, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub(in crate::api) struct ScoreRequest {
@@ -87,6 +74,9 @@ pub(in crate::api) struct ScoreRequest {
     tenant: Option<String>,
     /// With `false`, the lease's first token will not be reported.
     stream: Option<bool>,
+    /// A field that only an engine reads keeps it from the cache.
+    #[serde(skip)]
+    is_uncached: bool,
 }
 
 #[derive(Debug, PartialEq, Deserialize, ToSchema)]
@@ -132,16 +122,22 @@ impl ScoreRequest {
         let json = Bytes::from_owner(json);
         let members = Members::parse(json.clone())
             .map_err(|error| parse_object::<Self>(&json).err().unwrap_or_else(|| unreadable(error)))?;
-        if members.has("route") {
-            let own = members.rewrite(|name| !FIELDS_BESIDE_A_ROUTE.contains(&name), &[]);
-            return Ok((parse_object(&own.to_bytes())?, members));
+        let is_for_engine = ["route", "prompt", "messages"].iter().any(|name| members.has(name));
+        let own = if is_for_engine { fields::own(&members)? } else { members.clone() };
+        let mut changes =
+            Vec::from_iter(fields::LONG.into_iter().filter(|it| own.has(it)).map(|it| (it, true.into())));
+        if let Some(prompt) = own.raw("prompt").filter(|it| !it.starts_with('"') && !is_list_of_prompts(it)) {
+            let fault = || {
+                Code::InvalidRequest.with("`prompt` must be a string, or a list of ids without `token_ids`")
+            };
+            let ids = Some(prompt).filter(|_| !own.has("token_ids")).ok_or_else(fault)?;
+            *tokens = serde_json::from_str(ids).map_err(|_| fault())?;
+            check_tokens("prompt", tokens.len())?;
+            changes.retain(|(name, _)| *name != "prompt");
+            let rest = own.rewrite(|name| name == "prompt", &changes);
+            return Ok((Self { token_ids: Some(Vec::new()), ..parse_object(&rest.to_bytes())? }, members));
         }
-        if members.raw("prompt").is_some_and(|json| !json.starts_with('"')) {
-            return Err(Code::InvalidRequest.with("`prompt` must be a string; ids go in `token_ids`"));
-        }
-        // These are long, and only the tokenizer's threads read them.
-        let texts = ["prompt", "messages", "tools", "documents"].into_iter().filter(|name| members.has(name));
-        let rest = members.rewrite(|_| false, &texts.map(|name| (name, true.into())).collect::<Vec<_>>());
+        let rest = own.rewrite(|_| false, &changes);
         let mut request: Self = parse_object(&rest.to_bytes())?;
         *tokens = request.token_ids.as_mut().map(std::mem::take).unwrap_or_default();
         check_tokens("token_ids", tokens.len())?;
@@ -187,9 +183,29 @@ impl ScoreRequest {
         })
     }
 
+    /// Fields such as `lora_path` and `echo` change what can hit.
+    pub(super) fn heed_engine_fields(
+        &mut self,
+        members: &Members,
+        registry: &Registry,
+    ) -> Result<(), ApiError> {
+        if members.entries().next().is_none() {
+            return Ok(());
+        }
+        let route = self.text_route()?.unwrap_or(Route::Completions);
+        let engines = || registry.engines_of(&registry.fleet.base_model(&self.model).unwrap_or_default());
+        let scope =
+            ScopeFields { members, route, named_adapter: None, adapter_after_colon: None }.scope(engines);
+        self.is_uncached = scope.is_uncached || replaces_prompt(members);
+        self.lora_name = self.lora_name.take().or(scope.adapter);
+        Ok(())
+    }
+
     /// Whether the request can hit the blocks that events show.
     pub(super) fn is_cached(&self) -> bool {
-        self.extra_key.as_deref().is_none_or(str::is_empty) && self.prompt_logprobs.is_none()
+        self.extra_key.as_deref().is_none_or(str::is_empty)
+            && self.prompt_logprobs.is_none()
+            && !self.is_uncached
     }
 
     /// SGLang would announce its blocks as plain ones.

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use kvatlas_dispatcher::Leg;
 use kvatlas_dispatcher::Ticket;
 use kvatlas_dispatcher::registry::DispatchError;
+use kvatlas_dispatcher::text::Tokenized;
 use kvatlas_engines::transfer::Outgoing;
 use kvatlas_engines::trtllm;
 use kvatlas_fleet::{Scores, Stream};
-use kvatlas_prompt::Tokenized;
 use kvatlas_route::{Demand, Profile, Purpose, Role, RouteError};
 use kvatlas_wire::{Members, Turn};
 use serde_json::json;
@@ -74,13 +74,25 @@ impl Job {
             let members = extend(None)?;
             return Ok((members.clone(), tokenize(members).await));
         }
+        let prompt = &parsed.prompt.ids[..];
+        let ids = match self.turn.ids.strip_prefix(prompt) {
+            Some([_, ..]) => self.turn.ids.clone(),
+            _ => self.ids_by_events().await?,
+        };
+        Ok((extend(Some(&ids[prompt.len()..]))?, Tokenized { ids, ..Tokenized::default() }))
+    }
+
+    /// For an engine that tells no ids. A text has many spellings in ids, so only what the source has stored counts.
+    async fn ids_by_events(&self) -> Result<Vec<u32>, Skip> {
+        let ClientRequest { route, parsed, .. } = &*self.request;
         let text = [("prompt", self.turn.text.as_str().into()), ("add_special_tokens", false.into())];
-        let reply = tokenize(Members::default().rewrite(|_| false, &text)).await;
-        let ids = reply.shortfall.is_none().then_some(reply.ids).ok_or(Skip::NotTokenized)?;
-        Ok((
-            extend(Some(&ids))?,
-            Tokenized { ids: [&parsed.prompt.ids[..], &ids].concat(), ..Tokenized::default() },
-        ))
+        let text = Members::default().rewrite(|_| false, &text);
+        let mut guess = self.proxy.registry.tokenize(self.source.model(), *route, text, None).await;
+        guess.ids.splice(..0, parsed.prompt.ids.iter().copied());
+        // The last token is never a hit, so one more goes after those that are.
+        let held = self.held_by_source(&guess).await?.len();
+        guess.ids.truncate(held + 1);
+        Ok(guess.ids)
     }
 
     /// A transfer fails if one block is missing, so it asks only for what the source's events show.
