@@ -16,14 +16,18 @@ impl HeapTrimmer {
         self.peak = self.peak.max(index_bytes);
         if self.peak - index_bytes >= WORTHWHILE_BYTES.max(self.peak / 4) {
             self.peak = index_bytes;
-            #[cfg(target_env = "gnu")]
-            #[expect(unsafe_code)]
-            // SAFETY: it takes the allocator's own locks, and touches only memory that is free.
-            unsafe {
-                libc::malloc_trim(0)
-            };
+            trim();
         }
     }
+}
+
+pub(crate) fn trim() {
+    #[cfg(target_env = "gnu")]
+    #[expect(unsafe_code)]
+    // SAFETY: it takes the allocator's own locks, and touches only memory that is free.
+    unsafe {
+        libc::malloc_trim(0)
+    };
 }
 
 /// 1 GiB, or so many times less than the process may have under its cgroup, if that is less.

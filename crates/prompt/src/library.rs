@@ -53,9 +53,10 @@ pub struct Library {
 }
 
 impl Library {
-    pub fn new(threads: usize) -> Self {
+    /// Loading a tokenizer frees hundreds of megabytes, which `after_load` can give back.
+    pub fn new(threads: usize, after_load: fn()) -> Self {
         Self {
-            loader: Loader::default(),
+            loader: Loader::new(after_load),
             threads,
             pool: OnceLock::new(),
             queued_bytes: Semaphore::new(QUEUED_BYTES).into(),

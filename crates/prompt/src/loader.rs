@@ -37,11 +37,17 @@ impl Slot {
     }
 }
 
-/// By their sources.
-#[derive(Default)]
-pub(crate) struct Loader(DashMap<Vec<String>, Slot>);
+pub(crate) struct Loader {
+    /// By their sources.
+    slots: DashMap<Vec<String>, Slot>,
+    after_load: fn(),
+}
 
 impl Loader {
+    pub(crate) fn new(after_load: fn()) -> Self {
+        Self { slots: DashMap::new(), after_load }
+    }
+
     /// The first of `sources` that is there. `patience` counts from the first request for them, so a hub that stays
     /// silent delays no later one.
     pub(crate) async fn model(
@@ -66,13 +72,13 @@ impl Loader {
         sources: &[String],
         now: Instant,
     ) -> Result<(watch::Receiver<Option<Loaded>>, Instant), Shortfall> {
-        let mut slot = match self.0.get_mut(sources) {
+        let mut slot = match self.slots.get_mut(sources) {
             Some(slot) => slot,
             None => {
                 self.make_room(now)?;
-                self.0.entry(sources.to_vec()).or_try_insert_with(|| {
+                self.slots.entry(sources.to_vec()).or_try_insert_with(|| {
                     let loaded = watch::Sender::new(None);
-                    begin(sources, &loaded).map(|()| Slot { loaded, began: now, used: now })
+                    begin(sources, &loaded, self.after_load).map(|()| Slot { loaded, began: now, used: now })
                 })?
             }
         };
@@ -80,7 +86,7 @@ impl Loader {
         let take_turn = |it: &mut Option<Loaded>| {
             it.as_mut().is_some_and(|it| it.next_attempt.take_if(|at| *at <= now).is_some())
         };
-        if slot.loaded.send_if_modified(take_turn) && begin(sources, &slot.loaded).is_err() {
+        if slot.loaded.send_if_modified(take_turn) && begin(sources, &slot.loaded, self.after_load).is_err() {
             slot.loaded
                 .send_modify(|it| it.iter_mut().for_each(|it| it.next_attempt = Some(now + RELOAD_PAUSE)));
         }
@@ -88,19 +94,23 @@ impl Loader {
     }
 
     fn make_room(&self, now: Instant) -> Result<(), Shortfall> {
-        if self.0.len() >= MAX_MODELS {
-            self.0.retain(|_, slot| {
+        if self.slots.len() >= MAX_MODELS {
+            self.slots.retain(|_, slot| {
                 now - slot.used < if slot.has_failed() { RELOAD_PAUSE } else { KEPT_UNUSED }
             });
         }
-        match self.0.len() {
+        match self.slots.len() {
             ..MAX_MODELS => Ok(()),
             _ => Err(Reason::NoTokenizer.with(format!("{MAX_MODELS} other tokenizers are in use"))),
         }
     }
 }
 
-fn begin(sources: &[String], loaded: &watch::Sender<Option<Loaded>>) -> Result<(), Shortfall> {
+fn begin(
+    sources: &[String],
+    loaded: &watch::Sender<Option<Loaded>>,
+    after_load: fn(),
+) -> Result<(), Shortfall> {
     let (sources, loaded) = (sources.to_vec(), loaded.clone());
     let attempt = move || {
         let mut new = load(&sources);
@@ -109,7 +119,8 @@ fn begin(sources: &[String], loaded: &watch::Sender<Option<Loaded>>) -> Result<(
                 new.model = Ok(provisional);
             }
             *old = Some(new);
-        })
+        });
+        after_load()
     };
     let spawned = thread::Builder::new().name("load-tokenizer".into()).spawn(attempt);
     spawned.map(drop).map_err(|error| Reason::Overloaded.with(error))
@@ -147,10 +158,10 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn only_the_first_requests_wait_for_a_tokenizer_that_does_not_come() {
-        let (loader, start, patience) = (Loader::default(), Instant::now(), Duration::from_secs(1));
+        let (loader, start, patience) = (Loader::new(|| ()), Instant::now(), Duration::from_secs(1));
         let sources = vec![String::new()];
         loader
-            .0
+            .slots
             .insert(sources.clone(), Slot { loaded: watch::Sender::new(None), began: start, used: start });
         for _ in 0..3 {
             assert_eq!(loader.model(&sources, patience).await.err().unwrap().reason, Reason::Loading);
@@ -160,15 +171,15 @@ mod tests {
 
     #[test]
     fn unused_tokenizers_make_room_for_another() {
-        let mut loader = Loader::default();
+        let mut loader = Loader::new(|| ());
         let start = Instant::now();
         let name = |number: usize| vec![format!("/absent/{number}")];
         let slot =
             |number| (name(number), Slot { loaded: watch::Sender::new(None), began: start, used: start });
-        loader.0.extend((0..MAX_MODELS).map(slot));
+        loader.slots.extend((0..MAX_MODELS).map(slot));
         assert!(loader.watch(&name(MAX_MODELS), start).is_err());
         assert!(loader.watch(&name(0), start + KEPT_UNUSED / 2).is_ok());
         assert!(loader.watch(&name(MAX_MODELS), start + KEPT_UNUSED).is_ok());
-        assert!(loader.0.len() == 2 && loader.0.contains_key(&name(0)));
+        assert!(loader.slots.len() == 2 && loader.slots.contains_key(&name(0)));
     }
 }

@@ -98,7 +98,7 @@ impl Text {
             sources: config.tokenizers.clone(),
             timeout: config.tokenize_timeout,
             asks_engines: config.engine_tokenize,
-            tokenizers: Library::new(config.thread_count()),
+            tokenizers: Library::new(config.thread_count(), crate::heap::trim),
             records: Records::default(),
             checked_bytes: Semaphore::new(MAX_CHECKED_BYTES).into(),
             seconds,
