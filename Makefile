@@ -1,6 +1,6 @@
 CARGO ?= cargo
 BENCHES = --manifest-path benches/Cargo.toml
-DYNAMO = benches/target/dynamo
+PEERS = benches/target/peers
 TOKENIZERS = target/tokenizers
 PYTHON = target/python
 TOOLS = target/tools
@@ -71,11 +71,12 @@ test-gpu:
 		$(CARGO) bench $(BENCHES) --locked -- gpu
 
 # Dynamo's service listens on every interface, so the run gets a network with nothing but loopback.
-bench: release $(DYNAMO)/installed tokenizers
+bench: release $(PEERS)/installed tokenizers
 	$(CARGO) bench $(BENCHES) --locked --features peers --no-run
 	ulimit -n $$(ulimit -Hn) && unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' - \
 		env FASTOKENS_BPE_THREADS=1 $(CARGO) bench $(BENCHES) --frozen --features peers --quiet -- $(ARGS) \
-		$(if $(TRACE),--trace '$(abspath $(TRACE))') $(if $(CHART),--chart '$(abspath $(CHART))')
+		$(if $(TRACE),--trace '$(abspath $(TRACE))') $(if $(CHART),--chart '$(abspath $(CHART))') \
+		$(if $(BASELINE),--baseline '$(abspath $(BASELINE))')
 
 # The binary is to need no library that only the machine which built it has.
 release:
@@ -108,9 +109,9 @@ $(TOOLS)/installed: tests/e2e/install.sh tests/e2e/requirements.txt
 target/cargo-fuzz/bin/cargo-fuzz:
 	$(CARGO) install --locked --quiet --root target/cargo-fuzz cargo-fuzz
 
-$(DYNAMO)/installed:
-	python3 -m venv $(DYNAMO)
-	$(DYNAMO)/bin/pip install --quiet ai-dynamo-runtime==1.6.1
+$(PEERS)/installed:
+	python3 -m venv $(PEERS)
+	$(PEERS)/bin/pip install --quiet ai-dynamo-runtime==1.6.1 smg==1.13.0 vllm-router==0.1.17
 	touch $@
 
 tokenizers: $(TOKENIZERS)/written

@@ -53,6 +53,11 @@ enum Part {
     Queue,
     Text,
     Proxy,
+    Turns,
+    Streams,
+    Following,
+    Cores,
+    Restarts,
     Latency,
     Scale,
     Churn,
@@ -65,6 +70,7 @@ enum Part {
 fn main() -> Result<()> {
     let Flags { parts, trace, runs, workers, chart, programs, tokenizers, .. } = Flags::parse();
     let requests = trace.as_deref().map_or(Ok(Requests::generated()), Requests::read)?;
+    let qwen = tokenizers.join("qwen-vocabulary");
     let mut results = Results::new(runs.into());
     for part in Part::value_variants()
         .iter()
@@ -79,6 +85,11 @@ fn main() -> Result<()> {
             Part::Queue => queue::run(&results),
             Part::Text => text::run(&tokenizers, &results),
             Part::Proxy => service::proxy::run(&programs, &results),
+            Part::Turns => service::turns::run(&programs, &qwen, &mut results),
+            Part::Streams => service::streams::run(&programs, &qwen, &results),
+            Part::Following => service::following::run(&programs, &qwen),
+            Part::Cores => service::cores::run(&programs, &requests, &results),
+            Part::Restarts => service::restarts::run(&programs),
             Part::Latency => service::latency::run(&programs, &requests, &mut results),
             Part::Scale => service::growth::scale(&programs, &requests, &mut results),
             Part::Hash => hash::cpu(&programs, &results),

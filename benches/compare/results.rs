@@ -31,6 +31,11 @@ pub fn print_row(name: &str, values: &[f64], verdict: &str) {
     println!("| {name} |{cells}{verdict}");
 }
 
+/// The last two cells of a row whose ratio should stay low.
+pub fn within(ratio: f64, target: f64) -> String {
+    format!(" {ratio:.2}× | {target}×{} |", if ratio <= target { "" } else { ", missed" })
+}
+
 impl Results {
     pub fn new(runs: usize) -> Self {
         Self { runs, ratios: Vec::new() }

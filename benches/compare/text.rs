@@ -39,7 +39,7 @@ pub fn run(folders: &Path, results: &Results) -> Result<()> {
 }
 
 /// The project's code and docs, which are what a coding agent sends.
-fn own_sources() -> Result<Vec<String>> {
+pub fn own_sources() -> Result<Vec<String>> {
     let listing = Command::new("git").args(["ls-files", "../*.rs", "../*.md", "../*.py"]).output()?;
     let files = str::from_utf8(&listing.stdout)?.lines().map(std::fs::read_to_string);
     let all: String = files.collect::<Result<_, _>>()?;
@@ -77,7 +77,7 @@ impl Pair {
         let (body, mut ids, began) = (body.to_string(), Vec::new(), Instant::now());
         let request = Request { route, members: Members::parse(body)?, dialect: Dialect::Vllm };
         black_box(Content::of(&request));
-        let tokenized = self.ours.tokenize(&request, |piece, _| {
+        let tokenized = self.ours.tokenize(&request, |piece| {
             ids.extend_from_slice(piece);
             ControlFlow::Continue(())
         });

@@ -4,6 +4,7 @@ import base64
 import json
 import os
 import random
+import re
 import shutil
 import statistics
 import sys
@@ -12,6 +13,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import unquote
 
 import openai
 from openai.types.chat import ChatCompletionMessageParam
@@ -293,12 +295,28 @@ def with_too_many_sessions(scene: Scene) -> None:
     real_queue.compare(measured, real_queue.simulate(scene.folder, [*fleet, *speeds]))
 
 
+def with_named_metrics(scene: Scene) -> None:
+    engines = start_pair(scene)
+    proxy = Proxy(scene, engines)
+    report("with named metrics", [converse(proxy, messages) for messages in chats(3, 4)])
+    targets = re.findall(r'"GET (/metrics\S*) HTTP/1.1" 200', engines[0].log.read_text())
+    named, whole = (call("GET", engines[0].url + it).body.decode() for it in (targets[-1], "/metrics"))
+    print(f"metrics: {len(named)} bytes of {len(whole)}, and {targets.count('/metrics')} of {len(targets)} were whole")
+    asked = re.findall(r"=([^&]+)", unquote(targets[-1]))
+
+    def samples(page: str) -> set[str]:
+        return {line for line in page.splitlines() if re.split("[{ ]", line)[0] in asked}
+
+    assert len(samples(named)) >= 9 and samples(named) == samples(whole) and len(named) * 10 < len(whole)
+
+
 def main() -> None:
     parts = {
         "chats": with_chats,
         "agents": with_agents,
         "template": with_own_template,
         "images": with_images,
+        "metrics": with_named_metrics,
         "queue": with_too_many_sessions,
     }
     for name in sys.argv[1:] or parts:

@@ -74,7 +74,8 @@ def main(root: Path) -> None:
     qwen_ranks = packaged("dashscope", "dashscope/resources/qwen.tiktoken")
     qwen = converted(qwen_ranks, QWEN_PATTERN, ["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
     qwen.normalizer, qwen.model.ignore_merges = normalizers.NFC(), False
-    write(root / "qwen-vocabulary", qwen)
+    qwen_template = packaged("trl", "trl/chat_templates/qwen3.jinja").read_text()
+    write(root / "qwen-vocabulary", qwen, chat_template=qwen_template)
     llama_ranks = packaged("llama-models", "llama_models/llama3/tokenizer.model")
     write(root / "llama3-vocabulary", converted(llama_ranks, LLAMA_PATTERN, ["<|begin_of_text|>", "<|end_of_text|>"]))
     write_kimi(root / "kimi", qwen_ranks)

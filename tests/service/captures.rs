@@ -89,7 +89,8 @@ fn a_live_recording_replays_to_the_same_scores() {
     let folder = tempfile::tempdir().unwrap();
     let capture = format!("{}/fleet", folder.path().display());
     let queries = record_a_fleet(&capture) + record_a_fleet(&capture);
-    let (code, result, _) = report(&["replay", "--check", &capture]);
+    let (code, mut result, _) = report(&["replay", "--check", &capture]);
+    assert!(result.as_object_mut().unwrap().remove("overlapped").unwrap().as_u64() < Some(queries as u64));
     assert_eq!(
         (code, result),
         (Some(0), json!({"queries": queries, "wrong": 0, "inexact": 0, "examples": []}))
@@ -102,6 +103,33 @@ fn a_live_recording_replays_to_the_same_scores() {
         code == Some(0) && result["queries"].as_u64() > Some(5) && errors.contains("breaks off"),
         "{errors}"
     );
+}
+
+#[test]
+fn scores_that_are_recorded_amid_batches_on_several_threads_replay_without_a_wrong_one() {
+    let folder = tempfile::tempdir().unwrap();
+    let capture = format!("{}/fleet", folder.path().display());
+    let mut service = Kvatlas::start(&["--record", &capture, "--ingest-threads=3"]);
+    let engines = ["a", "b", "c"].map(|name| service.join(name));
+    let request = json!({"model": "m", "token_ids": prompt(0, 4)});
+    std::thread::scope(|scope| {
+        // Each prompt evicts the other.
+        let publishers = engines.map(|mut engine| {
+            scope.spawn(move || {
+                for turn in 0..300 {
+                    engine.serve(&prompt(turn % 2 * 1000, 8));
+                    std::thread::sleep(std::time::Duration::from_millis(1));
+                }
+                engine
+            })
+        });
+        while !publishers.iter().all(|it| it.is_finished()) {
+            assert_eq!(service.call("POST", "/v1/score", &request).0, 200);
+        }
+    });
+    assert_eq!(service.terminate(), Some(0));
+    let (code, result, _) = report(&["replay", "--check", &capture]);
+    assert!(code == Some(0) && result["queries"].as_u64() > result["overlapped"].as_u64(), "{result}");
 }
 
 #[test]

@@ -55,7 +55,7 @@ fn ids(model: &Model, request: &Value, dialect: Dialect) -> Result<Vec<u32>, Sho
     let mut all = Vec::new();
     model.tokenize(
         &Request { route, members: Members::parse(request.to_string()).unwrap(), dialect },
-        |ids, _| {
+        |ids| {
             all.extend(ids);
             ControlFlow::Continue(())
         },

@@ -204,3 +204,25 @@ fn doctor_notices_another_template_and_hits_that_are_not_delivered() {
     }
     assert_eq!(findings(&fleet)[0]["code"], "hits_not_delivered");
 }
+
+#[test]
+fn a_refusal_that_comes_before_a_long_body_is_read_reaches_the_client() {
+    use std::io::{BufRead, BufReader};
+
+    let (proxied, listener) = (Proxied::start(0, &[]), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    std::thread::spawn(move || {
+        // Each stays open and unread, so that the proxy's upload cannot end.
+        let mut open = Vec::new();
+        for mut socket in listener.incoming().flatten() {
+            let line = BufReader::new(&socket).lines().next().and_then(Result::ok).unwrap_or_default();
+            let status = if line.starts_with("POST") { 413 } else { 200 };
+            write!(socket, "HTTP/1.1 {status} X\r\nconnection: close\r\ncontent-length: 2\r\n\r\n{{}}").ok();
+            open.push(socket);
+        }
+    });
+    proxied.service.register("a", json!({"model": "m", "url": url}));
+    eventually(|| proxied.row("a")["health"].take(), "healthy");
+    let request = json!({"model": "m", "prompt": [1], "user": "x".repeat(24 << 20)});
+    assert_eq!(proxied.ask("/v1/completions", &request), (413, "{}".into()));
+}

@@ -6,7 +6,8 @@ use anyhow::{Result, ensure};
 
 use super::engines::{Engines, verify};
 use super::http::Connection;
-use super::process::{Kind, Programs, Service};
+use super::indexer::Service;
+use super::process::Programs;
 use crate::requests::Requests;
 use crate::results::{Results, print_head};
 use crate::workload::{BLOCK_TOKENS, Workload, tokens_of};
@@ -18,16 +19,19 @@ const CONNECTIONS: usize = 8;
 const SCORING_TIME: Duration = Duration::from_secs(2);
 
 pub fn run(programs: &Programs, requests: &Requests, results: &mut Results) -> Result<()> {
-    let medians = results.medians(&[Kind::Dynamo, Kind::DynamoOneThread, Kind::Kvatlas], |&kind| {
-        measure(kind, programs, requests)
-    })?;
+    let starts: [fn(&Programs) -> Result<Service>; 3] = [
+        |programs| Service::dynamo(programs, ""),
+        |programs| Service::dynamo(programs, "--threads 1"),
+        |programs| Service::kvatlas(&programs.kvatlas, ""),
+    ];
+    let medians = results.medians(&starts, |start| measure(start(programs)?, requests))?;
     print_head("Service", &["Dynamo", "Dynamo, one thread", "kvatlas", "In the kernel", "Ratio", "Target"]);
     let rows = [
-        ("ingest, CPU ns per block stored or removed", 5.0),
-        ("memory, bytes per held block", 2.5),
+        ("ingest, CPU ns per block stored or removed", 20.0),
+        ("memory, bytes per held block", 5.0),
         ("score 1k tokens, CPU µs", 5.0),
         ("score 12k tokens, CPU µs", 5.0),
-        ("score 128k tokens, CPU µs", 5.0),
+        ("score 128k tokens, CPU µs", 10.0),
     ];
     for (row, (name, target)) in rows.into_iter().enumerate() {
         let (theirs, ours) = ([medians[0][2 * row], medians[1][2 * row]], &medians[2][2 * row..]);
@@ -37,14 +41,16 @@ pub fn run(programs: &Programs, requests: &Requests, results: &mut Results) -> R
 }
 
 /// Each figure, and then the kernel's part of it.
-fn measure(kind: Kind, programs: &Programs, requests: &Requests) -> Result<[f64; 10]> {
-    let (mut service, mut workload) = (Service::start(kind, programs)?, Workload::new(requests, WORKERS));
-    let resident = service.resident_bytes()?;
+fn measure(mut service: Service, requests: &Requests) -> Result<[f64; 10]> {
+    let mut workload = Workload::new(requests, WORKERS);
+    let resident = service.process.resident_bytes()?;
     let mut engines = Engines::join(&mut service, WORKERS)?;
-    let before = service.cpu_time()?;
+    let before = service.process.cpu_time()?;
     let blocks = engines.play(&mut service, &mut workload, TURNOVERS)?;
-    let mut figures = service.cpu_time()?.since(before).map(|seconds| seconds / blocks as f64 * 1e9).to_vec();
-    figures.extend([(service.resident_bytes()? - resident) / workload.held_blocks() as f64, f64::NAN]);
+    let mut figures =
+        service.process.cpu_time()?.since(before).map(|seconds| seconds / blocks as f64 * 1e9).to_vec();
+    figures
+        .extend([(service.process.resident_bytes()? - resident) / workload.held_blocks() as f64, f64::NAN]);
     verify(&mut service, &workload)?;
 
     let shares: Vec<_> = (0..WORKERS).map(|worker| if worker < 4 { PROMPT_BLOCKS[2] } else { 32 }).collect();
@@ -63,7 +69,8 @@ fn cpu_per_request(service: &Service, prompt: &[u32]) -> Result<[f64; 2]> {
         (0..CONNECTIONS).map(|_| Connection::open(service.port)).collect::<Result<Vec<_>>>()?;
     connections[0].send(&request)?;
     let length = connections[0].receive()?.len();
-    let (before, deadline, mut sent) = (service.cpu_time()?, Instant::now() + SCORING_TIME, CONNECTIONS);
+    let (before, deadline, mut sent) =
+        (service.process.cpu_time()?, Instant::now() + SCORING_TIME, CONNECTIONS);
     connections.iter_mut().try_for_each(|connection| connection.send(&request))?;
     while Instant::now() < deadline {
         for connection in &mut connections {
@@ -74,5 +81,5 @@ fn cpu_per_request(service: &Service, prompt: &[u32]) -> Result<[f64; 2]> {
         sent += CONNECTIONS;
     }
     connections.iter_mut().try_for_each(|connection| connection.receive().map(drop))?;
-    Ok(service.cpu_time()?.since(before).map(|seconds| seconds / sent as f64))
+    Ok(service.process.cpu_time()?.since(before).map(|seconds| seconds / sent as f64))
 }

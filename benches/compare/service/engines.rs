@@ -5,7 +5,8 @@ use std::convert::identity;
 use anyhow::{Context, Result};
 use kvatlas_events::{Attention, BatchWriter, EngineHash, Location};
 
-use super::process::{Service, eventually};
+use super::indexer::Service;
+use super::process::eventually;
 use crate::workload::{BLOCK_TOKENS, Served, Store, Workload, block_hash, decode_steps, tokens_of};
 
 /// After this many blocks the service catches up, so that its queues do not count as its index.
@@ -104,9 +105,7 @@ impl Engines {
         let sent: u64 = self.sockets.iter().map(|(_, next_seq)| next_seq).sum();
         eventually(|| {
             std::thread::sleep(std::time::Duration::from_millis(100));
-            let rows = service.call("GET", "/v1/workers", &serde_json::Value::Null)?["workers"].take();
-            let applied =
-                rows.as_array().into_iter().flatten().filter_map(|row| Some(row["last_seq"].as_u64()? + 1));
+            let applied = service.rows()?.into_iter().filter_map(|row| Some(row["last_seq"].as_u64()? + 1));
             (applied.sum::<u64>() == sent).then_some(()).context("the service is behind")
         })
     }

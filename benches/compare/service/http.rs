@@ -32,7 +32,7 @@ impl Connection {
         let socket = TcpStream::connect(("127.0.0.1", port))?;
         socket.set_nodelay(true)?;
         socket.set_read_timeout(Some(TIMEOUT))?;
-        Ok(Self { socket, buffer: vec![0; 4 << 20] })
+        Ok(Self { socket, buffer: vec![0; 32 << 20] })
     }
 
     pub fn send(&mut self, request: &[u8]) -> Result<()> {

@@ -13,7 +13,8 @@ use nix::unistd::Pid;
 
 use super::engines::{Engines, payload, payloads};
 use super::http::Connection;
-use super::process::{Kind, Programs, Service};
+use super::indexer::Service;
+use super::process::Programs;
 use crate::requests::Requests;
 use crate::results::{Results, print_head, print_row, quantile};
 use crate::workload::{Workload, tokens_of};
@@ -34,28 +35,19 @@ pub fn run(programs: &Programs, requests: &Requests, results: &mut Results) -> R
     let allowed = sched_getaffinity(THIS_THREAD)?;
     let cores: Vec<_> = (0..CpuSet::count()).filter(|&core| allowed.is_set(core) == Ok(true)).collect();
     ensure!(cores.len() >= 2, "latency needs two cores");
-    let medians = results.medians(&[0.0, 0.5], |&load| {
+    let folder = tempfile::tempdir()?;
+    let record = format!("--record {}", folder.path().join("capture").display());
+    let medians = results.medians(&[(0.0, ""), (0.5, ""), (0.0, &record), (0.25, &record)], |&load| {
         // On a thread of its own, which may keep the core and the priority that it is given.
         let run = || measure(programs, &messages, load, [cores[0], cores[cores.len() - 1]]);
         std::thread::scope(|scope| scope.spawn(run).join()).ok().context("the publisher panicked")?
     })?;
-    print_head("Scoring 12k tokens", &["Idle", "During ingest", "Ratio"]);
-    for (at, name) in ["p50, µs", "p99, µs", "p99.9, µs", "longest, µs"].into_iter().enumerate() {
-        let (idle, busy) = (medians[0][at], medians[1][at]);
-        print_row(name, &[idle, busy], &format!(" {:.2}× |", busy / idle));
+    print_head("Scoring 12k tokens", &["Idle", "During ingest", "Recording, idle", "Recording ingest"]);
+    let names = ["p50, µs", "p99, µs", "p99.9, µs", "longest, µs", "cores used by ingest"];
+    for (at, name) in names.into_iter().enumerate() {
+        print_row(name, &Vec::from_iter(medians.iter().map(|figures| figures[at])), "");
     }
-    print_row("cores used by ingest", &[medians[0][4], medians[1][4]], " |");
     Ok(())
-}
-
-fn thread_named(name: &str, process: Pid) -> Result<Pid> {
-    let has_name = |task: &std::fs::DirEntry| {
-        std::fs::read_to_string(task.path().join("comm")).is_ok_and(|it| it.trim() == name)
-    };
-    let task = std::fs::read_dir(format!("/proc/{process}/task"))?.flatten().find(has_name);
-    Ok(Pid::from_raw(
-        task.with_context(|| format!("no thread is named {name}"))?.file_name().to_string_lossy().parse()?,
-    ))
 }
 
 fn pin(thread: Pid, core: usize) -> Result<()> {
@@ -76,14 +68,14 @@ fn give_way() -> Result<()> {
 fn measure(
     programs: &Programs,
     messages: &[(usize, Vec<u8>)],
-    load: f64,
+    (load, flags): (f64, &str),
     cores: [usize; 2],
 ) -> Result<[f64; 5]> {
     let [ingest_core, scoring_core] = cores;
     pin(THIS_THREAD, scoring_core)?;
-    let mut service = Service::start(Kind::Kvatlas, programs)?;
-    let ingest = thread_named("ingest", service.pid())?;
-    pin(ingest, ingest_core)?;
+    let mut service = Service::kvatlas(&programs.kvatlas, &format!("--ingest-threads 1 {flags}"))?;
+    let ingest = service.process.threads_named("ingest")?;
+    ingest.iter().try_for_each(|&thread| pin(thread, ingest_core))?;
     let (port, (start, started)) = (service.port, mpsc::channel::<Vec<u8>>());
     let client = std::thread::spawn(move || latencies(port, &started.recv()?));
     pin(THIS_THREAD, ingest_core)?;
@@ -98,10 +90,7 @@ fn measure(
     messages.iter().try_for_each(|(worker, payload)| engines.send(*worker, payload))?;
     engines.catch_up(&mut service)?;
 
-    let schedstat = format!("/proc/{}/task/{ingest}/schedstat", service.pid());
-    let ingest_seconds = || -> Result<f64> {
-        Ok(std::fs::read_to_string(&schedstat)?.split(' ').next().context("empty")?.parse::<f64>()? / 1e9)
-    };
+    let ingest_seconds = || service.process.seconds_of(&ingest);
     let (began, before) = (Instant::now(), ingest_seconds()?);
     let share = || Ok::<_, anyhow::Error>((ingest_seconds()? - before) / began.elapsed().as_secs_f64());
     start.send(request)?;

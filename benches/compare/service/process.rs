@@ -1,4 +1,4 @@
-//! A running service of either kind, and what it has cost so far.
+//! A program under measurement, and what it has cost so far.
 
 use std::fs;
 use std::net::TcpListener;
@@ -8,44 +8,45 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use nix::unistd::Pid;
-use serde_json::{Value, json};
 
-use super::http::{Connection, request};
-use crate::workload::BLOCK_TOKENS;
-
-const PATIENCE: Duration = Duration::from_secs(120);
+const PATIENCE: Duration = Duration::from_secs(60);
+pub const MIB: f64 = (1 << 20) as f64;
 
 #[derive(clap::Args)]
 pub struct Programs {
     /// A release build
     #[arg(long, default_value = "../target/release/kvatlas")]
-    kvatlas: PathBuf,
-    /// A Python that has ai-dynamo-runtime
-    #[arg(long, default_value = "target/dynamo/bin/python")]
+    pub kvatlas: PathBuf,
+    /// An earlier build, with which `following` compares it
+    #[arg(long)]
+    pub baseline: Option<PathBuf>,
+    /// A Python that has ai-dynamo-runtime, smg and vllm-router
+    #[arg(long, default_value = "target/peers/bin/python")]
     pub python: PathBuf,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Kind {
-    Kvatlas,
-    KvatlasUnverified,
-    /// With the proxy's port.
-    KvatlasProxy(u16),
-    Dynamo,
-    DynamoOneThread,
-}
-
-pub struct Service {
-    kind: Kind,
-    pub port: u16,
-    connection: Connection,
-    process: Process,
-}
-
-pub struct Process(pub Child);
+pub struct Process(Child);
 
 pub fn free_port() -> Result<u16> {
     Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?.port())
+}
+
+/// Retries until it succeeds, or has failed for too long.
+pub fn eventually<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        match attempt() {
+            Err(_) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(2)),
+            outcome => return outcome,
+        }
+    }
+}
+
+/// A peer may listen on every interface.
+pub fn ensure_only_loopback() -> Result<()> {
+    let routes = fs::read_to_string("/proc/net/route")?.lines().skip(1).count();
+    ensure!(routes == 0, "the peers need a network with only loopback, which `make bench` gives them");
+    Ok(())
 }
 
 impl Drop for Process {
@@ -54,98 +55,19 @@ impl Drop for Process {
     }
 }
 
-/// Retries until it succeeds, or has failed for too long.
-pub fn eventually<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
-    let deadline = Instant::now() + PATIENCE;
-    loop {
-        match attempt() {
-            Err(_) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(20)),
-            outcome => return outcome,
-        }
-    }
-}
-
-impl Service {
-    pub fn start(kind: Kind, programs: &Programs) -> Result<Self> {
-        let port = free_port()?;
-        let (program, arguments) = match kind {
-            Kind::Kvatlas => (&programs.kvatlas, format!("serve --listen 127.0.0.1:{port}")),
-            Kind::KvatlasUnverified => {
-                (&programs.kvatlas, format!("serve --listen 127.0.0.1:{port} --verify off"))
-            }
-            Kind::KvatlasProxy(proxy) => (
-                &programs.kvatlas,
-                format!("serve --listen 127.0.0.1:{port} --proxy-listen 127.0.0.1:{proxy}"),
-            ),
-            _ => {
-                let routes = fs::read_to_string("/proc/net/route")?.lines().skip(1).count();
-                ensure!(
-                    routes == 0,
-                    "Dynamo listens on every interface; `make bench` gives it a network of its own"
-                );
-                (
-                    &programs.python,
-                    format!(
-                        "-m dynamo.indexer --port {port}{}",
-                        if kind == Kind::Dynamo { "" } else { " --threads 1" }
-                    ),
-                )
-            }
-        };
-        let mut command = Command::new(program);
-        command.args(arguments.split(' ')).stdout(Stdio::null()).stderr(Stdio::null());
-        let process = Process(command.spawn().with_context(|| format!("cannot run {program:?}"))?);
-        let connection =
-            eventually(|| Connection::open(port)).with_context(|| format!("{kind:?} did not start"))?;
-        Ok(Self { kind, port, connection, process })
+impl Process {
+    pub fn start(command: &mut Command) -> Result<Self> {
+        let started = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn();
+        Ok(Self(started.with_context(|| format!("cannot run {:?}", command.get_program()))?))
     }
 
-    pub fn call(&mut self, method: &str, path: &str, body: &Value) -> Result<Value> {
-        self.connection.call(&request(method, path, body))
-    }
-
-    pub fn register(&mut self, worker: usize, events: &str) -> Result<Value> {
-        let for_dynamo =
-            json!({"instance_id": worker, "model_name": "m", "block_size": BLOCK_TOKENS, "endpoint": events});
-        match self.kind {
-            Kind::Kvatlas | Kind::KvatlasUnverified | Kind::KvatlasProxy(_) => {
-                self.call("PUT", &format!("/v1/workers/{worker}"), &json!({"model": "m", "events": events}))
-            }
-            _ => self.call("POST", "/register", &for_dynamo),
-        }
-    }
-
-    /// For a prompt of these whole blocks and one more token, which neither counts.
-    pub fn score_request(&self, blocks: &[u32]) -> Vec<u8> {
-        let tokens = [blocks, &[0]].concat();
-        match self.kind {
-            Kind::Kvatlas | Kind::KvatlasUnverified | Kind::KvatlasProxy(_) => {
-                request("POST", "/v1/score", &json!({"model": "m", "token_ids": tokens}))
-            }
-            _ => request("POST", "/query", &json!({"model_name": "m", "token_ids": tokens})),
-        }
-    }
-
-    /// Fails unless each worker is said to have this many blocks of the prompt.
-    pub fn check(&mut self, tokens: &[u32], truth: &[usize]) -> Result<()> {
-        let answer = self.connection.call(&self.score_request(tokens))?;
-        let ours = answer["scores"].as_array().into_iter().flatten();
-        let theirs = answer["instances"].as_object().into_iter().flatten();
-        let rows = ours.map(|row| (row["worker"].as_str(), &row["cached_tokens"]));
-        let mut hits = vec![0; truth.len()];
-        for (worker, tokens) in
-            rows.chain(theirs.map(|(id, row)| (Some(id.as_str()), &row["longest_matched"])))
-        {
-            let hit =
-                hits.get_mut(worker.context("no worker")?.parse::<usize>()?).context("no such worker")?;
-            *hit = tokens.as_u64().context("no score")? as usize / BLOCK_TOKENS;
-        }
-        ensure!(hits == truth, "{:?} answered {hits:?}, not {truth:?}", self.kind);
+    pub fn wait(&mut self) -> Result<()> {
+        ensure!(self.0.wait()?.success(), "it has failed");
         Ok(())
     }
 
     pub fn pid(&self) -> Pid {
-        Pid::from_raw(self.process.0.id() as i32)
+        Pid::from_raw(self.0.id() as i32)
     }
 
     /// Of all its threads.
@@ -154,6 +76,22 @@ impl Service {
         let stat = fs::read_to_string(format!("/proc/{}/stat", self.pid()))?;
         let after_name: Vec<_> = stat.rsplit(") ").next().unwrap_or_default().split(' ').collect();
         Ok(CpuTime { seconds, user_ticks: after_name[11].parse()?, kernel_ticks: after_name[12].parse()? })
+    }
+
+    pub fn threads_named(&self, prefix: &str) -> Result<Vec<Pid>> {
+        let has_name = |task: &fs::DirEntry| {
+            fs::read_to_string(task.path().join("comm")).is_ok_and(|name| name.starts_with(prefix))
+        };
+        let tasks = fs::read_dir(format!("/proc/{}/task", self.pid()))?.flatten().filter(has_name);
+        tasks.map(|task| Ok(Pid::from_raw(task.file_name().to_string_lossy().parse()?))).collect()
+    }
+
+    pub fn seconds_of(&self, threads: &[Pid]) -> Result<f64> {
+        let seconds = |thread| {
+            let stat = fs::read_to_string(format!("/proc/{}/task/{thread}/schedstat", self.pid()))?;
+            Ok(stat.split(' ').next().context("empty")?.parse::<f64>()? / 1e9)
+        };
+        threads.iter().map(seconds).sum()
     }
 
     pub fn resident_bytes(&self) -> Result<f64> {

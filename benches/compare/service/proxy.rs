@@ -2,21 +2,22 @@
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::path::Path;
-use std::process::Command;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::engines::Engines;
 use super::http::{Connection, request};
-use super::process::{Kind, Process, Programs, Service, eventually, free_port};
-use crate::results::{Results, print_head, print_row, quantile};
+use super::indexer::Service;
+use super::process::{Programs, eventually, free_port};
+use super::routers::Router;
+use crate::results::{Results, print_head, print_row, quantile, within};
 use crate::workload::{BLOCK_TOKENS, tokens_of};
 
 const WORKERS: usize = 8;
 const PROMPT_BLOCKS: [usize; 2] = [64, 768];
+const TARGETS: [f64; 2] = [1.25, 1.5];
 const ROUNDS: usize = 50;
 const ROUND: usize = 100;
 const ANSWER: &str =
@@ -29,27 +30,25 @@ pub fn run(programs: &Programs, results: &Results) -> Result<()> {
         upstream.incoming().flatten().for_each(|it| drop(std::thread::spawn(|| answer_all(it))))
     });
     let medians = results.medians(&PROMPT_BLOCKS, |&blocks| measure(programs, port, blocks))?;
-    print_head("Median latency, µs", &["Direct", "Added by nginx", "Added by kvatlas", "Ratio"]);
-    for (blocks, figures) in PROMPT_BLOCKS.iter().zip(medians) {
+    print_head("Median latency, µs", &["Direct", "Added by nginx", "Added by kvatlas", "Ratio", "Target"]);
+    for ((blocks, target), figures) in PROMPT_BLOCKS.iter().zip(TARGETS).zip(medians) {
         let name = format!("{}k tokens as ids", blocks * BLOCK_TOKENS / 1024);
-        print_row(&name, &figures, &format!(" {:.2}× |", figures[2] / figures[1]));
+        print_row(&name, &figures, &within(figures[2] / figures[1], target));
     }
     Ok(())
 }
 
 fn measure(programs: &Programs, upstream: u16, blocks: usize) -> Result<[f64; 3]> {
-    let (ports, folder) = ([upstream, free_port()?, free_port()?], tempfile::tempdir()?);
-    let _nginx = start_nginx(folder.path(), ports[1], upstream)?;
-    let mut service = Service::start(Kind::KvatlasProxy(ports[2]), programs)?;
+    let url = format!("http://127.0.0.1:{upstream}");
+    let nginx = Router::nginx(std::slice::from_ref(&url))?;
+    let ports = [upstream, nginx.port, free_port()?];
+    let mut service = Service::kvatlas(&programs.kvatlas, &format!("--proxy-listen 127.0.0.1:{}", ports[2]))?;
     let mut engines = Engines::join(&mut service, WORKERS)?;
     let shares: Vec<_> = (0..WORKERS).map(|worker| if worker < 4 { blocks } else { 32 }).collect();
     let tokens = tokens_of(&engines.share(&mut service, &shares)?);
-    for row in
-        service.call("GET", "/v1/workers", &Value::Null)?["workers"].as_array().context("no workers")?
-    {
-        let spec =
-            json!({"model": "m", "events": row["events"], "url": format!("http://127.0.0.1:{upstream}")});
-        service.call("PUT", &format!("/v1/workers/{}", row["name"].as_str().context("no name")?), &spec)?;
+    for row in service.rows()? {
+        let worker = row["name"].as_str().context("no name")?.parse()?;
+        service.put(worker, &json!({"model": "m", "events": row["events"], "url": url}))?;
     }
     // A worker is not scored until its new URL has answered.
     eventually(|| service.check(&tokens, &shares))?;
@@ -70,28 +69,6 @@ fn measure(programs: &Programs, upstream: u16, blocks: usize) -> Result<[f64; 3]
     }
     let [direct, nginx, ours] = times.map(|times| quantile(times, 0.5));
     Ok([direct, nginx - direct, ours - direct])
-}
-
-/// One process, which keeps its connections, logs nothing and holds bodies in memory.
-fn start_nginx(folder: &Path, port: u16, upstream: u16) -> Result<Process> {
-    let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
-        .map(|kind| format!("{kind}_temp_path .;"))
-        .concat();
-    let config = format!(
-        "daemon off; master_process off; user root; pid pid; events {{}}
-         http {{
-             {temporary} access_log off; keepalive_requests 1000000; client_body_buffer_size 1m;
-             upstream engine {{ server 127.0.0.1:{upstream}; keepalive 8; keepalive_requests 1000000; }}
-             server {{
-                 listen 127.0.0.1:{port};
-                 location / {{ proxy_pass http://engine; proxy_http_version 1.1; proxy_set_header connection ''; }}
-             }}
-         }}"
-    );
-    std::fs::write(folder.join("nginx.conf"), config)?;
-    let started =
-        Command::new("nginx").arg("-p").arg(folder).args(["-c", "nginx.conf", "-e", "stderr"]).spawn();
-    Ok(Process(started.context("cannot run nginx")?))
 }
 
 fn answer_all(mut socket: TcpStream) -> Result<()> {

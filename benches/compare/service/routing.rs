@@ -5,11 +5,12 @@ use serde_json::{Value, json};
 
 use super::engines::Engines;
 use super::http::{Connection, request};
-use super::process::{Kind, Programs, Service};
-use crate::results::{Results, print_head, print_row};
+use super::indexer::Service;
+use super::process::Programs;
+use crate::results::{Results, print_head, print_row, within};
 use crate::workload::{BLOCK_TOKENS, tokens_of};
 
-const FLEETS: [usize; 3] = [8, 64, 512];
+const FLEETS: [usize; 4] = [8, 64, 512, 4096];
 const PROMPT_BLOCKS: [usize; 2] = [64, 768];
 const CONNECTIONS: usize = 8;
 /// As many leases are open at the end of a round.
@@ -18,18 +19,18 @@ const ROUNDS: usize = 40;
 
 pub fn run(programs: &Programs, results: &Results) -> Result<()> {
     let medians = results.medians(&FLEETS, |&workers| measure(programs, workers))?;
-    print_head("CPU µs", &["Score", "Route", "Release", "Route over score"]);
+    print_head("CPU µs", &["Score", "Route", "Release", "Route over score", "Target"]);
     for (workers, figures) in FLEETS.iter().zip(medians) {
         for (blocks, figures) in PROMPT_BLOCKS.iter().zip(figures.chunks(3)) {
             let name = format!("{workers} workers, {}k tokens", blocks * BLOCK_TOKENS / 1024);
-            print_row(&name, figures, &format!(" {:.2}× |", figures[1] / figures[0]));
+            print_row(&name, figures, &within(figures[1] / figures[0], 1.3));
         }
     }
     Ok(())
 }
 
 fn measure(programs: &Programs, workers: usize) -> Result<[f64; 6]> {
-    let mut service = Service::start(Kind::Kvatlas, programs)?;
+    let mut service = Service::kvatlas(&programs.kvatlas, "")?;
     let shares: Vec<_> = (0..workers).map(|worker| if worker < 4 { PROMPT_BLOCKS[1] } else { 32 }).collect();
     let mut engines = Engines::join(&mut service, workers)?;
     let tokens = tokens_of(&engines.share(&mut service, &shares)?);
@@ -44,8 +45,8 @@ fn measure(programs: &Programs, workers: usize) -> Result<[f64; 6]> {
         let [scores, routes] =
             ["/v1/score", "/v1/route"].map(|path| vec![request("POST", path, &body); ROUND]);
         let mut timed = |figure: usize, requests: &[Vec<u8>]| {
-            let (before, answers) = (service.cpu_time()?, exchange(&mut connections, requests)?);
-            figures[figure] += service.cpu_time()?.since(before)[0] * 1e6 / (ROUND * ROUNDS) as f64;
+            let (before, answers) = (service.process.cpu_time()?, exchange(&mut connections, requests)?);
+            figures[figure] += service.process.cpu_time()?.since(before)[0] * 1e6 / (ROUND * ROUNDS) as f64;
             anyhow::Ok(answers)
         };
         for _ in 0..ROUNDS {

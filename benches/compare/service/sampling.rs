@@ -6,10 +6,10 @@ use anyhow::{Result, ensure};
 use hashbrown::HashMap;
 use kvatlas_events::EngineHash;
 use kvatlas_hash::Chains;
-use serde_json::Value;
 
 use super::engines::{Engines, payloads, verify};
-use super::process::{Kind, Programs, Service};
+use super::indexer::Service;
+use super::process::Programs;
 use crate::requests::Requests;
 use crate::results::{Results, print_head, print_row};
 use crate::workload::{Workload, tokens_of};
@@ -38,9 +38,9 @@ pub fn run(programs: &Programs, requests: &Requests, results: &Results) -> Resul
     }
     let [off, sampled, share] = results.medians(&[()], |()| {
         let mut sides = Vec::new();
-        for kind in [Kind::KvatlasUnverified, Kind::Kvatlas] {
-            let mut service = Service::start(kind, programs)?;
-            sides.push((Engines::join(&mut service, WORKERS)?, service.cpu_time()?, service));
+        for flags in ["--verify off", ""] {
+            let mut service = Service::kvatlas(&programs.kvatlas, flags)?;
+            sides.push((Engines::join(&mut service, WORKERS)?, service.process.cpu_time()?, service));
         }
         for (number, round) in rounds.iter().enumerate() {
             for side in [number % 2, 1 - number % 2] {
@@ -50,14 +50,13 @@ pub fn run(programs: &Programs, requests: &Requests, results: &Results) -> Resul
             }
         }
         std::thread::sleep(Duration::from_millis(300));
-        let cost = |side: usize| Ok::<_, anyhow::Error>(sides[side].2.cpu_time()?.since(sides[side].1)[0]);
+        let cost =
+            |side: usize| Ok::<_, anyhow::Error>(sides[side].2.process.cpu_time()?.since(sides[side].1)[0]);
         let (off, sampled, service) = (cost(0)?, cost(1)?, &mut sides[1].2);
         verify(service, &workload)?;
-        let rows = service.call("GET", "/v1/workers", &Value::Null)?["workers"].take();
-        let sum = |field| {
-            rows.as_array().into_iter().flatten().filter_map(|row| row["hashes"][field].as_f64()).sum::<f64>()
-        };
-        ensure!(sum("verified") > 0.0 && sum("mismatched") == 0.0, "verification went wrong: {rows}");
+        let rows = service.rows()?;
+        let sum = |field| rows.iter().filter_map(|row| row["hashes"][field].as_f64()).sum::<f64>();
+        ensure!(sum("verified") > 0.0 && sum("mismatched") == 0.0, "verification went wrong: {rows:?}");
         Ok([
             off / blocks as f64 * 1e9,
             sampled / blocks as f64 * 1e9,

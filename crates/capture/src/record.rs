@@ -32,6 +32,9 @@ pub struct Query {
     pub routed: Option<Routed>,
     /// The engine's answer.
     pub cached_tokens: Option<usize>,
+    /// The streams whose batches overlapped the scoring, so that the order of records does not decide their scores.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub changing: Vec<StreamId>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,7 +45,7 @@ pub struct Routed {
 }
 
 impl Query {
-    pub fn answered(Scores { rows, model, prompt, .. }: &Scores, routed: Option<Routed>) -> Self {
+    pub(crate) fn answered(Scores { rows, model, prompt, .. }: &Scores, routed: Option<Routed>) -> Self {
         Self {
             model: Some((*model).to_owned()),
             token_ids: prompt.tokens.to_vec(),
@@ -52,6 +55,7 @@ impl Query {
             scores: Some(rows.iter().map(|row| (row.stream.id(), row.hit.total())).collect()),
             routed,
             cached_tokens: None,
+            changing: Vec::new(),
         }
     }
 

@@ -8,13 +8,13 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, UNIX_EPOCH};
 
-use kvatlas_fleet::{Entry, Journal, StreamId};
+use kvatlas_fleet::{Entry, Journal, Scores, StreamId};
 use parking_lot::{Condvar, Mutex};
 use tracing::{info, warn};
 
 use crate::output::Output;
 use crate::record::Record;
-use crate::{Query, Rotation};
+use crate::{Query, Rotation, Routed};
 
 /// A crash loses no more than this.
 const WRITE_INTERVAL: Duration = Duration::from_millis(100);
@@ -104,10 +104,13 @@ impl Drop for Recording {
 }
 
 impl Recorder {
-    pub fn query(&self, query: Query) {
-        let (record, queue) = (encode(&Record::Query(query)), &mut self.queue.lock());
+    pub fn query(&self, scores: &Scores, routed: Option<Routed>) {
+        let mut query = Query::answered(scores, routed);
+        // No batch may be noted between the look at the streams and this record.
+        let queue = &mut self.queue.lock();
+        query.changing = scores.changed_streams().collect();
         queue.tally.queries += 1;
-        self.push(queue, &record);
+        self.push(queue, &encode(&Record::Query(query)));
     }
 
     pub fn tally(&self) -> Tally {

@@ -8,8 +8,8 @@ use std::ops::ControlFlow;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use kvatlas_capture::{Content, Input, Query, ReadError, Recording, Rotation};
-use kvatlas_fleet::{Entry, Journal, StreamId, StreamOptions};
+use kvatlas_capture::{Content, Input, ReadError, Recording, Rotation};
+use kvatlas_fleet::{Entry, Fleet, Journal, Prompt, Scores, StreamId, StreamOptions};
 
 const WHOLE: Rotation = Rotation { bytes: u64::MAX, keep: None };
 
@@ -29,7 +29,10 @@ fn record(path: &Path, rotation: Rotation, batches: std::ops::Range<u64>) {
             std::thread::sleep(std::time::Duration::from_millis(20));
         }
     }
-    recording.recorder.query(Query { token_ids: vec![1, u32::MAX], ..Query::default() });
+    let fleet = Fleet::default();
+    fleet.open("w", 0, "m", StreamOptions::default());
+    let prompt = Prompt::new(&[1, u32::MAX], None, None, &[]);
+    fleet.score("m", prompt, |scores| recording.recorder.query(&scores, None)).unwrap();
     recording.finish().unwrap();
 }
 
@@ -157,4 +160,28 @@ fn a_trace_is_read_as_people_save_it() {
     fs::write(&file, format!("{}\n\n{}\n", line(5), line(-1))).unwrap();
     let error = outline(file.path()).unwrap_err();
     assert!(error.contains(&format!("{}, line 3: `input_length`", file.path().display())), "{error}");
+}
+
+#[test]
+fn a_batch_does_not_wait_for_a_recorded_score_which_then_names_its_stream() {
+    let (folder, mut changing) = (tempfile::tempdir().unwrap(), Vec::new());
+    let path = folder.path().join("capture");
+    let recording = Recording::start(&path, Rotation { bytes: u64::MAX, keep: None }, Vec::new()).unwrap();
+    let fleet = Fleet::default().with_journal(recording.recorder.clone());
+    let [before, during] = ["a", "b"].map(|name| fleet.open(name, 0, "m", StreamOptions::default()));
+    let change = |stream| fleet.abandon(stream, std::time::Instant::now());
+    change(&before);
+    for overlaps in [true, false] {
+        let record = |scores: Scores| {
+            overlaps.then(|| change(&during));
+            recording.recorder.query(&scores, None);
+        };
+        fleet.score("m", Prompt::default(), record).unwrap();
+    }
+    recording.finish().unwrap();
+    let read = Input::open(&path).unwrap().read(|item, _| {
+        changing.extend(if let Content::Query(query) = item.content { Some(query.changing) } else { None });
+        Ok::<_, ReadError>(ControlFlow::Continue(()))
+    });
+    assert_eq!((read.is_ok(), changing), (true, vec![vec![during.id()], vec![]]));
 }

@@ -84,6 +84,9 @@ fn fix_for(dependency: &str) -> &'static str {
     match dependency {
         "kubernetes" => "check the selection, the network policy, and that the role may list and watch",
         "store" => "check --store; until then replicas know each other's requests from the engines' metrics",
+        "registrations" => {
+            "give all replicas the same --token and release; until then register each worker at every replica"
+        }
         "tokenizer" => {
             "give --tokenizer MODEL=SOURCE, HF_TOKEN for a gated model, or the workers' `url` and any --engine-key; text \
              that no engine tokenizes is routed by affinity, and has no score"

@@ -72,12 +72,24 @@ pub struct Config {
     /// Threads for each of the API, the proxy, the picker and tokenizing. By default half of the cores, from 1 to 4
     #[cfg_attr(feature = "flags", arg(long, value_name = "COUNT"))]
     pub threads: Option<NonZeroU16>,
-    /// Share leases and predictions with other replicas through this Valkey or Redis
+    /// Threads that read the engines' events. By default one for each core, and at most 4
+    #[cfg_attr(feature = "flags", arg(long, value_name = "COUNT"))]
+    pub ingest_threads: Option<NonZeroU16>,
+    /// Share leases, predictions and registrations with other replicas through this Valkey or Redis
     #[cfg_attr(feature = "flags", arg(long, value_name = "URL", hide_env_values = true))]
     pub store: Option<String>,
+    /// A Sentinel that tells where the store is, whose host is then the name of its master. Repeatable
+    #[cfg_attr(
+        feature = "flags",
+        arg(long, value_name = "URL", value_delimiter = ',', hide_env_values = true)
+    )]
+    pub store_sentinel: Vec<String>,
     /// The channel of the store that the replicas use
     #[cfg_attr(feature = "flags", arg(long, value_name = "NAME", default_value = Config::default().store_channel))]
     pub store_channel: String,
+    /// Pass the workers that are registered over the API to the other replicas of the store, and take theirs
+    #[cfg_attr(feature = "flags", arg(long, value_name = "BOOL", default_value = "true"))]
+    pub share_registrations: bool,
     /// Write events, queries and decisions to this capture, which then holds prompts
     #[cfg_attr(feature = "flags", arg(long, value_name = "FILE"))]
     pub record: Option<PathBuf>,
@@ -104,7 +116,7 @@ pub struct Config {
     /// PEM certificates that are trusted for https:// workers and peers, besides the system's
     #[cfg_attr(feature = "flags", arg(long, value_name = "FILE"))]
     pub ca_file: Option<PathBuf>,
-    /// The most that all blocks may take. Past it the coldest are dropped. By default 1GiB, or half of the container's memory if that is less
+    /// The most that all blocks and the verifier's table may take. Past it the coldest blocks are dropped. By default 1GiB, or half of the container's memory if that is less
     #[cfg_attr(feature = "flags", arg(long, value_name = "SIZE", value_parser = size))]
     pub memory_limit: Option<usize>,
     /// The most blocks that one stream's tier may have if it announces no evictions
@@ -162,8 +174,11 @@ impl Default for Config {
             tokenize_timeout: Duration::from_secs(1),
             engine_tokenize: true,
             threads: None,
+            ingest_threads: None,
             store: None,
+            store_sentinel: Vec::new(),
             store_channel: "kvatlas".into(),
+            share_registrations: true,
             record: None,
             state_dir: None,
             snapshot_interval: Duration::from_secs(30),
@@ -189,8 +204,11 @@ impl Default for Config {
 impl Config {
     #[doc(hidden)]
     pub fn thread_count(&self) -> usize {
-        let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
-        self.threads.map_or((cores / 2).clamp(1, 4), |given| given.get().into())
+        self.threads.map_or((cores() / 2).clamp(1, 4), |given| given.get().into())
+    }
+
+    pub(crate) fn ingest_thread_count(&self) -> usize {
+        self.ingest_threads.map_or(cores().min(4), |given| given.get().into())
     }
 
     #[doc(hidden)]
@@ -215,6 +233,13 @@ impl Config {
             None if self.thread_count() > MAX_THREADS => {
                 Err(("threads", format!("it must be at most {MAX_THREADS}")))
             }
+            None if self.ingest_thread_count() > MAX_THREADS => {
+                Err(("ingest_threads", format!("it must be at most {MAX_THREADS}")))
+            }
+            None if self.store.is_none() && !self.store_sentinel.is_empty() => Err((
+                "store_sentinel",
+                "it needs a store like redis://MASTER, with the name of the master".into(),
+            )),
             None if self.has_queue() && self.policy != Policy::Default => Err((
                 "queue",
                 format!("the policy {} has no queue; only the default one has", self.policy.name()),
@@ -222,6 +247,10 @@ impl Config {
             None => Ok(()),
         }
     }
+}
+
+fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, NonZeroUsize::get)
 }
 
 fn by_name<'de, D: Deserializer<'de>, T: FromStr + strum::VariantNames>(from: D) -> Result<T, D::Error> {

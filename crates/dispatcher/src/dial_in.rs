@@ -31,6 +31,8 @@ pub(crate) struct DialIn {
     registry: Arc<Registry>,
     /// Otherwise only registered workers may dial in.
     takes_strangers: bool,
+    /// Held while a stream is connected or swept, since connections are on several threads.
+    admitting: Mutex<()>,
     owners: Mutex<HashMap<(String, u32), Arc<StreamSlot>>>,
 }
 
@@ -66,7 +68,7 @@ enum Rejection {
 
 impl DialIn {
     pub(crate) fn new(registry: Arc<Registry>, takes_strangers: bool) -> Arc<Self> {
-        Arc::new(Self { registry, takes_strangers, owners: Mutex::default() })
+        Arc::new(Self { registry, takes_strangers, admitting: Mutex::default(), owners: Mutex::default() })
     }
 
     /// `connections` outlive a failure of this task, since nothing would end their streams.
@@ -77,7 +79,7 @@ impl DialIn {
             tokio::select! {
                 Some(_) = connections.join_next() => {}
                 caller = listener.accept(), if connections.len() < MAX_CONNECTIONS => match caller {
-                    Ok(caller) => drop(connections.spawn(self.clone().receive(caller))),
+                    Ok(caller) => drop(connections.spawn_on(self.clone().receive(caller), self.registry.runtimes.next_ingest())),
                     Err(error) => {
                         warn!(%error, "cannot accept an engine's connection");
                         sleep(ACCEPT_PAUSE).await;
@@ -95,6 +97,7 @@ impl DialIn {
             let now = Instant::now();
             let known = std::mem::take(&mut absent_since);
             for worker in self.registry.workers().iter().filter(|worker| worker.origin() == Origin::DialIn) {
+                let _turn = self.admitting.lock();
                 let left = worker.retain(|slot, stream| {
                     if !matches!(stream.state(), State::Down | State::Connecting) {
                         return true;
@@ -162,11 +165,13 @@ impl DialIn {
                 (None, Some(stream)) => self.registry.fleet.abandon(&stream, Instant::now()),
                 (_, None) => {}
             }
+            self.registry.get(&known.key.0).inspect(|worker| worker.check_now.notify_one());
             self.release(&known);
         }
     }
 
     fn release(&self, known: &Topic) {
+        let _turn = self.admitting.lock();
         if !self.is_held_by_another(known) {
             self.owners.lock().remove(&known.key);
         }
@@ -188,6 +193,7 @@ impl DialIn {
         if rank >= MAX_RANKS {
             return Err(Rejection::Rank);
         }
+        let _turn = self.admitting.lock();
         let worker = self.registry.admit(name, self.takes_strangers)?;
         // A registered worker's model is the one that it serves, whatever its topic says.
         let served = worker.streams().pop().filter(|_| worker.origin() != Origin::DialIn);
@@ -196,9 +202,8 @@ impl DialIn {
             .ok_or(Refusal::NameTaken)?;
         let known =
             Topic { key: (worker.name.clone(), rank), slot: Arc::new(Mutex::new(Some(stream.clone()))) };
-        if let Some(superseded) = self.owners.lock().insert(known.key.clone(), known.slot.clone()) {
-            superseded.lock().take();
-        }
+        let superseded = self.owners.lock().insert(known.key.clone(), known.slot.clone());
+        superseded.inspect(|slot| drop(slot.lock().take()));
         deliver(&self.registry.fleet, &stream, Signal::Connected { can_replay: false }, now);
         Ok(known)
     }

@@ -19,7 +19,7 @@ use tracing::warn;
 use crate::registry::Registry;
 use crate::worker::{Worker, deliver};
 
-/// The least and the most time between two looks at an engine's HTTP routes.
+/// The least and the most time between two looks at an engine that has not told its sockets.
 const DISCOVERY_PAUSE: Duration = Duration::from_secs(1);
 const DISCOVERY_REFRESH: Duration = Duration::from_secs(60);
 
@@ -76,7 +76,9 @@ impl Follower<'_> {
             sleep(pause).await;
             // A restarted engine may have other ports, ranks or even another model.
             if outcome.is_ok() {
-                timeout(DISCOVERY_REFRESH, self.link_changed.notified()).await.unwrap_or_default();
+                timeout(self.registry.pace.for_settings(), self.link_changed.notified())
+                    .await
+                    .unwrap_or_default();
             }
         }
     }
@@ -129,7 +131,7 @@ impl Follower<'_> {
         let worker = self.worker.clone();
         let registry = self.registry.clone();
         let link_changed = self.link_changed.clone();
-        let _ingest = self.registry.runtimes.ingest.enter();
+        let _ingest = self.worker.ingest.enter();
         JoinSet::from_iter([async move {
             let run = || read_polled(&worker, &url, &model, &registry, &link_changed);
             registry.supervisor.keep_or("subscription", run, || abandon_all(&worker, &registry.fleet)).await
@@ -138,15 +140,16 @@ impl Follower<'_> {
 
     fn subscribe(&self, source: Source, stream: Arc<Stream>) -> JoinSet<Infallible> {
         let (registry, link_changed) = (self.registry.clone(), self.link_changed.clone());
+        let worker = self.worker.clone();
         let is_discovered = self.worker.view().spec.events.is_none();
-        let _ingest = self.registry.runtimes.ingest.enter();
+        let _ingest = self.worker.ingest.enter();
         JoinSet::from_iter([async move {
             let fleet = &registry.fleet;
             if stream.state() != State::Connecting {
                 let moved = Signal::Disconnected { cause: "the engine has moved its event socket" };
                 deliver(fleet, &stream, moved, Instant::now());
             }
-            let run = || read_subscribed(&stream, &source, is_discovered, fleet, &link_changed);
+            let run = || read_subscribed((&worker, &stream), &source, is_discovered, fleet, &link_changed);
             registry.supervisor.keep_or("subscription", run, || fleet.abandon(&stream, Instant::now())).await
         }])
     }
@@ -164,7 +167,9 @@ async fn read_polled(
         let rank = if let Polled::Batch(batch) = &polled { batch.rank } else { 0 };
         let now = Instant::now();
         if let Polled::Failed { cause } = polled {
-            connected.clear();
+            if !std::mem::take(&mut connected).is_empty() {
+                worker.check_now.notify_one();
+            }
             link_changed.notify_one();
             for stream in worker.streams() {
                 deliver(fleet, &stream, Signal::Disconnected { cause }, now);
@@ -185,7 +190,7 @@ async fn read_polled(
 }
 
 async fn read_subscribed(
-    stream: &Stream,
+    (worker, stream): (&Worker, &Stream),
     source: &Source,
     is_discovered: bool,
     fleet: &Fleet,
@@ -198,6 +203,9 @@ async fn read_subscribed(
             Signal::Disconnected { cause } | Signal::Refused { cause } => {
                 // Another engine may take over a port that was chosen at random.
                 stream.doubt_address(is_discovered);
+                if !matches!(stream.state(), State::Connecting | State::Down) {
+                    worker.check_now.notify_one();
+                }
                 link_changed.notify_one();
                 if stream.state() == State::Connecting && !std::mem::replace(&mut has_complained, true) {
                     warn!(worker = stream.worker(), cause, "cannot connect yet; trying again");
@@ -240,10 +248,8 @@ mod tests {
         let mut engine =
             Publisher::bind(&Source { events: any_port(), replay: Some(any_port()) }).await.unwrap();
         let mut page = Page::default();
-        let runtimes = Runtimes {
-            ingest: tokio::runtime::Handle::current(),
-            control: tokio::runtime::Handle::current(),
-        };
+        let this = tokio::runtime::Handle::current();
+        let runtimes = Runtimes::new(vec![this.clone()], this);
         let mut registry =
             crate::lifecycle::new_registry(&Config::default(), None, None, runtimes, &mut page).unwrap();
         registry.fleet = Fleet::default().with_journal(Arc::new(PanicsOnce::default())).into();

@@ -1,21 +1,31 @@
 //! The memory that the process may take, and giving it back, which glibc does by itself only at the top of its heap.
 
+use std::time::{Duration, Instant};
+
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
 const USUAL_LIMIT: u64 = 1 << 30;
 const WORTHWHILE_BYTES: usize = 1 << 20;
+const WORTHWHILE_CLIENTS: usize = 64;
+/// Threads that allocate wait while their part of the heap is trimmed.
+const TRIM_PAUSE: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(crate) struct HeapTrimmer {
-    peak: usize,
+    peak_bytes: usize,
+    peak_clients: usize,
+    trimmed: Option<Instant>,
 }
 
 impl HeapTrimmer {
-    /// Trims once the index has shrunk by a quarter since its peak.
-    pub(crate) fn observe(&mut self, index_bytes: usize) {
-        self.peak = self.peak.max(index_bytes);
-        if self.peak - index_bytes >= WORTHWHILE_BYTES.max(self.peak / 4) {
-            self.peak = index_bytes;
+    /// Trims once the index has shrunk by a quarter since its peak, or the open connections and requests by a third.
+    pub(crate) fn observe(&mut self, index_bytes: usize, clients: usize, now: Instant) {
+        self.peak_bytes = self.peak_bytes.max(index_bytes);
+        self.peak_clients = self.peak_clients.max(clients);
+        let has_shrunk = self.peak_bytes - index_bytes >= WORTHWHILE_BYTES.max(self.peak_bytes / 4)
+            || self.peak_clients - clients >= WORTHWHILE_CLIENTS.max(self.peak_clients / 3);
+        if has_shrunk && self.trimmed.is_none_or(|then| now - then >= TRIM_PAUSE) {
+            *self = Self { peak_bytes: index_bytes, peak_clients: clients, trimmed: Some(now) };
             trim();
         }
     }

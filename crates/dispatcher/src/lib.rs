@@ -24,6 +24,7 @@ mod dispatcher;
 mod follow;
 mod probe;
 mod readiness;
+mod rosters;
 mod store;
 mod ticket;
 mod verify;

@@ -23,6 +23,7 @@ use crate::config::QUEUE_LIMIT;
 use crate::counters::{Counters, Page};
 use crate::dial_in::DialIn;
 use crate::heap::{HeapTrimmer, default_limit};
+use crate::probe::Pace;
 use crate::queueing::Queueing;
 use crate::registry::Registry;
 use crate::runtime::{RuntimeThread, Runtimes};
@@ -47,7 +48,7 @@ pub struct StartError {
     pub cause: String,
 }
 
-fn unusable<E: ToString>(setting: &'static str) -> impl FnOnce(E) -> StartError {
+pub(crate) fn unusable<E: ToString>(setting: &'static str) -> impl FnOnce(E) -> StartError {
     move |cause| StartError { setting, cause: cause.to_string() }
 }
 
@@ -60,17 +61,20 @@ pub struct Running {
     recording: Option<Recording>,
     tasks: JoinSet<Infallible>,
     _verifier: Option<std::sync::mpsc::Sender<()>>,
-    _threads: [RuntimeThread; 2],
+    _threads: Vec<RuntimeThread>,
 }
 
 impl Running {
     /// Returns once every port is open. The warm start goes on behind it.
     pub async fn start(config: Config) -> Result<Self, StartError> {
-        let thread = |name: &str| RuntimeThread::start(name.into()).map_err(unusable("threads"));
-        let ingest = thread("ingest")?;
-        let control = thread("control")?;
-        let runtimes = Runtimes { ingest: ingest.handle.clone(), control: control.handle.clone() };
-        let starting = runtimes.control.clone().spawn(Self::assemble(config, runtimes, [ingest, control]));
+        config.check().map_err(|(setting, cause)| StartError { setting, cause })?;
+        let names = (0..config.ingest_thread_count()).map(|number| format!("ingest-{number}"));
+        let threads = ["control".into()].into_iter().chain(names).map(RuntimeThread::start);
+        let threads = threads.collect::<io::Result<Vec<_>>>().map_err(unusable("threads"))?;
+        let control = threads[0].handle.clone();
+        let runtimes =
+            Runtimes::new(threads[1..].iter().map(|it| it.handle.clone()).collect(), control.clone());
+        let starting = control.spawn(Self::assemble(config, runtimes, threads));
         starting.await.map_err(unusable("threads"))?
     }
 
@@ -78,9 +82,8 @@ impl Running {
     async fn assemble(
         config: Config,
         runtimes: Runtimes,
-        _threads: [RuntimeThread; 2],
+        _threads: Vec<RuntimeThread>,
     ) -> Result<Self, StartError> {
-        config.check().map_err(|(setting, cause)| StartError { setting, cause })?;
         let open =
             |path: &PathBuf| StateDir::open(path).map(Arc::new).map_err(|error| format!("{path:?}: {error}"));
         let state_dir = config.state_dir.as_ref().map(open).transpose().map_err(unusable("state_dir"))?;
@@ -93,8 +96,7 @@ impl Running {
                 .map_err(|error| format!("{path:?}: {error}"))
         };
         let recording = config.record.as_ref().map(record).transpose().map_err(unusable("record"))?;
-        let store = config.store.clone().map(|url| Store::new(url, config.store_channel.clone()));
-        let store = store.transpose().map_err(unusable("store"))?;
+        let store = config.store.as_deref().map(|url| Store::new(url, &config)).transpose()?;
         let mut page = Page::with_prefix("kvatlas");
         let registry =
             Arc::new(new_registry(&config, recording.as_ref(), store.as_ref(), runtimes, &mut page)?);
@@ -207,7 +209,7 @@ pub(crate) fn new_registry(
         queueing: Queueing::new(config.has_queue().then_some(config.queue_timeout), page),
         text: Text::new(config, page),
         recorder,
-        load_interval: config.load_interval,
+        pace: Pace::new(config.load_interval),
         client: client::new(tls.clone(), None).map_err(unusable("ca_file"))?,
         engine_client: client::new(tls.clone(), engine_key.clone()).map_err(unusable("ca_file"))?,
         engine_key,
@@ -220,11 +222,12 @@ pub(crate) fn new_registry(
             "change",
         ),
         runtimes,
-        is_routing: Default::default(),
         hashing: Default::default(),
         workers: Default::default(),
         changing: Default::default(),
         generation: Default::default(),
+        rosters: Default::default(),
+        registrations: store.and_then(|store| store.registrations.clone()),
         server_runtimes: Default::default(),
         readiness: Default::default(),
         dependencies: Default::default(),
@@ -239,27 +242,21 @@ async fn listen_for_engines(
     tasks: &mut JoinSet<Infallible>,
 ) -> Result<(), StartError> {
     let dial_in = DialIn::new(registry.clone(), takes_strangers);
-    let ingest = &registry.runtimes.ingest;
     let has_listeners = !endpoints.is_empty();
     for endpoint in endpoints {
-        // A socket belongs to the runtime that made it.
-        let bind =
-            async move { Listener::bind(&endpoint).await.map_err(|error| format!("{endpoint}: {error}")) };
-        let listener =
-            ingest.spawn(bind).await.map_err(unusable("threads"))?.map_err(unusable("events_listen"))?;
+        let bound = Listener::bind(&endpoint).await.map_err(|error| format!("{endpoint}: {error}"));
+        let listener = bound.map_err(unusable("events_listen"))?;
         info!(endpoint = %listener.endpoint(), "listening for engines");
         let dial_in = dial_in.clone();
         let supervisor = registry.supervisor.clone();
         let connections = Default::default();
-        tasks.spawn_on(
+        tasks.spawn(
             async move { supervisor.keep("listener", || dial_in.listen(&listener, &connections)).await },
-            ingest,
         );
     }
     if takes_strangers && has_listeners {
         let supervisor = registry.supervisor.clone();
-        // On the same thread it cannot remove a worker that is just being admitted.
-        tasks.spawn_on(async move { supervisor.keep("upkeep", || dial_in.sweep()).await }, ingest);
+        tasks.spawn(async move { supervisor.keep("upkeep", || dial_in.sweep()).await });
     }
     Ok(())
 }
@@ -283,9 +280,8 @@ async fn keep_up(registry: &Registry) {
         if std::mem::replace(&mut decisions, totals.decisions) != decisions {
             last_routed = Some(now);
         }
-        let routes = last_routed.is_some_and(|then| now - then < FULL_PACE_AFTER_ROUTING);
-        registry.is_routing.send_if_modified(|before| std::mem::replace(before, routes) != routes);
-        trimmer.observe(registry.fleet.memory_bytes());
+        registry.review_pace(last_routed.is_some_and(|then| now - then < FULL_PACE_AFTER_ROUTING), now);
+        trimmer.observe(registry.fleet.memory_bytes(), registry.server_tasks() + totals.leases as usize, now);
     }
 }
 

@@ -1,20 +1,18 @@
 //! The workers by name, and the one way from a prompt to them.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use dashmap::DashMap;
-use kvatlas_capture::{Query, Recorder, Routed};
-use kvatlas_engines::{Engine, Identity, SpecError, WorkerSpec};
+use kvatlas_capture::{Recorder, Routed};
+use kvatlas_engines::{SpecError, WorkerSpec};
 use kvatlas_fleet::{Fleet, ModelError, Prompt, Scores};
 use kvatlas_route::{Demand, Forecast, Plan, Purpose, Reason, RouteError, Router, Submitted, WaiterId};
 use parking_lot::Mutex;
 use reqwest::header::HeaderValue;
 use thiserror::Error;
 use tokio::runtime::Handle;
-use tokio::sync::watch;
 use tokio_rustls::rustls::ClientConfig;
 use tracing::info;
 
@@ -23,10 +21,12 @@ use crate::dependencies::Dependencies;
 use crate::follow::follow;
 use crate::history::History;
 use crate::names::Relisting;
-use crate::probe::probe;
+use crate::probe::{Pace, probe};
 use crate::queueing::Queueing;
 use crate::readiness::Readiness;
+use crate::rosters::Rosters;
 use crate::runtime::Runtimes;
+use crate::store::Registrations;
 use crate::supervisor::Supervisor;
 use crate::text::Text;
 use crate::verify::HashingTotals;
@@ -43,9 +43,7 @@ pub struct Registry {
     pub queueing: Queueing,
     pub text: Text,
     pub recorder: Option<Arc<Recorder>>,
-    pub(crate) load_interval: Duration,
-    /// Whether anything was routed of late.
-    pub(crate) is_routing: watch::Sender<bool>,
+    pub(crate) pace: Pace,
     pub supervisor: Supervisor,
     /// It sends no key of its own.
     pub client: reqwest::Client,
@@ -59,7 +57,10 @@ pub struct Registry {
     pub(crate) workers: DashMap<String, Arc<Worker>>,
     /// Held from the checks of a change to the workers until it is made. No request takes it.
     pub(crate) changing: Mutex<()>,
-    pub(crate) generation: AtomicU64,
+    pub(crate) generation: Arc<AtomicU64>,
+    pub(crate) rosters: Rosters,
+    /// With a store, unless they are not to be shared.
+    pub(crate) registrations: Option<Arc<Registrations>>,
     pub(crate) runtimes: Runtimes,
     pub server_runtimes: Mutex<Vec<Handle>>,
     pub readiness: Readiness,
@@ -169,11 +170,10 @@ impl Registry {
         Ok(Ticket { answers, prefill, waited: None })
     }
 
-    /// Call it while the scores are held, so that no batch comes between them and their record.
     #[inline]
     fn record(&self, scores: &Scores, routed: Option<Routed>) {
         if let Some(recorder) = &self.recorder {
-            recorder.query(Query::answered(scores, routed));
+            recorder.query(scores, routed);
         }
     }
 
@@ -197,7 +197,11 @@ impl Registry {
         spec: WorkerSpec,
     ) -> Result<Arc<Worker>, Refusal> {
         let _turn = self.changing.lock();
-        self.register_in_turn(name, origin, spec)
+        let worker = self.register_in_turn(name, origin, spec.clone())?;
+        if let Some(all) = self.registrations.as_ref().filter(|_| origin == Origin::Api) {
+            all.note_registration(name, &spec, &self.dependencies);
+        }
+        Ok(worker)
     }
 
     /// The worker that a saved one's streams belong to. What was registered since has precedence,
@@ -211,12 +215,16 @@ impl Registry {
         let _turn = self.changing.lock();
         match self.get(name) {
             Some(worker) => Some(worker).filter(|worker| worker.view().spec.follows_like(&spec)),
-            None if origin == Origin::Api => self.register_in_turn(name, origin, spec).ok(),
+            None if origin == Origin::Api => {
+                self.registrations.iter().for_each(|all| all.note_restored(name, &spec));
+                self.register_in_turn(name, origin, spec).ok()
+            }
             None => None,
         }
     }
 
-    fn register_in_turn(
+    /// Call it while `changing` is held.
+    pub(crate) fn register_in_turn(
         self: &Arc<Self>,
         name: &str,
         origin: Origin,
@@ -276,6 +284,13 @@ impl Registry {
     /// Returns whether there was such a worker, and it met the condition.
     pub fn remove_if(&self, name: &str, condition: impl FnOnce(&Worker) -> bool) -> bool {
         let _turn = self.changing.lock();
+        let is_removed = self.remove_in_turn(name, condition);
+        self.registrations.iter().filter(|_| is_removed).for_each(|all| all.note_removal(name));
+        is_removed
+    }
+
+    /// Call it while `changing` is held.
+    pub(crate) fn remove_in_turn(&self, name: &str, condition: impl FnOnce(&Worker) -> bool) -> bool {
         let Some((_, worker)) = self.workers.remove_if(name, |_, worker| condition(worker)) else {
             return false;
         };
@@ -285,7 +300,7 @@ impl Registry {
         true
     }
 
-    /// It changes after each change to a registration.
+    /// It changes after each change to a registration, and to what is known of a worker.
     pub fn generation(&self) -> u64 {
         self.generation.load(Ordering::Acquire)
     }
@@ -301,26 +316,16 @@ impl Registry {
         all
     }
 
-    /// That of a registered worker of the model, and of one that has told it if there is any.
-    pub(crate) fn identity_of(&self, model: &str) -> Option<Arc<Identity>> {
-        let identities = self.workers.iter().filter_map(|it| Some((it.identity_for(model)?, it.clone())));
-        let first = identities.min_by(|(a, one), (b, other)| {
-            (a.root.is_none(), &one.name).cmp(&(b.root.is_none(), &other.name))
-        });
-        first.map(|(identity, _)| identity)
-    }
-
-    /// Each engine that serves the model, and `None` if some worker's is unknown.
-    pub fn engines_of(&self, model: &str) -> BTreeSet<Option<Engine>> {
-        self.workers.iter().filter_map(|worker| worker.identity_for(model)).map(|it| it.engine).collect()
-    }
-
     pub fn tasks(&self) -> usize {
-        self.server_runtimes
-            .lock()
-            .iter()
-            .chain([&self.runtimes.ingest, &self.runtimes.control])
-            .map(|it| it.metrics().num_alive_tasks())
-            .sum()
+        self.server_tasks() + tasks_of(self.runtimes.ingest.iter().chain([&self.runtimes.control]))
     }
+
+    /// Each client's connection is one, and so is each request over HTTP/2.
+    pub(crate) fn server_tasks(&self) -> usize {
+        tasks_of(self.server_runtimes.lock().iter())
+    }
+}
+
+fn tasks_of<'a>(runtimes: impl Iterator<Item = &'a Handle>) -> usize {
+    runtimes.map(|it| it.metrics().num_alive_tasks()).sum()
 }

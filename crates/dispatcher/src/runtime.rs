@@ -1,16 +1,29 @@
 //! A runtime on a thread of its own.
 
 use std::io;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
 
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub(crate) struct Runtimes {
-    /// Reads all streams, and does nothing else.
-    pub(crate) ingest: Handle,
+    /// They read the streams, and do nothing else.
+    pub(crate) ingest: Vec<Handle>,
+    next_ingest: AtomicUsize,
     /// Discovery, probes, Kubernetes, the store, snapshots and upkeep.
     pub(crate) control: Handle,
+}
+
+impl Runtimes {
+    pub(crate) fn new(ingest: Vec<Handle>, control: Handle) -> Self {
+        Self { ingest, next_ingest: 0.into(), control }
+    }
+
+    /// Each in turn.
+    pub(crate) fn next_ingest(&self) -> &Handle {
+        &self.ingest[self.next_ingest.fetch_add(1, Ordering::Relaxed) % self.ingest.len()]
+    }
 }
 
 /// The thread and its tasks end when this is dropped.

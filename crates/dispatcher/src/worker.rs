@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Instant;
 
 use kvatlas_engines::discovery::DiscoveryFault;
@@ -15,6 +15,7 @@ use kvatlas_route::{Contact, Profile, Router};
 use kvatlas_stream::Source;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use tokio::task::AbortHandle;
 use tracing::{debug, info, warn};
@@ -43,6 +44,13 @@ pub struct Worker {
     pub router: Arc<Router>,
     pub(crate) amended: Notify,
     pub(crate) check_now: Notify,
+    has_new_rank: Notify,
+    /// Its next report of its load is worth having at full pace.
+    pub(crate) report_wanted: Notify,
+    /// One for all its streams, so that a reader has ended before the one that replaces it begins.
+    pub(crate) ingest: Handle,
+    /// The registry's.
+    generation: Arc<AtomicU64>,
     pub(crate) is_doubted: AtomicBool,
     pub reuse: Mutex<Reuse>,
     pub(crate) activity: Activity,
@@ -139,6 +147,10 @@ impl Worker {
             router: registry.router.clone(),
             amended: Notify::new(),
             check_now: Notify::new(),
+            has_new_rank: Notify::new(),
+            report_wanted: Notify::new(),
+            ingest: registry.runtimes.next_ingest().clone(),
+            generation: registry.generation.clone(),
             is_doubted: false.into(),
             reuse: Mutex::default(),
             activity: Activity::default(),
@@ -192,6 +204,12 @@ impl Worker {
         (is_unknown && highest.rank() as usize >= view.slots.len()).then(|| highest.clone())
     }
 
+    pub(crate) async fn await_several_ranks(&self) {
+        while self.identity_and_ranks().1 < 2 {
+            self.has_new_rank.notified().await;
+        }
+    }
+
     pub(crate) fn note_numbering(&self, numbering: Option<Numbering>) {
         self.inner.lock().view.numbering = numbering;
     }
@@ -213,24 +231,25 @@ impl Worker {
         }
     }
 
-    /// `None` unless it was registered, and serves this model.
-    pub(crate) fn identity_for(&self, model: &str) -> Option<Arc<Identity>> {
+    /// With the model that it serves. `None` unless it was registered, and has told one.
+    pub(crate) fn served_identity(&self) -> Option<(String, Arc<Identity>)> {
         let view = &self.inner.lock().view;
-        let serves = view.origin != Origin::DialIn && view.streams().any(|stream| stream.model() == model);
-        serves.then(|| view.identity.clone())
+        let stream = view.streams().next().filter(|_| view.origin != Origin::DialIn)?;
+        Some((stream.model().into(), view.identity.clone()))
     }
 
-    /// `None` unless it serves this model, and can be sent requests now.
-    pub(crate) fn answering_for(&self, model: &str) -> Option<(HttpUrl, Arc<Identity>)> {
-        let identity = self.identity_for(model)?;
+    /// `None` unless it can be sent requests now.
+    pub(crate) fn answering(&self) -> Option<(HttpUrl, Arc<Identity>)> {
         let view = &self.inner.lock().view;
-        Some((view.spec.url.clone().filter(|_| view.contact_for_routing() == Contact::Answering)?, identity))
+        let url = view.spec.url.clone().filter(|_| view.contact_for_routing() == Contact::Answering)?;
+        Some((url, view.identity.clone()))
     }
 
     pub(crate) fn note_identity(&self, identity: Identity) {
         let view = &mut self.inner.lock().view;
         if *view.identity != identity {
             view.identity = Arc::new(identity);
+            self.generation.fetch_add(1, Ordering::Release);
             self.enrol(view, view.streams());
         }
     }
@@ -283,6 +302,7 @@ impl Worker {
     }
 
     fn close_stream(&self, stream: &Stream) {
+        self.generation.fetch_add(1, Ordering::Release);
         self.router.withdraw(stream);
         self.fleet.close(stream);
     }
@@ -329,6 +349,7 @@ impl Worker {
             Some(Slot { stream, .. }) if stream.model() == model => stream,
             other => {
                 other.inspect(|old| self.close_stream(&old.stream));
+                self.generation.fetch_add(1, Ordering::Release);
                 let stream = self.fleet.open(&self.name, slot, model, view.spec.options());
                 stream.set_hash_hints(view.spec.hash_hints(discovered_adapter_paths));
                 stream
@@ -336,6 +357,7 @@ impl Worker {
         };
         view.slots.insert(slot, Slot { stream: stream.clone(), source: source.cloned() });
         self.enrol(view, [&stream]);
+        self.has_new_rank.notify_one();
         Some(stream)
     }
 

@@ -15,6 +15,8 @@ use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// Engines close an idle connection after 5 s.
 pub const IDLE_LIMIT: Duration = Duration::from_secs(2);
+/// A probe that loses its connection is only made again, so it can come closer to that.
+const PROBE_IDLE_LIMIT: Duration = Duration::from_secs(4);
 /// Unless a request has its own.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -51,7 +53,7 @@ pub fn new(tls: ClientConfig, authorization: Option<HeaderValue>) -> reqwest::Re
         .redirect(redirect::Policy::none())
         .connect_timeout(CONNECT_TIMEOUT)
         .timeout(ANSWER_TIMEOUT)
-        .pool_idle_timeout(IDLE_LIMIT)
+        .pool_idle_timeout(PROBE_IDLE_LIMIT)
         .build()
 }
 

@@ -8,20 +8,29 @@ use serde::Deserialize;
 
 use crate::{EngineApi, RequestError};
 
+/// vLLM has two handlers for its metrics, and only the one behind the slash reads the query.
+const NAMED_METRICS: &str = "/metrics/?name[]=vllm:num_requests_running&name[]=vllm:num_requests_waiting\
+    &name[]=vllm:engine_sleep_state&name[]=vllm:rl_weight_update_operation_duration_seconds_count\
+    &name[]=vllm:generation_tokens_total&name[]=vllm:prompt_tokens_total&name[]=vllm:kv_cache_usage_perc\
+    &name[]=vllm:cache_config_info&name[]=vllm:external_prefix_cache_queries_total\
+    &name[]=process_start_time_seconds";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LoadRoute {
     Loads,
+    /// Only the metrics that are read, which spares vLLM and us nine tenths of its page.
+    NamedMetrics,
     Metrics,
 }
 
 impl LoadRoute {
     /// `None` if there is no such route.
     pub async fn read(self, api: EngineApi<'_>) -> Result<Option<Reading>, RequestError> {
+        let of_page = |page: Vec<u8>| Reading::of_metrics(str::from_utf8(&page).unwrap_or_default());
         Ok(match self {
             Self::Loads => api.get_json("/v1/loads?include=core").await?.map(Reading::of_loads),
-            Self::Metrics => {
-                api.get("/metrics").await?.map(|page| Reading::of_metrics(&String::from_utf8_lossy(&page)))
-            }
+            Self::NamedMetrics => api.get(NAMED_METRICS).await?.map(of_page),
+            Self::Metrics => api.get("/metrics").await?.map(of_page),
         })
     }
 }
@@ -170,6 +179,22 @@ mod tests {
         assert_eq!(Reading::of_metrics(&offloading).ranks[&0], load(0, 0));
         let asleep = page.replace("sleep_state=\"awake\"} 1.0", "sleep_state=\"awake\"} 0.0");
         assert!(Reading::of_metrics(&asleep).is_asleep);
+    }
+
+    #[test]
+    fn the_named_metrics_tell_all_that_the_whole_page_does() {
+        let real = include_str!("../../../fixtures/samples/vllm-0.32.0-server/metrics.txt");
+        let asked: Vec<_> = NAMED_METRICS.split(['=', '&']).collect();
+        let is_asked = |line: &&str| line.split(['{', ' ']).next().is_some_and(|name| asked.contains(&name));
+        // Every figure is changed, since one that is missing would read like the sample's zeros.
+        for value in [" 0.0\n", " 7.0\n"] {
+            let samples = real.lines().filter_map(|line| Some(line.rsplit_once(' ')?.0));
+            let names = samples.chain(["vllm:rl_weight_update_operation_duration_seconds_count"]);
+            let page: String = names.flat_map(|name| [name, value]).collect();
+            let named: String = page.split_inclusive('\n').filter(is_asked).collect();
+            assert_eq!(Reading::of_metrics(&named), Reading::of_metrics(&page));
+            assert!(named.len() * 10 < page.len());
+        }
     }
 
     #[test]

@@ -2,8 +2,8 @@
 
 use crate::fields::{Field, Fields, Lists};
 use crate::msgpack::{Head, Reader};
-use crate::numbers::integer;
-use crate::{BatchError, Event, Skip, SkipReason};
+use crate::numbers::{hash, integer};
+use crate::{BatchError, EngineHash, Event, Skip, SkipReason};
 
 /// After an event with more list items than this, the buffers are given back.
 const KEPT_ITEMS: usize = 1 << 18;
@@ -21,7 +21,7 @@ impl Decoder {
         if hashes.capacity() + tokens.ids.capacity() + lookahead.capacity() > KEPT_ITEMS {
             self.lists = Lists::default();
         }
-        Ok(Batch { frame: Frame::open(payload)?, lists: &mut self.lists })
+        Ok(Batch { frame: Frame::open(payload)?, lists: &mut self.lists, around_hash: None })
     }
 }
 
@@ -30,6 +30,8 @@ impl Decoder {
 pub struct Batch<'a> {
     frame: Frame<'a>,
     lists: &'a mut Lists,
+    /// The bytes of the last event before and after its hash, if it has just one.
+    around_hash: Option<[&'a [u8]; 2]>,
 }
 
 impl Batch<'_> {
@@ -48,7 +50,12 @@ impl Batch<'_> {
         let Some(left) = self.frame.events_left.checked_sub(1) else { return Ok(None) };
         self.frame.events_left = left;
         let mut fields = Fields::new(self.lists);
+        let input = self.frame.reader.rest;
         let kind = read_event(&mut self.frame.reader, &mut fields, self.lists)?;
+        let place = |left: usize| input.len() - left;
+        let event = &input[..place(self.frame.reader.rest.len())];
+        self.around_hash =
+            fields.only_hash.map(|(before, after)| [&event[..place(before)], &event[place(after)..]]);
         let skipped = |reason, may_remove| Event::Skipped(Skip { reason, may_remove });
         Ok(Some(match kind {
             Kind::Stored => {
@@ -61,6 +68,21 @@ impl Batch<'_> {
             Kind::Unknown { may_remove } => skipped(SkipReason::UnknownType, may_remove),
             Kind::Untyped => skipped(SkipReason::Untyped, true),
         }))
+    }
+
+    /// Steps over the next events for as long as they differ from the last one only in their single hash, and
+    /// appends those hashes. vLLM sends such an event for each block that it evicts.
+    #[inline]
+    pub fn read_repeats(&mut self, hashes: &mut Vec<EngineHash>) {
+        let Some([before, after]) = self.around_hash else { return };
+        while self.frame.events_left > 0
+            && let Some(mut reader) = self.frame.reader.rest.strip_prefix(before).map(|rest| Reader { rest })
+            && let Ok(Ok(hash)) = reader.head().map(hash)
+            && let Some(rest) = reader.rest.strip_prefix(after)
+        {
+            hashes.push(hash);
+            (self.frame.reader.rest, self.frame.events_left) = (rest, self.frame.events_left - 1);
+        }
     }
 
     /// Reads to the end of the payload, and returns the data-parallel rank if the batch has one.

@@ -21,6 +21,8 @@ pub enum Signal<'a> {
     ReplayEnded,
     /// The replay socket cannot be reached, or broke off.
     ReplayFailed { cause: &'a str },
+    /// The current request has waited on our side, so the time until now does not count against the engine.
+    ReplayDelayed,
     /// [`Wants::wake_at`] has come. An early or extra one does no harm.
     Timer,
 }

@@ -80,6 +80,8 @@ pub(crate) struct Lists {
 #[derive(Debug, Default)]
 pub(crate) struct Fields<'a> {
     pub(crate) positional: bool,
+    /// How much input was left before and after its hash, if it has just one.
+    pub(crate) only_hash: Option<(usize, usize)>,
     present: u16,
     invalid: u16,
     parent: Option<EngineHash>,
@@ -131,9 +133,11 @@ impl<'a> Fields<'a> {
         match (field, reader.head()?) {
             (_, Head::Nil) => {}
             (Field::Hashes, Head::Array(count)) => {
+                let before = reader.rest.len();
                 for _ in 0..count {
                     lists.hashes.push(hash(reader.head()?)?);
                 }
+                self.only_hash = (count == 1).then_some((before, reader.rest.len()));
             }
             (Field::Parent, head) => self.parent = Some(hash(head)?),
             (Field::Tokens, Head::Array(count)) => lists.tokens.read(reader, count)?,

@@ -17,6 +17,9 @@ use crate::ledger::Ledger;
 const REPLAY_PATIENCE: Duration = Duration::from_millis(1500);
 /// How long a stream may be quiet before replay is asked whether its last batch was lost.
 const IDLE_PROBE: Duration = Duration::from_secs(2);
+/// A stream that stays quiet is asked less often in a large fleet.
+const IDLE_PROBE_PER_STREAM: Duration = Duration::from_millis(10);
+const LONGEST_IDLE_PROBE: Duration = Duration::from_secs(60);
 /// After an unanswered request, gaps are given up at once for this long, so that live batches flow.
 const MUTE_BACKOFF: Duration = Duration::from_secs(10);
 /// How often to ask again for a hole that an answer failed to fill.
@@ -75,6 +78,8 @@ pub(crate) struct Cursor {
     pub(crate) link: Link,
     pub(crate) last: Option<Mark>,
     pub(crate) duplicates: u64,
+    /// In the whole fleet.
+    pub(crate) streams: usize,
     can_replay: bool,
     /// `last` may belong to an earlier process than the one now connected.
     unproven: bool,
@@ -88,6 +93,8 @@ pub(crate) struct Cursor {
     attempts: u64,
     retries: u8,
     probe_at: Option<Instant>,
+    /// No batch has come since the last idle probe.
+    is_quiet: bool,
     mute_until: Option<Instant>,
     reconnect: bool,
 }
@@ -116,9 +123,15 @@ impl Cursor {
             // Waiting out the deadline spaces the tries for a proof.
             Signal::ReplayFailed { .. } if self.unproven => {}
             Signal::ReplayFailed { .. } => self.end_attempt(false, now, ledger),
+            Signal::ReplayDelayed => {
+                self.attempt.iter_mut().for_each(|it| it.deadline = now + REPLAY_PATIENCE)
+            }
             Signal::Timer => match &self.attempt {
                 Some(attempt) if attempt.deadline <= now => self.end_attempt(false, now, ledger),
-                None if self.probe_at.is_some_and(|due| due <= now) => self.ask(now),
+                None if self.probe_at.is_some_and(|due| due <= now) => {
+                    self.is_quiet = true;
+                    self.ask(now)
+                }
                 _ => {}
             },
         }
@@ -275,6 +288,7 @@ impl Cursor {
     #[inline]
     pub(crate) fn apply_in_order(&mut self, seq: u64, payload: &[u8], replayed: bool, ledger: &mut Ledger) {
         ledger.apply(seq, payload, replayed);
+        self.is_quiet = false;
         let before = self.last.map_or(f64::MIN, |last| last.timestamp);
         let timestamp = peek_timestamp(payload).map_or(before, |timestamp| timestamp.max(before));
         self.last = Some(Mark { seq, digest: if self.can_replay { xxh3_64(payload) } else { 0 }, timestamp });
@@ -363,6 +377,14 @@ impl Cursor {
     #[inline]
     fn finish(&mut self, now: Instant) {
         (self.recovering, self.attempt, self.awaited, self.retries) = (false, None, None, 0);
-        self.probe_at = self.can_replay.then(|| now + IDLE_PROBE);
+        self.probe_at = self.can_replay.then(|| now + self.idle_probe());
+    }
+
+    #[inline]
+    fn idle_probe(&self) -> Duration {
+        match self.is_quiet {
+            true => (IDLE_PROBE_PER_STREAM * self.streams as u32).clamp(IDLE_PROBE, LONGEST_IDLE_PROBE),
+            false => IDLE_PROBE,
+        }
     }
 }

@@ -6,9 +6,9 @@
 use std::borrow::Cow;
 use std::fmt::Debug;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
-use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 
 use crate::cursor::{Break, Link};
@@ -55,8 +55,22 @@ pub trait Journal: Debug + Send + Sync {
 #[derive(Debug)]
 pub(crate) struct Tap {
     pub(crate) journal: Arc<dyn Journal>,
-    /// Keeps scoring and batches apart, so that a noted score follows from the entries before it.
-    pub(crate) turns: RwLock<()>,
+    /// Counts the changes that have ended, by which a score tells those that overlapped it.
+    clock: AtomicU64,
+}
+
+impl Tap {
+    pub(crate) fn now(&self) -> u64 {
+        self.clock.load(Ordering::SeqCst)
+    }
+
+    /// Call it with the stream locked.
+    pub(crate) fn time<T>(&self, stream: &Stream, change: impl FnOnce() -> T) -> T {
+        stream.changed_at.store(u64::MAX, Ordering::SeqCst);
+        let result = change();
+        stream.changed_at.store(self.clock.fetch_add(1, Ordering::SeqCst) + 1, Ordering::SeqCst);
+        result
+    }
 }
 
 /// A stream's way to its fleet's journal.
@@ -78,7 +92,7 @@ impl Notes {
 impl Fleet {
     /// Tells `journal` all that happens to the streams opened from now on.
     pub fn with_journal(self, journal: Arc<dyn Journal>) -> Self {
-        Self { tap: Some(Tap { journal, turns: RwLock::default() }), ..self }
+        Self { tap: Some(Tap { journal, clock: AtomicU64::default() }), ..self }
     }
 
     /// Does to a stream what an entry says was done to another. Opening it is up to the caller.

@@ -94,6 +94,7 @@ impl Stream {
             self.shared.aligned.note(prompt.tokens, self.holder);
         }
         (status.state.is_scored() && status.goes_by_hash && hit.total() > 0).then_some(Score {
+            seat: self.holder.0,
             stream: self,
             rank: status.rank,
             state: status.state,

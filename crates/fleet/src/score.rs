@@ -7,15 +7,16 @@ use std::sync::atomic::Ordering;
 
 use hashbrown::HashMap;
 use kvatlas_events::EngineHash;
-use kvatlas_index::{BlockKey, Index, Prompt, Scratch};
+use kvatlas_index::{BlockKey, HolderId, Index, Prompt, Scratch};
 use slab::Slab;
 use thiserror::Error;
 
 use crate::fleet::Model;
+use crate::journal::Tap;
 use crate::model_state::ModelState;
 use crate::names::Names;
 use crate::status::Status;
-use crate::{Fleet, State, Stream};
+use crate::{Fleet, State, Stream, StreamId};
 
 /// After a prompt of more blocks than this, the thread's buffers are given back.
 const KEPT_BUFFER_BLOCKS: usize = 1 << 17;
@@ -43,6 +44,8 @@ impl Hit {
 #[derive(Clone, Copy, Debug)]
 pub struct Score<'a> {
     pub stream: &'a Stream,
+    /// The stream's, which can so be had without reading its memory.
+    pub seat: u32,
     pub rank: u32,
     /// `Exact` or `Partial`.
     pub state: State,
@@ -61,12 +64,21 @@ pub struct Scores<'a> {
     /// With the adapter that the name stood for.
     pub prompt: Prompt<'a>,
     streams: &'a Slab<Arc<Stream>>,
+    /// By the journal's clock.
+    began: u64,
 }
 
 impl Scores<'_> {
     /// The worker of each of the model's streams, whatever its score.
     pub fn workers(&self) -> impl Iterator<Item = &str> {
         self.streams.iter().map(|(_, stream)| stream.worker())
+    }
+
+    /// In a fleet with a journal, the streams that have been changing since scoring began.
+    /// The score of each other one follows from its entries so far.
+    pub fn changed_streams(&self) -> impl Iterator<Item = StreamId> {
+        let changed = self.streams.iter().filter(|(_, it)| it.changed_at.load(Ordering::SeqCst) > self.began);
+        changed.map(|(_, stream)| stream.id())
     }
 }
 
@@ -93,10 +105,10 @@ impl Fleet {
         prompt: Prompt,
         read: impl FnOnce(Scores) -> T,
     ) -> Result<T, ModelError> {
-        let _turn = self.tap.as_ref().map(|tap| tap.turns.read());
+        let began = self.tap.as_ref().map_or(0, Tap::now);
         let models = self.models.read();
         let (name, base, adapter) = resolve(&models, model, prompt.adapter)?;
-        Ok(read(base.score(name, &Prompt { adapter, ..prompt })))
+        Ok(read(base.score(name, &Prompt { adapter, ..prompt }, began)))
     }
 
     /// The hits, and then the likely ones, of a prompt that goes on after the blocks of these keys.
@@ -201,9 +213,9 @@ struct Found<'a> {
 impl<'a> Found<'a> {
     /// Takes the hit that a stream's blocks in the tree give.
     #[inline]
-    fn add(&mut self, stream: &'a Stream, status: Status, hit: Hit) {
+    fn add(&mut self, (stream, HolderId(seat)): (&'a Stream, HolderId), status: Status, hit: Hit) {
         if status.state.is_scored() && hit.total() > 0 {
-            let score = Score { stream, rank: status.rank, state: status.state, hit };
+            let score = Score { stream, seat, rank: status.rank, state: status.state, hit };
             if !status.is_only_likely {
                 self.rows.push(score);
             } else if !status.goes_by_hash {
@@ -218,12 +230,12 @@ fn merit(row: &Score) -> impl Ord + use<> {
 }
 
 fn keep_best_of_each_stream(rows: &mut Vec<Score>) {
-    rows.sort_unstable_by_key(|row| (row.stream.holder, merit(row)));
-    rows.dedup_by_key(|row| row.stream.holder);
+    rows.sort_unstable_by_key(|row| (row.seat, merit(row)));
+    rows.dedup_by_key(|row| row.seat);
 }
 
 impl Model {
-    fn score<'a>(&'a self, model: &'a str, prompt: &Prompt<'a>) -> Scores<'a> {
+    fn score<'a>(&'a self, model: &'a str, prompt: &Prompt<'a>, began: u64) -> Scores<'a> {
         let mut found = Found { rows: Vec::with_capacity(self.streams.len()), ..Found::default() };
         if prompt.salt.is_some() || !prompt.media.is_empty() {
             for (_, stream) in self.streams.iter().filter(|(_, it)| it.status.get().would_hide_scope) {
@@ -256,7 +268,7 @@ impl Model {
         rows.sort_by_key(merit);
         keep_best_of_each_stream(&mut likely);
         likely.sort_by_key(merit);
-        Scores { rows, likely, model, prompt: *prompt, streams: &self.streams }
+        Scores { rows, likely, model, prompt: *prompt, streams: &self.streams, began }
     }
 
     #[inline]
@@ -277,7 +289,7 @@ impl Model {
             let tree = search(scratch);
             for (holder, held) in scratch.matches() {
                 let Some(stream) = self.streams.get(holder.0 as usize) else { continue };
-                let status = stream.status.get();
+                let status = self.statuses[holder.0 as usize].get();
                 if status.layered {
                     layered.push((&**stream, held * block_size == prompt_tokens));
                 } else {
@@ -285,7 +297,7 @@ impl Model {
                     if blocks == 0 && held * block_size == prompt_tokens {
                         found.recomputing.push(stream);
                     }
-                    found.add(stream, status, Hit { gpu: blocks * block_size, ..Hit::default() });
+                    found.add((stream, holder), status, Hit { gpu: blocks * block_size, ..Hit::default() });
                 }
             }
             // A writer takes its stream's lock before the tree's, so these wait until the tree is free.
@@ -296,9 +308,9 @@ impl Model {
                 let (hit, likely) =
                     inner.ledger.hits(index, given_keys.unwrap_or(scratch.keys()), prompt_tokens, hashes);
                 found.recomputing.extend((holds_all && hit.gpu == 0).then_some(stream));
-                found.add(stream, status, hit);
+                found.add((stream, stream.holder), status, hit);
                 if likely.total() > hit.total() {
-                    found.add(stream, Status { is_only_likely: true, ..status }, likely);
+                    found.add((stream, stream.holder), Status { is_only_likely: true, ..status }, likely);
                 }
             }
             if scratch.keys().len() > KEPT_BUFFER_BLOCKS {

@@ -97,7 +97,11 @@ impl SharedStatus {
             it.shares_requests,
         ];
         let flags = flags.iter().rfold(0, |bits, &flag| bits << 1 | u64::from(flag));
-        self.0.store(it.state as u64 | flags << 8 | u64::from(it.rank) << 32, Ordering::Release);
+        let bits = it.state as u64 | flags << 8 | u64::from(it.rank) << 32;
+        // Most batches change nothing, and a store would take the line from the cores that score.
+        if self.0.load(Ordering::Relaxed) != bits {
+            self.0.store(bits, Ordering::Release);
+        }
     }
 
     /// Called before blocks are forgotten, so that no reader takes the lower score for an exact one.

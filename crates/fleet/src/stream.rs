@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::num::NonZeroU32;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::time::Instant;
 
 use kvatlas_events::{EngineHash, Signal, Wants};
@@ -18,7 +18,7 @@ use crate::ledger::Ledger;
 use crate::model_state::ModelState;
 use crate::status::{SharedStatus, Status};
 use crate::turnover::Turnover;
-use crate::{Caveat, Counters, Entry, ErrorKind, Fleet, HashHints, Limits, Report, State, StreamId, Traits};
+use crate::{Caveat, Counters, Entry, ErrorKind, Fleet, HashHints, Report, State, StreamId, Traits};
 
 /// What cannot be learned from a worker's events.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -69,6 +69,8 @@ pub struct Stream {
     /// Its part of the fleet's total.
     pub(crate) memory_bytes: AtomicUsize,
     fleet_memory_bytes: Arc<AtomicUsize>,
+    /// When its last change ended, by the journal's clock. It is the highest value during one.
+    pub(crate) changed_at: AtomicU64,
     /// No other stream's lock, nor the fleet's, may be taken while this is held.
     pub(crate) inner: RwLock<Inner>,
 }
@@ -104,7 +106,7 @@ impl Inner {
     }
 
     #[inline]
-    pub(crate) fn handle(&mut self, signal: Signal, limits: &Limits, now: Instant) -> Wants {
+    pub(crate) fn handle(&mut self, signal: Signal, fleet: &Fleet, now: Instant) -> Wants {
         match signal {
             _ if self.closed => return Wants::default(),
             Signal::Connected { .. } => {
@@ -120,12 +122,13 @@ impl Inner {
             }
             _ => {}
         }
+        self.cursor.streams = fleet.open_streams.load(Ordering::Relaxed);
         let wants = self.cursor.handle(signal, now, &mut self.ledger);
         if matches!(signal, Signal::Malformed) {
             self.ledger.last_error =
                 ErrorKind::Other.with("a message was not a topic, an 8-byte sequence number and a payload");
         }
-        self.ledger.expire_tiers(limits, now);
+        self.ledger.expire_tiers(&fleet.limits, now);
         wants
     }
 }
@@ -167,6 +170,7 @@ impl Stream {
             status,
             memory_bytes: AtomicUsize::new(0),
             fleet_memory_bytes: fleet.memory_bytes.clone(),
+            changed_at: AtomicU64::new(0),
             inner: RwLock::new(inner),
         }
     }
@@ -316,7 +320,11 @@ impl Stream {
     /// Changes the stream, and then tells readers and the memory limit how it stands.
     #[inline]
     pub(crate) fn update<T>(&self, change: impl FnOnce(&mut Inner) -> T) -> T {
-        let inner = &mut *self.inner.write();
+        self.update_locked(&mut self.inner.write(), change)
+    }
+
+    #[inline]
+    pub(crate) fn update_locked<T>(&self, inner: &mut Inner, change: impl FnOnce(&mut Inner) -> T) -> T {
         let result = change(inner);
         let ledger @ Ledger { rank, cache, sampler, notes, .. } = &inner.ledger;
         let has_orphans = cache.holding.as_ref().is_some_and(|holding| holding.orphan_blocks() > 0);

@@ -15,6 +15,8 @@ pub const UPKEEP_INTERVAL: Duration = Duration::from_millis(250);
 
 /// How many questions one stream may put to its siblings in one upkeep.
 const INQUIRIES: usize = 1024;
+/// And all streams together.
+const ALL_INQUIRIES: usize = 64 * INQUIRIES;
 /// How many siblings a stream is compared with.
 const JURY: usize = 6;
 /// Shedding sorts a stream's chains, so it takes enough at once to be rare.
@@ -40,11 +42,21 @@ impl Fleet {
             if expired {
                 stream.start_afresh();
             }
-            if stream.state() == State::Partial {
-                ask_siblings(stream, &streams);
-            }
         }
+        self.heal(&streams);
         self.keep_memory_limit();
+    }
+
+    /// A stream's questions go to all its siblings, so in a large fleet the streams take turns to ask.
+    fn heal(&self, streams: &[Arc<Stream>]) {
+        let has_orphans = |stream: &&Arc<Stream>| {
+            stream.state() == State::Partial
+                && stream.inner.read().ledger.cache.holding.as_ref().is_some_and(|it| it.orphan_blocks() > 0)
+        };
+        let askers: Vec<_> = streams.iter().filter(has_orphans).collect();
+        let turns = askers.len().min(ALL_INQUIRIES.div_ceil(streams.len().max(INQUIRIES)));
+        let first = self.next_asker.fetch_add(turns, Ordering::Relaxed);
+        (first..first + turns).for_each(|at| ask_siblings(askers[at % askers.len()], streams));
     }
 
     /// A stream of the same model that gives equal blocks other hashes, as most of those compared do.
@@ -85,27 +97,26 @@ impl Fleet {
 
     #[cold]
     fn shed(&self) {
+        // Threads that pass the limit together would each shed enough for all.
+        let _turn = self.shedding.lock();
         let streams = self.streams();
         let bytes = |stream: &&Arc<Stream>| stream.memory_bytes.load(Ordering::Relaxed);
         while self.memory_bytes() > self.limits.memory_bytes
             && let Some(largest) = streams.iter().max_by_key(bytes).filter(|largest| bytes(largest) > 0)
         {
-            let before = bytes(&largest);
-            largest.update(|inner| inner.ledger.shed(SHED_SHARE));
-            if bytes(&largest) >= before {
-                largest.update(|inner| inner.ledger.shed_everything());
-            }
+            largest.update(|inner| {
+                let before = inner.ledger.cache.heap_bytes();
+                inner.ledger.shed(SHED_SHARE);
+                if inner.ledger.cache.heap_bytes() >= before {
+                    inner.ledger.shed_everything();
+                }
+            });
         }
     }
 }
 
 /// Workers with one seed give a prefix the same hash, so a sibling may know an orphan's parent.
 fn ask_siblings(stream: &Arc<Stream>, all: &[Arc<Stream>]) {
-    let has_orphans =
-        stream.inner.read().ledger.cache.holding.as_ref().is_some_and(|own| own.orphan_blocks() > 0);
-    if !has_orphans {
-        return;
-    }
     let is_sibling =
         |other: &&Arc<Stream>| Arc::ptr_eq(&other.shared, &stream.shared) && !Arc::ptr_eq(other, stream);
     let siblings: Vec<_> = all.iter().filter(is_sibling).collect();

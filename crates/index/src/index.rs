@@ -96,7 +96,7 @@ impl<F: FnMut(&mut Vec<BlockKey>, usize)> Keys for LazyKeys<'_, F> {
     #[inline]
     fn starting_at(&mut self, depth: usize) -> &[BlockKey] {
         if depth == self.keys.len() && depth < self.limit {
-            (self.extend)(self.keys, self.limit.min(depth + STEP_BLOCKS.max(depth / 8)));
+            (self.extend)(self.keys, self.limit.min(depth + (depth / 2).clamp(STEP_BLOCKS, 64)));
         }
         &self.keys[depth..]
     }

@@ -16,7 +16,7 @@ use crate::prefetch::prefetch;
 /// Bounds the work done under the lock, and the scan for a hash within a run.
 pub(crate) const MAX_RUN: usize = 1024;
 
-const PREFETCHED_KEYS: usize = 192;
+const PREFETCHED_KEYS: usize = 64;
 
 pub(crate) type RunId = u32;
 
@@ -123,7 +123,10 @@ impl Tree {
         std::iter::from_fn(move || {
             let id = self.child(from?, *keys.starting_at(depth).first()?)?;
             let (run, mut matched) = (self.run(id), 0);
+            run.extents.first().into_iter().for_each(prefetch);
             loop {
+                // These arrive while the next keys are computed.
+                run.keys.iter().skip(matched + PREFETCHED_KEYS).take(128).step_by(8).for_each(prefetch);
                 let next = keys.starting_at(depth + matched);
                 let equal = common_prefix(&run.keys[matched..], next);
                 matched += equal;

@@ -27,8 +27,6 @@ const OVERTIME: Duration = Duration::from_secs(2);
 pub struct Encoding {
     /// All of the prompt, or the start that is certain.
     pub ids: Vec<u32>,
-    /// An estimate of the tokens after those.
-    pub unscored_tokens: usize,
     pub shortfall: Option<Shortfall>,
 }
 
@@ -38,9 +36,8 @@ pub fn blind_estimate(bytes: usize) -> usize {
 }
 
 impl Encoding {
-    pub fn nothing(request: &Request, shortfall: Shortfall) -> Self {
-        let unscored_tokens = blind_estimate(request.values().map(<[u8]>::len).sum());
-        Self { ids: Vec::new(), unscored_tokens, shortfall: Some(shortfall) }
+    pub fn nothing(shortfall: Shortfall) -> Self {
+        Self { ids: Vec::new(), shortfall: Some(shortfall) }
     }
 }
 
@@ -71,7 +68,7 @@ impl Library {
     /// Returns by the deadline, with as much as is known by then.
     pub async fn tokenize(&self, model: Arc<Model>, request: Request, deadline: Instant) -> Encoding {
         let late = Reason::Deadline.with("tokenizing took too long");
-        let progress = Arc::new(Mutex::new(Encoding::nothing(&request, late)));
+        let progress = Arc::new(Mutex::new(Encoding::nothing(late)));
         match self.submit(model, request, progress.clone(), deadline) {
             Ok(done) => drop(timeout_at(deadline, done).await),
             Err(shortfall) => progress.lock().shortfall = Some(shortfall),
@@ -109,7 +106,7 @@ impl Library {
 }
 
 fn work(model: &Model, request: &Request, progress: &Mutex<Encoding>, end: Instant) -> Result<(), Shortfall> {
-    model.tokenize(request, |ids, bytes_left| {
+    model.tokenize(request, |ids| {
         let mut progress = progress.lock();
         if progress.ids.len() + ids.len() > MAX_TOKENS {
             return ControlFlow::Break(
@@ -117,7 +114,6 @@ fn work(model: &Model, request: &Request, progress: &Mutex<Encoding>, end: Insta
             );
         }
         progress.ids.extend(ids);
-        progress.unscored_tokens = bytes_left.div_ceil(BYTES_PER_TOKEN);
         if Instant::now() > end {
             ControlFlow::Break(Reason::Deadline.with(""))
         } else {

@@ -82,15 +82,14 @@ impl Model {
         self.format.for_request(request) == Format::Harmony
     }
 
-    /// Gives `take` the ids of a request's prompt in pieces, each with the bytes of text that follow
-    /// it. Whatever is given is certain, even if an error follows.
+    /// Gives `take` the ids of a request's prompt in pieces. Whatever is given is certain, even if an error follows.
     pub fn tokenize(
         &self,
         request: &Request,
-        mut take: impl FnMut(&[u32], usize) -> ControlFlow<Shortfall>,
+        mut take: impl FnMut(&[u32]) -> ControlFlow<Shortfall>,
     ) -> Result<(), Shortfall> {
         request.check()?;
-        let take = |ids: &[u32], left| take(ids, left).break_value().map_or(Ok(()), Err);
+        let take = |ids: &[u32]| take(ids).break_value().map_or(Ok(()), Err);
         match self.format.for_request(request) {
             Format::Template | Format::Kimi => self.tokenize_text(request, take),
             Format::Harmony => self.tokenize_pieces(&harmony::render(request, self)?, take),
@@ -103,37 +102,34 @@ impl Model {
     fn tokenize_text(
         &self,
         request: &Request,
-        mut take: impl FnMut(&[u32], usize) -> Result<(), Shortfall>,
+        mut take: impl FnMut(&[u32]) -> Result<(), Shortfall>,
     ) -> Result<(), Shortfall> {
         let adds_special_tokens = request.adds_special_tokens()?;
         let rendered = render(request, self)?;
         let (before, after) = &self.tokenizer.wrapping;
         let mut done = 0;
-        take(if adds_special_tokens { before } else { &[] }, rendered.text.len())?;
+        take(if adds_special_tokens { before } else { &[] })?;
         for piece in self.tokenizer.pieces(&rendered.text) {
             done += piece.len();
             if rendered.media_at.is_some_and(|at| done > at) {
                 return Err(Reason::Media.with("only the engine knows the tokens of a part that is not text"));
             }
-            take(&self.tokenizer.encode(piece)?, rendered.text.len() - done)?;
+            take(&self.tokenizer.encode(piece)?)?;
         }
-        take(if adds_special_tokens { after } else { &[] }, 0)
+        take(if adds_special_tokens { after } else { &[] })
     }
 
     fn tokenize_pieces(
         &self,
         pieces: &[Piece],
-        mut take: impl FnMut(&[u32], usize) -> Result<(), Shortfall>,
+        mut take: impl FnMut(&[u32]) -> Result<(), Shortfall>,
     ) -> Result<(), Shortfall> {
-        let bytes = |piece: &Piece| if let Piece::Text(text) = piece { text.len() } else { 0 };
-        let mut left = pieces.iter().map(bytes).sum();
         pieces.iter().try_for_each(|piece| {
-            left -= bytes(piece);
             let ids = match piece {
                 Piece::Special(name) => self.tokenizer.encode(name),
                 Piece::Text(text) => self.tokenizer.encode_ordinary(text),
             };
-            take(&ids?, left)
+            take(&ids?)
         })
     }
 

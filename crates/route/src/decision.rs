@@ -149,6 +149,9 @@ impl Stage {
     }
 }
 
+/// A larger pool is searched from a random seat until so many healthy workers without a prefill have been seen.
+/// The best of those is nearly as good as the best of all.
+const SAMPLE: usize = 64;
 /// A decode worker that spares a prefill may have so many more requests than another.
 const HOLDER_ADVANTAGE: f32 = 2.0;
 
@@ -196,11 +199,13 @@ pub(crate) struct Chooser {
     pub(crate) rng: Rng,
     /// By seat.
     reuse: Vec<Reuse>,
+    /// The seats that have the most of the prompt, which a sample must not miss.
+    holders: Vec<usize>,
 }
 
 impl Chooser {
     pub(crate) fn new(rng: Rng) -> Self {
-        Self { rng, reuse: Vec::new() }
+        Self { rng, ..Self::default() }
     }
 
     pub(crate) fn choose(
@@ -221,9 +226,30 @@ impl Chooser {
         // Scores come best first, so two workers hold the second.
         let second = |rows: &[Score]| rows.get(1).map_or(0.0, |row| worth(row.hit));
         let common = second(question.scores).max(second(question.likely)).max(remembered_twice as f32);
-        for (seat, (target, reuse)) in pool.targets.iter().zip(&self.reuse).enumerate() {
+        let is_sampled = seats > SAMPLE && !demand.explain;
+        let start = match policy {
+            _ if !is_sampled => 0,
+            Policy::RoundRobin => turn,
+            _ => self.rng.usize(..seats),
+        };
+        let holders = if is_sampled { &self.holders[..] } else { &[] };
+        let mut idle = 0;
+        for (visited, seat) in holders.iter().copied().chain(start..seats).chain(0..start).enumerate() {
             let is_admitted = |it: &&Target| demand.admits(&it.stream, &it.profile);
-            let Some(target) = target.as_ref().filter(is_admitted) else { continue };
+            let Some(target) = pool.targets.get(seat).and_then(Option::as_ref).filter(is_admitted) else {
+                continue;
+            };
+            if is_sampled
+                && visited >= holders.len()
+                && !target.books.has_prefill()
+                && target.health() == Health::Healthy
+            {
+                idle += 1;
+                if idle > SAMPLE {
+                    break;
+                }
+            }
+            let reuse = &self.reuse[seat];
             if reuse.cached > available && target.health() != Health::Unhealthy {
                 available = reuse.cached;
             }
@@ -302,6 +328,7 @@ impl Chooser {
             let reuse = &mut self.reuse[seat];
             if reuse.remembered == 0 {
                 (reuse.remembered, reuse.worth) = (length, reuse.worth.max(length as f32));
+                self.holders.push(seat);
                 [longest, second] = [longest.max(length), second.max(longest.min(length))];
             }
         });
@@ -311,14 +338,21 @@ impl Chooser {
     fn gather_reuse(&mut self, pool: &Pool, predictions: &Predictions, question: &Question) {
         self.reuse.clear();
         self.reuse.resize(pool.targets.len(), Reuse::default());
-        for Score { stream, hit, .. } in question.scores {
-            if let Some(reuse) = self.reuse.get_mut(stream.seat()) {
+        for Score { seat, hit, .. } in question.scores {
+            if let Some(reuse) = self.reuse.get_mut(*seat as usize) {
                 *reuse = Reuse { cached: hit.total() as u32, worth: worth(*hit), ..Reuse::default() };
             }
         }
-        for Score { stream, hit, .. } in question.likely {
-            if let Some(reuse) = self.reuse.get_mut(stream.seat()).filter(|it| worth(*hit) > it.worth) {
+        for Score { seat, hit, .. } in question.likely {
+            if let Some(reuse) = self.reuse.get_mut(*seat as usize).filter(|it| worth(*hit) > it.worth) {
                 (reuse.predicted, reuse.worth) = (hit.total() as u32, worth(*hit));
+            }
+        }
+        self.holders.clear();
+        if pool.targets.len() > SAMPLE {
+            self.holders.extend(question.called_for);
+            for rows in [question.scores, question.likely] {
+                self.holders.extend(best_rows(rows, &mut self.rng).map(|row| row.seat as usize));
             }
         }
         let Some(marks) = question.marks else { return };
@@ -328,7 +362,20 @@ impl Chooser {
                 && length as f32 > self.reuse[seat].worth
             {
                 (self.reuse[seat].predicted, self.reuse[seat].worth) = (length as u32, length as f32);
+                self.holders.push(seat);
             }
         });
     }
+}
+
+/// Of rows that come best first. Chance decides among those that tie for the last places.
+fn best_rows<'a, 'b>(
+    rows: &'a [Score<'b>],
+    rng: &mut Rng,
+) -> impl Iterator<Item = &'a Score<'b>> + use<'a, 'b> {
+    let last = rows.get(SAMPLE).map_or(0, |row| row.hit.total());
+    let (better, rest) = rows.split_at(rows.partition_point(|row| row.hit.total() > last));
+    let tied = &rest[..rest.partition_point(|row| row.hit.total() == last)];
+    let (before, after) = tied.split_at(rng.usize(..=tied.len()));
+    better.iter().chain(after).chain(before).take(SAMPLE)
 }

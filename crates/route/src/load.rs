@@ -22,6 +22,8 @@ const LEAST_STEP_SECONDS: f32 = 0.5;
 const OVERDUE_FACTOR: f32 = 2.0;
 /// The events show whole blocks only.
 const STORED_SHARE: f32 = 0.9;
+/// The most that a request is taken to generate between two upkeeps.
+const DECODED_TOKENS: u64 = 128;
 /// For a request to show in the engine's report.
 const REPORT_LAG: Duration = Duration::from_millis(250);
 
@@ -83,6 +85,12 @@ pub(crate) struct Books {
     /// The events' count at the last upkeep, and what of it no ended prefill accounts for.
     stored_tokens: u64,
     unclaimed_tokens: u64,
+    /// What the events may yet show of the prefills that were booked.
+    expected_tokens: u64,
+    /// At the last upkeep, or booked since.
+    recent_leases: u32,
+    /// Since its last report, its events have shown more than our requests account for.
+    has_stored_for_others: bool,
     pub(crate) usage: Usage,
     last_upkeep: Option<Instant>,
 }
@@ -129,6 +137,8 @@ impl Books {
 
     pub(crate) fn book(&mut self, lease: u64, tokens: u32, is_hidden: bool, now: Instant) {
         self.leases += 1;
+        self.recent_leases += 1;
+        self.expected_tokens += u64::from(tokens);
         self.prefill_tokens += u64::from(tokens);
         self.prefills.push_back(Prefill { lease, tokens, booked: now, is_hidden });
         self.busy_since.get_or_insert(now);
@@ -170,6 +180,11 @@ impl Books {
         !self.prefills.is_empty() || self.other_requests > 0
     }
 
+    #[inline]
+    pub(crate) fn has_prefill(&self) -> bool {
+        self.prefill_tokens + self.other_tokens > 0
+    }
+
     pub(crate) fn prefills(&self) -> usize {
         self.prefills.len()
     }
@@ -194,6 +209,7 @@ impl Books {
             _ => (others as f32 * usual_tokens) as u64,
         };
         self.reported = Some(now);
+        self.has_stored_for_others = false;
         self.has_waiting = load.waiting > 0;
         // With none waiting, only the latest to arrive can still be in its prefill.
         while !self.has_waiting
@@ -204,6 +220,18 @@ impl Books {
         }
     }
 
+    /// Whether the engine's next report may say something that the leases do not.
+    pub(crate) fn wants_report(&self, now: Instant) -> bool {
+        let is_late = |(oldest, since): (&Prefill, Instant)| {
+            oldest.is_overdue(since, self.tokens_per_second.max(LEAST_STEP_TOKENS), now)
+        };
+        self.other_requests > 0
+            || self.has_stored_for_others
+            || self.has_waiting
+            || self.prefills.len() > 1
+            || self.prefills.front().zip(self.busy_since).is_some_and(is_late)
+    }
+
     /// The oldest, if no first token will end it.
     fn hidden_prefill(&self) -> Option<&Prefill> {
         self.prefills.front().filter(|it| it.is_hidden)
@@ -212,6 +240,9 @@ impl Books {
     /// `stored_tokens` is the count in the target's events.
     pub(crate) fn upkeep(&mut self, stored_tokens: u64, now: Instant) {
         let stored = stored_tokens.saturating_sub(std::mem::replace(&mut self.stored_tokens, stored_tokens));
+        let decoded = DECODED_TOKENS * u64::from(std::mem::replace(&mut self.recent_leases, self.leases));
+        self.has_stored_for_others |= stored > self.expected_tokens + decoded;
+        self.expected_tokens = self.prefill_tokens.max(self.expected_tokens.saturating_sub(stored) / 2);
         self.unclaimed_tokens = self.prefill_tokens.min(self.unclaimed_tokens + stored);
         while let Some((prefill @ &Prefill { lease, tokens, .. }, since)) =
             self.hidden_prefill().zip(self.busy_since)

@@ -84,5 +84,7 @@ pub(crate) struct Prospect {
 /// How many tokens' computing a hit saves.
 #[inline]
 pub(crate) fn worth(Hit { gpu, cpu, storage }: Hit) -> f32 {
-    gpu as f32 + CPU_HIT_WORTH * cpu as f32 + STORAGE_HIT_WORTH * storage as f32
+    // Converting a 64-bit number without a sign takes a branch.
+    let [gpu, cpu, storage] = [gpu, cpu, storage].map(|tokens| tokens as u32 as f32);
+    gpu + CPU_HIT_WORTH * cpu + STORAGE_HIT_WORTH * storage
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use hashbrown::HashMap;
-use kvatlas_fleet::{Stream, Vitals};
+use kvatlas_fleet::{State as StreamState, Stream, Vitals};
 use parking_lot::Mutex;
 
 use crate::decision::Chooser;
@@ -151,6 +151,15 @@ impl Router {
             target.told_capacity_tokens = load.capacity_tokens;
             target.books.report(load, usual_tokens, now);
         }
+    }
+
+    /// The targets whose engines may have news of their load. Without events, other routers' requests show only there.
+    pub fn streams_to_ask(&self, now: Instant) -> Vec<Arc<Stream>> {
+        let state = self.state.lock();
+        let targets = state.pools.iter().flat_map(|(_, pool)| pool.targets.iter().flatten());
+        let is_unseen =
+            |it: &Target| matches!(it.stream.state(), StreamState::Connecting | StreamState::Down);
+        targets.filter(|it| it.books.wants_report(now) || is_unseen(it)).map(|it| it.stream.clone()).collect()
     }
 
     pub fn report_contact(&self, stream: &Stream, contact: Contact) {

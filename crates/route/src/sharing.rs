@@ -27,6 +27,9 @@ pub struct Bulletin {
     router: u64,
     number: u64,
     notices: Vec<Notice>,
+    /// What the replica says of its workers, and its signature. The router reads neither.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub registrations: Option<(String, String)>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -122,11 +125,11 @@ impl Router {
         let sharing = state.sharing.as_mut()?;
         sharing.next_bulletin += 1;
         let notices = std::mem::take(&mut sharing.unsent);
-        Some(Bulletin { router: self.name, number: sharing.next_bulletin, notices })
+        Some(Bulletin { router: self.name, number: sharing.next_bulletin, notices, registrations: None })
     }
 
     /// Takes in a peer's bulletin. Its own are ignored.
-    pub fn hear(&self, &Bulletin { router, number, ref notices }: &Bulletin, now: Instant) {
+    pub fn hear(&self, &Bulletin { router, number, ref notices, .. }: &Bulletin, now: Instant) {
         let state = &mut *self.state.lock();
         state.forget_peers(|name, it| name == router && it.last_bulletin.wrapping_add(1) != number, now);
         let Some(Sharing { peers, .. }) = state.sharing.as_mut().filter(|_| router != self.name) else {

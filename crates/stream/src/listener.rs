@@ -7,7 +7,7 @@ use std::path::Path;
 use std::pin::pin;
 use std::task::{Poll, ready};
 
-use tokio::net::{TcpListener, UnixListener, UnixStream};
+use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 use tokio::time::{Instant, sleep_until};
 
 use crate::socket::{self, Socket};
@@ -48,11 +48,10 @@ impl Listener {
     }
 
     pub async fn accept(&self) -> io::Result<Caller> {
-        let socket: Socket = match &self.bound {
-            Bound::Tcp(listener) => socket::tune(listener.accept().await?.0)?,
-            Bound::Ipc(listener) => Box::new(listener.accept().await?.0),
-        };
-        Ok(Caller(socket))
+        Ok(Caller(match &self.bound {
+            Bound::Tcp(listener) => Accepted::Tcp(listener.accept().await?.0.into_std()?),
+            Bound::Ipc(listener) => Accepted::Ipc(listener.accept().await?.0.into_std()?),
+        }))
     }
 }
 
@@ -69,13 +68,26 @@ async fn remove_stale_socket(path: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// One peer that has dialled in.
-pub struct Caller(pub(crate) Socket);
+/// One peer that has dialled in. Its socket belongs to no runtime yet, so any thread can take it.
+pub struct Caller(Accepted);
+
+enum Accepted {
+    Tcp(std::net::TcpStream),
+    Ipc(std::os::unix::net::UnixStream),
+}
 
 impl Caller {
+    pub(crate) fn into_socket(self) -> io::Result<Socket> {
+        match self.0 {
+            Accepted::Tcp(stream) => socket::tune(TcpStream::from_std(stream)?),
+            Accepted::Ipc(stream) => Ok(Box::new(UnixStream::from_std(stream)?)),
+        }
+    }
+
     /// Passes on its messages until the connection ends. `None` stands for a malformed one.
     pub async fn receive(self, mut consume: impl FnMut(Option<Published>, std::time::Instant)) -> LinkError {
-        let mut connection = match Connection::greet(self.0, Role::Subscriber).await {
+        let greeting = async { Connection::greet(self.into_socket()?, Role::Subscriber).await };
+        let mut connection = match greeting.await {
             Ok(connection) => connection,
             Err(error) => return error,
         };

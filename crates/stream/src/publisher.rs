@@ -127,10 +127,10 @@ where
 {
     let mut peers = JoinSet::new();
     loop {
-        let accepted = listener.accept().await;
+        let accepted = listener.accept().await.and_then(Caller::into_socket);
         while peers.try_join_next().is_some() {}
         match accepted {
-            Ok(Caller(socket)) if peers.len() < MAX_PEERS => drop(peers.spawn(serve(socket))),
+            Ok(socket) if peers.len() < MAX_PEERS => drop(peers.spawn(serve(socket))),
             Ok(_) => {}
             // Descriptors have run out, and may come back.
             Err(_) => sleep(Duration::from_millis(100)).await,

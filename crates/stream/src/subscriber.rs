@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
+use std::sync::LazyLock;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -17,6 +18,12 @@ const FIRST_BACKOFF: Duration = Duration::from_millis(50);
 const MAX_BACKOFF: Duration = Duration::from_secs(2);
 /// How many reads one stream gets before the thread's other streams have their turn.
 const READS_PER_TURN: usize = 4;
+
+/// Timers end on a multiple of this, since waking a thread costs more than what one stream then does.
+const TICK: Duration = Duration::from_millis(100);
+/// A timer that is seen so late shows that the thread is overloaded.
+const LATE_TIMER: Duration = Duration::from_millis(50);
+const MAX_EXCUSES: u8 = 8;
 
 /// The sockets of one rank of an engine.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,8 +46,8 @@ pub async fn subscribe(
                 let began = Instant::now();
                 consumer.tell(Signal::Connected { can_replay: source.replay.is_some() }, began);
                 let replay = source.replay.as_ref().map(ReplayClient::new);
-                let mut session =
-                    Session { consumer: &mut consumer, live, replay, timer: pin!(sleep_until(began)) };
+                let timer = pin!(sleep_until(began));
+                let mut session = Session { consumer: &mut consumer, live, replay, timer, excuses: 0 };
                 let error = poll_fn(|context| session.poll(context)).await;
                 // A peer that hangs up right after each handshake is backed off from like any other.
                 if began.elapsed() > MAX_BACKOFF {
@@ -60,6 +67,12 @@ pub async fn subscribe(
         sleep(backoff).await;
         backoff = MAX_BACKOFF.min(backoff * 3 / 2);
     }
+}
+
+fn next_tick(due: Instant) -> Instant {
+    static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
+    let past_tick = due.saturating_duration_since(*ORIGIN).as_nanos() % TICK.as_nanos();
+    due + Duration::from_nanos_u128((TICK.as_nanos() - past_tick) % TICK.as_nanos())
 }
 
 struct Consumer<F> {
@@ -84,6 +97,8 @@ struct Session<'a, F> {
     live: Connection,
     replay: Option<ReplayClient<'a>>,
     timer: Pin<&'a mut Sleep>,
+    /// How often in a row a late timer has given a replay more time.
+    excuses: u8,
 }
 
 impl<F: FnMut(Signal, std::time::Instant) -> Wants> Session<'_, F> {
@@ -115,15 +130,22 @@ impl<F: FnMut(Signal, std::time::Instant) -> Wants> Session<'_, F> {
         }
         // Moving a timer is costly, and each batch puts the wanted time off. Waking early is free.
         let wanted = |consumer: &Consumer<F>| consumer.wants.wake_at.map(Instant::from_std);
-        if let Some(due) = wanted(consumer).filter(|&due| due < self.timer.deadline()) {
-            self.timer.as_mut().reset(due);
+        if let Some(due) = wanted(consumer).filter(|&due| due + TICK <= self.timer.deadline()) {
+            self.timer.as_mut().reset(next_tick(due));
         }
         // The sockets come first, so that a stall of our own is not blamed on the engine.
         if self.timer.as_mut().poll(context).is_ready() {
             let now = Instant::now();
             let next_pulse = self.live.check_pulse(now)?;
-            consumer.tell(Signal::Timer, now);
-            self.timer.as_mut().reset(wanted(consumer).map_or(next_pulse, |due| due.min(next_pulse)));
+            let is_waiting = self.replay.as_ref().is_some_and(ReplayClient::is_waiting);
+            // When thousands of streams recover at once, an answer may lie unread behind the others'.
+            let is_late = now > self.timer.deadline() + LATE_TIMER && self.excuses < MAX_EXCUSES;
+            let is_excused = consumer.wants.replay.is_some() && (is_waiting || is_late);
+            self.excuses = if is_excused { self.excuses + u8::from(!is_waiting) } else { 0 };
+            consumer.tell(if is_excused { Signal::ReplayDelayed } else { Signal::Timer }, now);
+            self.timer
+                .as_mut()
+                .reset(next_tick(wanted(consumer).map_or(next_pulse, |due| due.min(next_pulse))));
             busy = true;
         }
         if consumer.is_superseded { Err(LinkError::Superseded) } else { Ok(busy) }

@@ -45,7 +45,7 @@ impl Subscriber {
                 Signal::Replayed { seq, payload } => Heard::Replayed(seq, payload.into()),
                 Signal::ReplayEnded => Heard::ReplayEnded,
                 Signal::ReplayFailed { cause } => Heard::ReplayFailed(cause.into()),
-                Signal::Timer => return wants,
+                Signal::Timer | Signal::ReplayDelayed => return wants,
             };
             sender.send(heard).ok();
             wants

@@ -59,8 +59,11 @@ impl Relay {
     /// Takes the next bytes of a worker's stream.
     pub fn push(&mut self, bytes: &[u8]) -> Result<Flow, Failure> {
         let stream = &mut self.stream;
-        stream.splitter.push(bytes)?;
-        while let Some(event) = stream.splitter.pop() {
+        let mut only_event = Some(bytes).filter(|bytes| stream.splitter.is_next_event(bytes));
+        if only_event.is_none() {
+            stream.splitter.push(bytes)?;
+        }
+        while let Some(event) = only_event.take().or_else(|| stream.splitter.pop()) {
             let start = self.out.len();
             let step = match &mut self.continuation {
                 Some(continuation) => continuation.take(event, &mut self.out),

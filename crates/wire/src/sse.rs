@@ -48,6 +48,15 @@ impl Events {
         None
     }
 
+    /// Whether these bytes would come out as one event, and so need not go through the buffer.
+    #[inline]
+    pub(crate) fn is_next_event(&self, bytes: &[u8]) -> bool {
+        let first_end = memchr::memchr(b'\n', bytes).filter(|_| bytes.starts_with(b"data:"));
+        self.start == self.buffer.len()
+            && self.buffer.capacity() <= KEPT_BYTES
+            && first_end.is_some_and(|at| &bytes[at..] == b"\n\n")
+    }
+
     /// What follows the last whole event.
     pub(crate) fn rest(&self) -> &[u8] {
         &self.buffer[self.start..]
@@ -60,7 +69,9 @@ impl Events {
 
 /// `None` for a comment.
 pub(crate) fn data(event: &[u8]) -> Option<Cow<'_, [u8]>> {
-    let lines = event.split(|&byte| byte == b'\n').filter_map(|line| line.strip_prefix(b"data:"));
+    let ends = memchr::memchr_iter(b'\n', event).chain([event.len()]);
+    let lines = ends.scan(0, |start, end| Some(&event[std::mem::replace(start, end + 1)..end]));
+    let lines = lines.filter_map(|line| line.strip_prefix(b"data:"));
     lines.map(|line| Cow::from(line.trim_ascii())).reduce(|mut all, line| {
         all.to_mut().push(b'\n');
         all.to_mut().extend_from_slice(&line);

@@ -2,6 +2,7 @@
 
 mod health;
 mod numbering;
+mod pace;
 mod weights;
 
 use std::convert::Infallible;
@@ -9,19 +10,19 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use kvatlas_engines::{EngineApi, Identity, LiveState, ModelList, Reading, RequestError, WorkerSpec};
+use kvatlas_fleet::State;
 use kvatlas_route::Contact;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use self::health::{HealthCheck, Verdict};
+pub(crate) use self::pace::Pace;
+use self::pace::Phase;
 use self::weights::{AdapterWatch, Clears, WeightWatch};
 use crate::registry::Registry;
 use crate::worker::Worker;
 
-/// While nothing is routed, load and health are asked for no more often than this.
-const IDLE_INTERVAL: Duration = Duration::from_secs(5);
 /// SGLang may answer a health check by generating a token.
 const HEALTH_INTERVAL: Duration = Duration::from_secs(2);
-const IDENTITY_INTERVAL: Duration = Duration::from_secs(60);
 /// For an engine that does not tell its load.
 const SEARCH_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -30,11 +31,21 @@ struct Probe<'a> {
     registry: &'a Registry,
     is_asleep: AtomicBool,
     has_restarted: AtomicBool,
+    load_phase: Phase,
+    health_phase: Phase,
 }
 
 /// Runs until it is dropped.
 pub(crate) async fn probe(worker: &Worker, registry: &Registry) -> Infallible {
-    let probe = Probe { worker, registry, is_asleep: false.into(), has_restarted: false.into() };
+    let [load_phase, health_phase] = Phase::random_pair();
+    let probe = Probe {
+        worker,
+        registry,
+        is_asleep: false.into(),
+        has_restarted: false.into(),
+        load_phase,
+        health_phase,
+    };
     registry.supervisor.keep("probe", || probe.run()).await
 }
 
@@ -58,7 +69,8 @@ impl Probe<'_> {
     }
 
     async fn follow_health(&self, engine: EngineApi<'_>, spec: &WorkerSpec) {
-        let mut identified = None::<Instant>;
+        let pace = &self.registry.pace;
+        let mut identity_due = None::<Instant>;
         let mut incarnation = None;
         let mut restarts = 0;
         let mut check = HealthCheck::default();
@@ -103,12 +115,12 @@ impl Probe<'_> {
                 self.worker.note_numbering(None);
             }
             let is_due = self.worker.is_doubted.swap(false, Ordering::Relaxed)
-                || identified.is_none_or(|at| at.elapsed() > IDENTITY_INTERVAL);
+                || identity_due.is_none_or(|due| Instant::now() > due);
             if contact == Contact::Answering && (incarnation.is_none() || is_due) {
                 let number = *incarnation.get_or_insert_with(|| fastrand::u64(1..));
                 let before = self.worker.identity_and_ranks().0;
                 let asked = Box::pin(Identity::ask(engine, spec, number)).await;
-                identified = asked.is_ok().then(Instant::now);
+                identity_due = asked.is_ok().then(|| Instant::now() + pace.for_settings());
                 match asked {
                     Ok(identity) => {
                         identity.listing.clone().into_iter().for_each(|it| self.worker.note_listing(it));
@@ -126,16 +138,28 @@ impl Probe<'_> {
                 Box::pin(self.review_weights(engine, &identity, (&mut weights, &mut adapters))).await;
             }
             self.worker.note_contact(contact, cause);
-            sleep(self.registry.load_interval.min(HEALTH_INTERVAL)).await;
-            if contact == Contact::Answering {
-                tokio::select! {
-                    () = self.pause(HEALTH_INTERVAL) => {}
-                    () = self.worker.check_now.notified() => {}
-                }
-            } else {
-                self.pause(Duration::ZERO).await;
-            }
+            self.await_next_check(contact).await;
         }
+    }
+
+    async fn await_next_check(&self, contact: Contact) {
+        let pace = &self.registry.pace;
+        let least = pace.load_interval.min(HEALTH_INTERVAL);
+        if contact != Contact::Answering {
+            return pace.pause(least, self.health_phase).await;
+        }
+        // An engine that dies closes its event sockets, which brings a check at once.
+        let has_events =
+            self.worker.streams().iter().all(|it| !matches!(it.state(), State::Connecting | State::Down));
+        let is_stretched = has_events && pace.for_quiet_worker() > pace.load_interval;
+        let interval = if is_stretched { pace.for_quiet_worker() } else { Duration::ZERO };
+        pace.pause_unless(
+            interval.max(least + HEALTH_INTERVAL),
+            self.health_phase,
+            &self.worker.check_now,
+            least,
+        )
+        .await
     }
 
     async fn review_weights(
@@ -163,6 +187,7 @@ impl Probe<'_> {
     }
 
     async fn follow_load(&self, engine: EngineApi<'_>) {
+        let pace = &self.registry.pace;
         let mut known_route = None;
         let mut started = None;
         let mut progress = None;
@@ -171,7 +196,7 @@ impl Probe<'_> {
             let identity = self.worker.identity_and_ranks().0;
             let routes = identity.quirks().load_routes;
             if routes.is_empty() || (identity.engine.is_none() && self.worker.contact() == Contact::Never) {
-                sleep(self.registry.load_interval).await;
+                sleep(pace.load_interval).await;
                 continue;
             }
             let routes =
@@ -202,11 +227,13 @@ impl Probe<'_> {
             }
             let is_mute =
                 known_route.is_none() && self.worker.contact() == Contact::Answering && started.is_none();
-            self.pause(self.registry.load_interval.max(if is_mute {
-                SEARCH_INTERVAL
-            } else {
-                Duration::ZERO
-            }))
+            let least = pace.load_interval.max(if is_mute { SEARCH_INTERVAL } else { Duration::ZERO });
+            pace.pause_unless(
+                least.max(pace.for_quiet_worker()),
+                self.load_phase,
+                &self.worker.report_wanted,
+                least,
+            )
             .await;
         }
     }
@@ -245,12 +272,5 @@ impl Probe<'_> {
                 router.report_load(stream, load, Instant::now());
             }
         }
-    }
-
-    /// Longer while nothing is routed, but no longer than until something is.
-    async fn pause(&self, interval: Duration) {
-        sleep(interval).await;
-        let mut is_routing = self.registry.is_routing.subscribe();
-        timeout(IDLE_INTERVAL.saturating_sub(interval), is_routing.wait_for(|&is| is)).await.map(drop).ok();
     }
 }

@@ -18,6 +18,7 @@ pub(super) async fn follow(worker: &Worker, engine: EngineApi<'_>) {
     let mut pause = LOOK_INTERVAL;
     loop {
         sleep(pause).await;
+        worker.await_several_ranks().await;
         let Some(highest) =
             worker.rank_of_unknown_numbering().filter(|_| worker.contact() == Contact::Answering)
         else {

@@ -15,6 +15,7 @@ use super::Source;
 use crate::registry::Registry;
 use crate::worker::Worker;
 
+const COMPARED_WORKERS: usize = 32;
 /// For each worker.
 const MOST_AT_ONCE: usize = 2;
 const PAUSE_AFTER_SILENCE: Duration = Duration::from_secs(5);
@@ -111,14 +112,18 @@ impl Inquiry {
         None
     }
 
-    /// The least asked of the model's workers that may be able to tell.
+    /// The least asked of some of the model's workers that may be able to tell.
     fn choose(&self, registry: &Registry) -> Option<Candidate> {
-        let candidates = registry.workers.iter().filter_map(|worker| {
-            let (url, identity) = worker.answering_for(&self.model)?;
-            Some(Candidate { worker: worker.clone(), url, identity })
+        let roster = registry.roster_of(&self.model)?;
+        let (before, after) = roster.workers.split_at(fastrand::usize(..=roster.workers.len()));
+        let candidates = after.iter().chain(before).filter_map(|worker| {
+            let worker = worker.upgrade()?;
+            let (url, identity) = worker.answering()?;
+            Some(Candidate { worker, url, identity })
         });
         candidates
             .filter(|it| self.open_routes(it).next().is_some())
+            .take(COMPARED_WORKERS)
             .max_by_key(|it| (it.worker.allowance.turns.available_permits(), fastrand::u32(..)))
     }
 

@@ -68,8 +68,8 @@ impl Tokenized {
 }
 
 impl From<Encoding> for Tokenized {
-    fn from(Encoding { ids, unscored_tokens, shortfall }: Encoding) -> Self {
-        Self { ids, unscored_tokens, shortfall, ..Self::default() }
+    fn from(Encoding { ids, shortfall }: Encoding) -> Self {
+        Self { ids, shortfall, ..Self::default() }
     }
 }
 
@@ -173,7 +173,7 @@ impl Registry {
             Ok(tokenizer) => {
                 text.tokenizers.tokenize(tokenizer.clone(), request.clone(), began + patience).await
             }
-            Err(shortfall) => Encoding::nothing(&request, shortfall.clone()),
+            Err(shortfall) => Encoding::nothing(shortfall.clone()),
         };
         let is_harmony = tokenizer.as_ref().is_ok_and(|it| it.uses_harmony(&request));
         let source = if is_harmony { Source::Harmony } else { Source::Tokenizer };

@@ -23,7 +23,7 @@ impl Integration for Vllm {
         Quirks {
             owner: "vllm",
             lowest_priority_is_first: true,
-            load_routes: &[LoadRoute::Metrics],
+            load_routes: &[LoadRoute::NamedMetrics, LoadRoute::Metrics],
             keeps_turns: true,
             streams_ids: &[Route::Chat, Route::Completions],
             single_ids_end_characters: true,

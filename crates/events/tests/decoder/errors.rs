@@ -135,3 +135,24 @@ fn a_kind_of_cache_that_is_not_utf8_is_an_unknown_one() {
     let expected = Stored { attention: Attention::Other, ..Stored::default() };
     assert_eq!(decode(&payload).unwrap().1, [describe(Event::Stored(expected))]);
 }
+
+#[test]
+fn repeats_end_at_a_removal_that_differs_in_more_than_its_one_hash() {
+    use kvatlas_events::{BatchWriter, Decoder, EngineHash, Location};
+
+    let (gpu, cpu) = (Location::default(), Location { medium: Some("CPU"), ..Location::default() });
+    let mut writer = BatchWriter::default();
+    for (hashes, location) in
+        [(&[1][..], gpu), (&[2], gpu), (&[u64::MAX], gpu), (&[3], cpu), (&[4, 5], cpu), (&[6, 7], cpu)]
+    {
+        writer.removed(&Vec::from_iter(hashes.iter().copied().map(EngineHash)), location);
+    }
+    let (payload, mut decoder, mut found) = (writer.finish(0.0, 7), Decoder::default(), Vec::new());
+    let mut batch = decoder.open(&payload).unwrap();
+    while batch.next_event().unwrap().is_some() {
+        let mut repeats = Vec::new();
+        batch.read_repeats(&mut repeats);
+        found.push(Vec::from_iter(repeats.iter().map(|hash| hash.0)));
+    }
+    assert_eq!((found, batch.finish()), (vec![vec![2, u64::MAX], vec![], vec![], vec![]], Ok(Some(7))));
+}

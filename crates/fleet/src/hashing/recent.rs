@@ -15,6 +15,17 @@ impl<V: Copy> Recent<V> {
         Self { young: HashMap::new(), old: HashMap::new(), generation }
     }
 
+    /// The longest generation, up to `wanted`, with which the table stays within so many bytes.
+    pub(super) fn generation_within(bytes: usize, wanted: usize) -> usize {
+        // A table has a power of two of slots, of which it fills seven eighths.
+        let slots = 1 << (bytes / 2 / (size_of::<(u64, V)>() + 1)).max(8).ilog2();
+        wanted.min(slots / 8 * 7)
+    }
+
+    pub(super) fn heap_bytes(&self) -> usize {
+        self.young.allocation_size() + self.old.allocation_size()
+    }
+
     pub(super) fn insert(&mut self, hash: u64, value: V) {
         if self.young.len() >= self.generation {
             std::mem::swap(&mut self.young, &mut self.old);

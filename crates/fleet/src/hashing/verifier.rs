@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use hashbrown::{HashMap, HashSet};
 use kvatlas_hash::{Algorithm, Backend, Chains, Digest, KeyStyle};
@@ -10,6 +11,9 @@ use super::recent::Recent;
 use super::sampler::Job;
 use super::{Queue, VerifyMode};
 use crate::Fleet;
+
+/// The table of digests takes at most this fraction of the memory limit.
+const TABLE_SHARE: usize = 4;
 
 /// A stream's hashes at one moment. The counts are in blocks, since the stream was opened.
 #[derive(Clone, Debug, Default)]
@@ -53,6 +57,9 @@ pub struct Verifier {
     queue: Arc<Queue>,
     /// By published hash. Streams with one seed share their entries.
     digests: Recent<Digest>,
+    /// The table's part of the fleet's total.
+    counted_bytes: usize,
+    fleet_memory_bytes: Arc<AtomicUsize>,
     chains: Chains,
 }
 
@@ -78,11 +85,16 @@ struct Run {
 
 impl Fleet {
     pub fn verifier(&self, backend: Backend) -> Verifier {
-        let generation = if self.queue.verification.mode == VerifyMode::All { 7 << 17 } else { 7 << 11 };
+        let wanted = if self.queue.verification.mode == VerifyMode::All { 7 << 17 } else { 7 << 11 };
         Verifier {
             backend,
             queue: self.queue.clone(),
-            digests: Recent::new(generation),
+            digests: Recent::new(Recent::<Digest>::generation_within(
+                self.limits.memory_bytes / TABLE_SHARE,
+                wanted,
+            )),
+            counted_bytes: 0,
+            fleet_memory_bytes: self.memory_bytes.clone(),
             chains: Chains::default(),
         }
     }
@@ -110,6 +122,9 @@ impl Verifier {
         for Attempt { job, .. } in waiting {
             job.findings.lock().report.unverifiable += job.sample.hashes.len() as u64;
         }
+        let bytes = self.digests.heap_bytes();
+        let growth = bytes.wrapping_sub(std::mem::replace(&mut self.counted_bytes, bytes));
+        self.fleet_memory_bytes.fetch_add(growth, Ordering::Relaxed);
         unflagged.iter().any(|findings| findings.lock().report.mismatched > 0)
     }
 

@@ -303,7 +303,8 @@ impl Ledger {
         while let Some(event) = batch.next_event()? {
             match event {
                 Event::Removed(removed) if self.is_primary(removed.location) => {
-                    evicted.extend(removed.hashes)
+                    evicted.extend(removed.hashes);
+                    batch.read_repeats(evicted);
                 }
                 Event::Removed(removed) => self.remove_by_hash(removed),
                 Event::Stored(stored) => {

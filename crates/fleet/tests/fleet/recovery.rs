@@ -249,3 +249,28 @@ fn so_does_one_that_came_back_without_proof_and_sent_nothing() {
     worker.fleet.upkeep(worker.now + worker.fleet.limits().forget_after);
     assert_eq!(worker.fleet.memory_bytes(), 0);
 }
+
+#[test]
+fn a_stream_that_stays_quiet_is_probed_less_often_in_a_large_fleet() {
+    let mut worker = Worker::with_replay();
+    (1..1000).for_each(|name| drop(Worker::join(&worker.fleet, &name.to_string())));
+    for _ in 0..2 {
+        worker.send(&[]);
+        for seconds in [2, 10, 10] {
+            assert_eq!(worker.wait(), Duration::from_secs(seconds));
+            worker.replay_all();
+        }
+    }
+}
+
+#[test]
+fn a_replay_that_waits_on_our_side_is_not_given_up() {
+    let (mut worker, chain) = after_a_gap();
+    for _ in 0..10 {
+        worker.now += Duration::from_secs(60);
+        worker.signal(Signal::ReplayDelayed);
+        worker.signal(Signal::Timer);
+    }
+    worker.replay_all();
+    worker.expect(&chain, 3, Exact);
+}

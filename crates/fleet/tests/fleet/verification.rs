@@ -237,3 +237,20 @@ fn seeds_that_differ_show_by_name_or_in_a_shared_block() {
         );
     }
 }
+
+#[test]
+fn the_verifiers_table_counts_towards_the_memory_limit_and_leaves_most_of_it_to_blocks() {
+    let limits = Limits { memory_bytes: 1 << 20, ..Limits::default() };
+    let fleet = Arc::new(Fleet::verifying(limits, Verification { mode: VerifyMode::All, seeds: Vec::new() }));
+    let (mut worker, mut verifier) =
+        (Worker::join(&fleet, "a"), fleet.verifier(Backend::new(BackendChoice::Cpu).unwrap()));
+    for seed in 0..40 {
+        let chain = hashed(Chain::new(seed, 1000), Algorithm::Sha256, "0");
+        worker.send(&[chain.stored(0..1000), chain.removed(0..1000)]);
+        verifier.drain();
+    }
+    let report = worker.stream.report();
+    assert_eq!((report.hashes.verified, report.state), (40_000, State::Exact));
+    let table = fleet.memory_bytes() - report.memory_bytes;
+    assert!((limits.memory_bytes / 8..=limits.memory_bytes / 4).contains(&table), "{table}");
+}

@@ -12,7 +12,7 @@ use envoy_types::pb::envoy::service::ext_proc::v3::{
     ProcessingResponse,
 };
 use hyper::HeaderMap;
-use kvatlas_dispatcher::waiting::Awaited;
+use kvatlas_dispatcher::waiting::{Awaited, LookTimer};
 use kvatlas_route::FlowKey;
 use kvatlas_wire::{Fault, Route, stored_response_in_path};
 use tokio::time::Instant;
@@ -158,7 +158,7 @@ impl Conversation {
             match leg {
                 _ if is_uploading => picker.intake.memory.upload_ended(*since).await,
                 Some(leg) => {
-                    let failure = leg.given_up(awaited, since.into_std()).await;
+                    let failure = leg.given_up(awaited, since.into_std(), &mut LookTimer::default()).await;
                     if may_move {
                         return std::future::pending().await;
                     }

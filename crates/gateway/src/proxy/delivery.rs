@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use hyper::http::response::Parts;
 use kvatlas_dispatcher::Leg;
-use kvatlas_dispatcher::waiting::Awaited;
+use kvatlas_dispatcher::waiting::{Awaited, LookTimer};
 use kvatlas_wire::{Failure, Fault, Flow, Relay, Step};
 use tokio::time::timeout;
 
@@ -12,7 +12,7 @@ use super::client::{Client, Piece};
 use super::headers;
 use super::pool::Reply;
 use super::settings::ProxySettings;
-use super::upstream::{MAX_WHOLE_BYTES, overloaded, too_long, within};
+use super::upstream::{MAX_WHOLE_BYTES, overloaded, too_long};
 use crate::memory::Share;
 
 /// A longer answer that is not streamed is passed on as it comes, and cannot be asked of another worker.
@@ -39,6 +39,7 @@ pub(super) struct Arrival {
     reply: Reply,
     /// When the request went out, or the last output came.
     since: Instant,
+    timer: LookTimer,
 }
 
 impl Delivery {
@@ -55,7 +56,7 @@ impl Delivery {
             return Err(Fault::Malformed.with("its answer is not a stream"));
         }
         self.relay.begin_stream();
-        Ok(Arrival { reply, since: sent })
+        Ok(Arrival { reply, since: sent, timer: LookTimer::default() })
     }
 
     /// Takes the worker's next bytes. What may go to the client is left for [`Delivery::flush`].
@@ -77,7 +78,11 @@ impl Delivery {
                 .and_then(Result::ok)
                 .flatten()
         } else {
-            within(leg, awaited, arrival.since, arrival.reply.next()).await?
+            tokio::select! {
+                biased;
+                next = arrival.reply.next() => next?,
+                failure = leg.given_up(awaited, arrival.since, &mut arrival.timer) => return Err(failure),
+            }
         };
         let outputs = self.relay.stream.outputs;
         let flow = match next {
@@ -152,6 +157,8 @@ impl Delivery {
 impl Arrival {
     /// For a stream that has ended in `[DONE]`, whose connection can be used again after its last bytes.
     pub(super) fn keep_connection(self) {
-        tokio::spawn(timeout(LAST_BYTES_TIMEOUT, self.reply.discard()));
+        if !self.reply.has_arrived() {
+            tokio::spawn(timeout(LAST_BYTES_TIMEOUT, self.reply.discard()));
+        }
     }
 }

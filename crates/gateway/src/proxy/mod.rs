@@ -7,6 +7,7 @@ mod delivery;
 mod exchange;
 mod hand_off;
 mod headers;
+mod http1;
 mod keys;
 mod models;
 mod pool;

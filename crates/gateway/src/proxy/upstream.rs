@@ -1,5 +1,6 @@
 //! Sending one leg of a request to its worker.
 
+use std::borrow::Cow;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -7,7 +8,7 @@ use hyper::header::{self, HeaderMap};
 use hyper::http::response::Parts;
 use hyper::{Method, StatusCode};
 use kvatlas_dispatcher::Leg;
-use kvatlas_dispatcher::waiting::Awaited;
+use kvatlas_dispatcher::waiting::{Awaited, LookTimer};
 use kvatlas_engines::steering::RANK_HEADER;
 use kvatlas_engines::transfer::Outgoing;
 use kvatlas_route::{Contact, Decision};
@@ -16,7 +17,8 @@ use tokio::time::timeout;
 
 use super::Proxy;
 use super::client::{ClientRequest, Piece};
-use super::pool::{Call, Reply};
+use super::http1::Call;
+use super::pool::Reply;
 use crate::error::ApiError;
 
 pub(super) const MODELS_PATH: &str = "/v1/models";
@@ -55,10 +57,11 @@ pub(super) async fn within<T>(
     since: Instant,
     work: impl Future<Output = Result<T, Failure>>,
 ) -> Result<T, Failure> {
+    let mut timer = LookTimer::default();
     tokio::select! {
         biased;
         outcome = work => outcome,
-        failure = leg.given_up(awaited, since) => Err(failure),
+        failure = leg.given_up(awaited, since, &mut timer) => Err(failure),
     }
 }
 
@@ -72,9 +75,9 @@ impl Proxy {
     ) -> Result<(Parts, Reply), Failed> {
         let began = Instant::now();
         let rank = leg.rank();
-        let mut headers = request.headers.clone();
+        let mut headers = Cow::Borrowed(&request.headers);
         for (name, value) in rank.map(|rank| (RANK_HEADER, rank.into())).into_iter().chain(signature) {
-            headers.insert(name, value);
+            headers.to_mut().insert(name, value);
         }
         if let Some((field, rank)) = route.rank_field().zip(rank) {
             body = body.rewrite(|_| false, &[(field, rank.into())]);
@@ -90,8 +93,9 @@ impl Proxy {
         }
         let path = if route == request.parsed.route { request.target.as_str() } else { route.path() };
         let url = leg.url().unwrap_or_default();
-        let call = Call { method: request.method.clone(), url, path, headers, body: bytes };
+        let call = Call { method: &request.method, url, path, headers: &headers, body: &bytes };
         let sent = within(leg, awaited, began, self.pool.send(call)).await;
+        drop(bytes);
         let (head, reply) = sent.map_err(|failure| note_unreachable(leg, failure))?;
         if head.status.is_success() {
             return Ok((head, reply));
@@ -132,7 +136,7 @@ impl Proxy {
         let mut headers = headers.clone();
         headers.remove(header::CONTENT_TYPE);
         let ask = async {
-            let call = Call { method: Method::GET, url, path: MODELS_PATH, headers, body: Bytes::new() };
+            let call = Call { method: &Method::GET, url, path: MODELS_PATH, headers: &headers, body: &[] };
             let (head, reply) = self.pool.send(call).await?;
             Ok((head, self.read_whole(reply).await?))
         };

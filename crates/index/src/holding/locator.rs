@@ -15,10 +15,10 @@ use super::segment::SegmentId;
 
 const SLOTS: usize = 15;
 /// Hints per bucket just after a rebuild, and when the next one is due.
-const FRESH_LOAD: usize = 7;
+const FRESH_LOAD: usize = 9;
 const FULL_LOAD: usize = 13;
 /// The log's length for each bucket, and in all. A search may have to read the whole of it.
-const LOGGED_LOAD: usize = 3;
+const LOGGED_LOAD: usize = 2;
 const MAX_LOGGED: usize = 8192;
 /// No sound engine gives one hash to this many different blocks.
 const MAX_NAMESAKES: usize = 64;

@@ -65,7 +65,7 @@ fn change(entry: &Entry) -> Option<Value> {
 }
 
 fn query(playback: &Playback, query: &Query) -> Value {
-    let Query { model, token_ids, lora_name, cache_salt, mm, scores, routed, cached_tokens } = query;
+    let Query { model, token_ids, lora_name, cache_salt, mm, scores, routed, cached_tokens, .. } = query;
     let stream = |id: StreamId| playback.track_of(id).map_or(json!({}), name);
     let score = |&(id, tokens): &(StreamId, usize)| join(stream(id), json!({"cached_tokens": tokens}));
     json!({

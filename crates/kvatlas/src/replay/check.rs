@@ -1,6 +1,6 @@
 //! `replay --check`: the index's answers against the recorded ones.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{Write, stdout};
 use std::process::ExitCode;
 
@@ -20,6 +20,8 @@ pub(super) struct Check {
     wrong: u64,
     /// Answers that differ where the index knows that it has missed something.
     inexact: u64,
+    /// Queries with a worker that is not compared, since a batch of it was being applied.
+    overlapped: u64,
     examples: Vec<Difference>,
 }
 
@@ -33,7 +35,7 @@ struct Difference {
 
 impl Check {
     pub(super) fn consider(&mut self, playback: &Playback, moment: &Moment, content: &Content) -> Result<()> {
-        let Content::Query(query @ Query { scores, cached_tokens, .. }) = content else {
+        let Content::Query(query @ Query { scores, cached_tokens, changing, .. }) = content else {
             return Ok(());
         };
         if scores.is_none() && cached_tokens.is_none() {
@@ -46,7 +48,11 @@ impl Check {
             let known =
                 scores.iter().filter_map(|&(id, tokens)| Some((playback.track_of(id)?.stream.id(), tokens)));
             let recorded: BTreeMap<_, _> = known.collect();
-            for track in playback.open_tracks() {
+            // By worker, since one rank's blocks may bound the scores of the others.
+            let changing: BTreeSet<_> =
+                changing.iter().filter_map(|&id| Some(playback.track_of(id)?.stream.worker())).collect();
+            self.overlapped += u64::from(!changing.is_empty());
+            for track in playback.open_tracks().filter(|it| !changing.contains(it.stream.worker())) {
                 let recorded = recorded.get(&track.stream.id()).copied().unwrap_or(0);
                 if recorded != of(track) {
                     // A tier's or the memory's limit may have applied in one and not in the other.
@@ -97,6 +103,13 @@ impl Check {
                 )?;
             }
             writeln!(out, "{} queries, {} wrong", self.queries, self.wrong)?;
+            if self.overlapped > 0 {
+                writeln!(
+                    out,
+                    "{} overlapped a batch, and were checked for the other workers",
+                    self.overlapped
+                )?;
+            }
             if self.inexact > 0 {
                 writeln!(out, "{} more differ on streams that are known not to be exact", self.inexact)?;
             }

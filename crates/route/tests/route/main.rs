@@ -4,6 +4,7 @@
 mod affinity;
 mod decisions;
 mod ejection;
+mod large;
 mod pairing;
 mod queue;
 mod sharing;

@@ -1,5 +1,8 @@
 //! Reading lists of token ids, which is most of the work of decoding.
 
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+
 use crate::error::Fault;
 use crate::msgpack::{Head, Reader};
 use crate::numbers::integer;
@@ -27,6 +30,8 @@ impl Tokens {
         }
         let count = count as usize;
         loop {
+            #[cfg(target_arch = "x86_64")]
+            avx2::read_ids(&mut reader.rest, count - self.ids.len(), &mut self.ids);
             read_compact(&mut reader.rest, count - self.ids.len(), &mut self.ids);
             if self.ids.len() == count {
                 return Ok(());

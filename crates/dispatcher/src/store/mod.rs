@@ -1,18 +1,25 @@
 //! Carrying the routers' bulletins through a channel of Valkey or Redis. No request waits for it.
 
+mod address;
+mod registrations;
+mod table;
+
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
-use kvatlas_route::{BULLETIN_INTERVAL, Router};
+use kvatlas_route::{BULLETIN_INTERVAL, Bulletin, Router};
+use redis::AsyncConnectionConfig;
 use redis::aio::{MultiplexedConnection, PubSub};
-use redis::{AsyncConnectionConfig, Client};
 use sha2::{Digest, Sha256};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
+use self::address::Address;
+pub(crate) use self::registrations::Registrations;
 use crate::registry::Registry;
+use crate::{Config, StartError};
 
 const DEPENDENCY: &str = "store";
 /// Our own bulletins come back, so a store that works is never silent for this long.
@@ -22,19 +29,24 @@ const RECONNECT_PAUSE: Duration = Duration::from_millis(500);
 const SEND_PAUSE: Duration = Duration::from_millis(1);
 
 pub(crate) struct Store {
-    client: Client,
+    address: Address,
     channel: String,
     has_news: Arc<Notify>,
+    pub(crate) registrations: Option<Arc<Registrations>>,
 }
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
 impl Store {
-    pub(crate) fn new(url: String, channel: String) -> Result<Self, &'static str> {
-        let url = url.strip_prefix("valkey").map_or(url.clone(), |rest| format!("redis{rest}"));
-        let client = Client::open(url)
-            .map_err(|_| "it must be like redis://[:PASSWORD@]HOST[:PORT], or rediss:// for TLS")?;
-        Ok(Self { client, channel, has_news: Arc::default() })
+    pub(crate) fn new(url: &str, config: &Config) -> Result<Self, StartError> {
+        let (address, has_news) = (Address::new(url, &config.store_sentinel)?, Arc::<Notify>::default());
+        let registrations = Registrations::new(config.token.as_deref(), address.is_open(), has_news.clone());
+        Ok(Self {
+            address,
+            channel: config.store_channel.clone(),
+            has_news,
+            registrations: config.share_registrations.then(|| registrations.into()),
+        })
     }
 
     /// Replicas have the same token, and clients do not know it.
@@ -45,7 +57,7 @@ impl Store {
         router.sharing(secret, move || has_news.notify_one())
     }
 
-    pub(crate) async fn run(&self, registry: &Registry) {
+    pub(crate) async fn run(&self, registry: &Arc<Registry>) {
         loop {
             let Err(failure) = self.exchange(registry).await;
             registry.dependencies.note(DEPENDENCY, Some(failure.to_string()));
@@ -53,29 +65,42 @@ impl Store {
         }
     }
 
-    async fn exchange(&self, registry: &Registry) -> Result<Infallible, Failure> {
+    async fn exchange(&self, registry: &Arc<Registry>) -> Result<Infallible, Failure> {
         let connect = async {
+            let client = self.address.find().await?;
             let config = AsyncConnectionConfig::new().set_response_timeout(Some(PATIENCE));
-            let sender = self.client.get_multiplexed_async_connection_with_config(&config).await?;
-            let mut receiver = self.client.get_async_pubsub().await?;
-            receiver.subscribe(&self.channel).await.map(|()| (sender, receiver))
+            let sender = client.get_multiplexed_async_connection_with_config(&config).await?;
+            let mut receiver = client.get_async_pubsub().await?;
+            receiver.subscribe(&self.channel).await?;
+            Ok::<_, Failure>((client, sender, receiver))
         };
-        let (sender, receiver) = timeout(PATIENCE, connect).await.map_err(|_| silent())??;
+        let (client, sender, receiver) = timeout(PATIENCE, connect).await.map_err(|_| silent())??;
         // Old news would book requests whose predictions have long run out.
         registry.router.take_bulletin();
         tokio::select! {
-            failure = self.send(sender, &registry.router) => failure,
+            failure = self.send(sender, registry) => failure,
             failure = receive(receiver, registry) => failure,
+            () = self.address.has_moved_from(&client) => Err("the Sentinels name another master".into()),
         }
     }
 
     async fn send(
         &self,
         mut connection: MultiplexedConnection,
-        router: &Router,
+        registry: &Registry,
     ) -> Result<Infallible, Failure> {
+        let mut next_digests = Instant::now();
         loop {
-            let bytes = rmp_serde::to_vec_named(&router.take_bulletin())?;
+            // Until its snapshot is read, a replica takes in nothing, and so would ask for everything again and again.
+            let with_digests = Instant::now() >= next_digests && registry.readiness.is_restored();
+            if with_digests {
+                next_digests = Instant::now() + BULLETIN_INTERVAL;
+            }
+            let mut bulletin = registry.router.take_bulletin();
+            bulletin.iter_mut().for_each(|it| {
+                it.registrations = self.registrations.as_ref().and_then(|all| all.next_message(with_digests))
+            });
+            let bytes = rmp_serde::to_vec_named(&bulletin)?;
             redis::cmd("PUBLISH").arg(&self.channel).arg(bytes).exec_async(&mut connection).await?;
             sleep(SEND_PAUSE).await;
             timeout(BULLETIN_INTERVAL, self.has_news.notified()).await.unwrap_or_default();
@@ -83,15 +108,18 @@ impl Store {
     }
 }
 
-async fn receive(subscription: PubSub, registry: &Registry) -> Result<Infallible, Failure> {
+async fn receive(subscription: PubSub, registry: &Arc<Registry>) -> Result<Infallible, Failure> {
     let mut messages = subscription.into_on_message();
     let mut last_unreadable = None::<Instant>;
     loop {
         let message = timeout(PATIENCE, messages.next()).await.map_err(|_| silent())?;
         let message = message.ok_or("it has closed the connection")?;
         let now = Instant::now();
-        match rmp_serde::from_slice(message.get_payload_bytes()) {
+        match rmp_serde::from_slice::<Bulletin>(message.get_payload_bytes()) {
             Ok(bulletin) => {
+                // A snapshot that is still being read could bring back a worker that has been removed.
+                let said = bulletin.registrations.as_ref().filter(|_| registry.readiness.is_restored());
+                said.zip(registry.registrations.as_ref()).inspect(|(said, all)| all.hear(said, registry));
                 registry.router.hear(&bulletin, now);
                 registry.call_waiters();
             }
