@@ -33,7 +33,7 @@ def test_a_registration_reaches_every_replica_whenever_it_runs(scene):
     second.stop()
     assert late.call("DELETE", "/v1/workers/b").status == 204
     second = Kvatlas(scene, *flags, f"--state-dir={scene.folder / 'state'}")
-    assert second.logged("restored from disk")["streams"] == 2
+    assert second.logged("removed")["worker"] == "b"
     expect_workers([first, second, late], ["a"])
 
     store.kill()

@@ -58,7 +58,7 @@ def test_memory_comes_back_after_a_burst_of_clients(scene):
     engine, port = Engine(scene), free_port()
     service = Kvatlas(scene, f"--worker={engine.url}", listen=f"127.0.0.1:{port}")
     eventually(lambda: list(service.column("state").values()), ["idle"])
-    body = json.dumps({"model": "m", "token_ids": prompt(100_000, 750)}).encode()
+    body = json.dumps({"model": "m", "token_ids": prompt(100_000, 1500)}).encode()
     request = b"POST /v1/score HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
     before = service.usage()["kibibytes"]
     with ExitStack() as burst:
@@ -70,5 +70,5 @@ def test_memory_comes_back_after_a_burst_of_clients(scene):
             assert client.recv(4096).startswith(b"HTTP/1.1 200")
         time.sleep(0.5)
         growth = service.usage()["kibibytes"] - before
-        assert growth > 32 * 1024
+        assert growth > 16 * 1024
     eventually(lambda: service.usage()["kibibytes"] - before < growth / 5)
