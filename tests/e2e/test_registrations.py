@@ -64,6 +64,13 @@ def test_neither_a_stranger_nor_another_replica_changes_a_replicas_own_workers(s
     expect_workers([own], ["a", "b", "c"])
     expect_workers([apart], ["local"])
 
+    # The worker moves from the configuration to the API.
+    put(sibling, "a")
+    put(sibling, "d")
+    expect_workers([own], ["a", "b", "c", "d"])
+    config.write_text("")
+    eventually(lambda: [it.column("model").get("a") for it in (own, sibling)], ["m", "m"])
+
 
 def test_replicas_follow_the_store_to_its_new_master(scene):
     secured = ["--requirepass", "hunter2", "--masterauth", "hunter2", "--repl-diskless-sync-delay", "0"]

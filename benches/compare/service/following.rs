@@ -36,8 +36,14 @@ pub fn run(programs: &Programs, tokenizer: &Path) -> Result<()> {
         ("beside another router", &programs.kvatlas, 1, false),
         ("as the only router", &programs.kvatlas, 0, false),
     ]);
-    let columns =
-        ["CPU ms a second", "Of that, ingest", "Probes a second", "MB a second", "CPU µs a request"];
+    let columns = [
+        "CPU ms a second",
+        "Of that, ingest",
+        "Probes a second",
+        "MB a second",
+        "CPU µs a request",
+        "Requests at the chosen worker",
+    ];
     print_head("Following 1,024 workers", &[&columns[..], &["First row over this"]].concat());
     let mut first = None;
     for (name, program, other_requests, ignores_names) in cases {
@@ -49,6 +55,9 @@ pub fn run(programs: &Programs, tokenizer: &Path) -> Result<()> {
         let figures = runtime.block_on(measure(&router, &servers, &requests))?;
         print_row(name, &figures, &format!(" {:.1}× |", *first.get_or_insert(figures[0]) / figures[0]));
     }
+    println!(
+        "\nThe target for the last row is 10× less CPU than the first, with no more requests at the chosen worker."
+    );
     Ok(())
 }
 
@@ -56,16 +65,23 @@ async fn measure(
     Router { port, process, .. }: &Router,
     servers: &Servers,
     requests: &[Arc<[u8]>],
-) -> Result<[f64; 5]> {
+) -> Result<[f64; 6]> {
     let totals = || {
         let seconds = |prefix| process.seconds_of(&process.threads_named(prefix)?);
         let serving = seconds("http")? + seconds("tokenize")?;
         let [probes, bytes] =
             [&servers.shared.probes, &servers.shared.probe_bytes].map(|it| it.load(Relaxed) as f64);
         let following = seconds("")? - serving;
-        anyhow::Ok([following * 1e3, seconds("ingest")? * 1e3, probes, bytes / 1e6, serving * 1e6])
+        anyhow::Ok([
+            following * 1e3,
+            seconds("ingest")? * 1e3,
+            probes,
+            bytes / 1e6,
+            serving * 1e6,
+            servers.shared.company.load(Relaxed) as f64,
+        ])
     };
-    let (mut pace, mut turns, mut start) = (interval(REQUEST_PAUSE), Vec::new(), (Instant::now(), [0.0; 5]));
+    let (mut pace, mut turns, mut start) = (interval(REQUEST_PAUSE), Vec::new(), (Instant::now(), [0.0; 6]));
     for (number, request) in requests.iter().cloned().enumerate() {
         pace.tick().await;
         if number == requests.len() / 2 {
@@ -78,6 +94,7 @@ async fn measure(
     for turn in turns {
         turn.await??;
     }
-    let units = [seconds, seconds, seconds, seconds, (requests.len() / 2) as f64];
+    let measured = (requests.len() / 2) as f64;
+    let units = [seconds, seconds, seconds, seconds, measured, measured];
     Ok(std::array::from_fn(|at| (end[at] - start.1[at]) / units[at]))
 }

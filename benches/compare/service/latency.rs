@@ -37,7 +37,7 @@ pub fn run(programs: &Programs, requests: &Requests, results: &mut Results) -> R
     ensure!(cores.len() >= 2, "latency needs two cores");
     let folder = tempfile::tempdir()?;
     let record = format!("--record {}", folder.path().join("capture").display());
-    let medians = results.medians(&[(0.0, ""), (0.5, ""), (0.0, &record), (0.25, &record)], |&load| {
+    let medians = results.medians(&[(0.0, ""), (0.25, ""), (0.0, &record), (0.25, &record)], |&load| {
         // On a thread of its own, which may keep the core and the priority that it is given.
         let run = || measure(programs, &messages, load, [cores[0], cores[cores.len() - 1]]);
         std::thread::scope(|scope| scope.spawn(run).join()).ok().context("the publisher panicked")?

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use tokio::time::sleep;
 
 use super::chats::{Chats, Client, runtime};
@@ -17,7 +17,7 @@ use crate::results::{Results, print_head, print_row, within};
 const WORKERS: usize = 64;
 const CLIENTS: usize = 2000;
 const STEP: Duration = Duration::from_millis(64);
-const REPLY_TOKENS: usize = 150;
+const REPLY_TOKENS: usize = 170;
 const PROMPT_BYTES: usize = 48_000;
 const WINDOW: Duration = Duration::from_secs(3);
 const REST: Duration = Duration::from_secs(5);
@@ -64,6 +64,11 @@ async fn measure(Router { port, process, .. }: &Router, request: &Arc<[u8]>) -> 
     let (before, earlier) = (process.cpu_time()?, received.load(Relaxed));
     sleep(WINDOW).await;
     let chunks = (received.load(Relaxed) - earlier) as f64;
+    let expected = CLIENTS as f64 * WINDOW.div_duration_f64(STEP);
+    ensure!(
+        chunks > 0.8 * expected,
+        "only {chunks} of {expected} chunks came in time, so the load was another"
+    );
     let [all, kernel] = process.cpu_time()?.since(before).map(|seconds| seconds * 1e6 / chunks);
     let (open, mut clients) = (resident()?, Vec::new());
     for turn in turns {

@@ -49,6 +49,8 @@ pub struct Shared {
     hasher: RandomState,
     pub probes: AtomicUsize,
     pub probe_bytes: AtomicUsize,
+    /// A sum, over the chats, of those that were running on the same server when each arrived.
+    pub company: AtomicUsize,
     /// Of the prompts.
     pub cached_tokens: AtomicUsize,
 }
@@ -72,6 +74,7 @@ impl Servers {
             hasher: RandomState::new(),
             probes: 0.into(),
             probe_bytes: 0.into(),
+            company: 0.into(),
             cached_tokens: 0.into(),
         });
         let mut urls = Vec::new();
@@ -160,7 +163,7 @@ impl Server {
     async fn stream(&self, socket: &mut TcpStream, user: Option<usize>) -> Result<()> {
         let Behaviour { step, reply_tokens, prompts, .. } = &self.shared.behaviour;
         let prompt = user.and_then(|user| prompts.get(user)).map_or(&[][..], Vec::as_slice);
-        self.running.fetch_add(1, Relaxed);
+        self.shared.company.fetch_add(self.running.fetch_add(1, Relaxed), Relaxed);
         let head = "HTTP/1.1 200 OK\r\ncontent-type: text/event-stream; charset=utf-8\r\ntransfer-encoding: chunked\r\n\r\n";
         socket.write_all(head.as_bytes()).await?;
         let mut last = self.store(None, prompt);

@@ -44,7 +44,7 @@ pub struct WorkerList {
     /// Only in the list of all workers.
     #[serde(skip_serializing_if = "Option::is_none")]
     groups: Option<Vec<Group>>,
-    /// Also only there: each of `kubernetes`, `store`, `config`, `keys`, `tokenizer`, `prompt_format` and the certificates that is in use, with its fault or null.
+    /// Also only there: each of `kubernetes`, `store`, `registrations`, `config`, `keys`, `tokenizer`, `prompt_format` and the certificates that is in use, with its fault or null.
     #[serde(skip_serializing_if = "Option::is_none")]
     dependencies: Option<BTreeMap<&'static str, Option<String>>>,
 }

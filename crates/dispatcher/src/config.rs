@@ -78,7 +78,7 @@ pub struct Config {
     /// Share leases, predictions and registrations with other replicas through this Valkey or Redis
     #[cfg_attr(feature = "flags", arg(long, value_name = "URL", hide_env_values = true))]
     pub store: Option<String>,
-    /// A Sentinel that tells where the store is, whose host is then the name of its master. Repeatable
+    /// A Sentinel's URL. The host in the store's URL is then the name of its master. Repeatable
     #[cfg_attr(
         feature = "flags",
         arg(long, value_name = "URL", value_delimiter = ',', hide_env_values = true)

@@ -126,7 +126,7 @@ impl Dispatcher {
 
     /// Forgets a worker, and returns whether there was one of that name.
     pub fn remove(&self, name: &str) -> bool {
-        self.0.registry.remove_if(name, |_| true)
+        self.0.registry.remove(name)
     }
 
     /// The ids of a chat completion request, which is given as its JSON, as far as they can be known.

@@ -69,7 +69,8 @@ impl Running {
     pub async fn start(config: Config) -> Result<Self, StartError> {
         config.check().map_err(|(setting, cause)| StartError { setting, cause })?;
         let names = (0..config.ingest_thread_count()).map(|number| format!("ingest-{number}"));
-        let threads = ["control".into()].into_iter().chain(names).map(RuntimeThread::start);
+        let threads =
+            [RuntimeThread::start("control".into())].into_iter().chain(names.map(RuntimeThread::batching));
         let threads = threads.collect::<io::Result<Vec<_>>>().map_err(unusable("threads"))?;
         let control = threads[0].handle.clone();
         let runtimes =

@@ -282,11 +282,18 @@ impl Registry {
     }
 
     /// Returns whether there was such a worker, and it met the condition.
-    pub fn remove_if(&self, name: &str, condition: impl FnOnce(&Worker) -> bool) -> bool {
+    pub(crate) fn remove_if(&self, name: &str, condition: impl FnOnce(&Worker) -> bool) -> bool {
         let _turn = self.changing.lock();
         let is_removed = self.remove_in_turn(name, condition);
-        self.registrations.iter().filter(|_| is_removed).for_each(|all| all.note_removal(name));
+        self.registrations.iter().filter(|_| is_removed).for_each(|all| all.note_removal(name, false));
         is_removed
+    }
+
+    /// For a call to the API. Returns whether there was such a worker.
+    pub fn remove(&self, name: &str) -> bool {
+        let _turn = self.changing.lock();
+        self.registrations.iter().for_each(|all| all.note_removal(name, true));
+        self.remove_in_turn(name, |_| true)
     }
 
     /// Call it while `changing` is held.

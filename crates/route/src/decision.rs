@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use fastrand::Rng;
-use kvatlas_fleet::{Score, Stream};
+use kvatlas_fleet::{Score, Scores, Stream};
 use serde::Serialize;
 use thiserror::Error;
 
@@ -57,6 +57,11 @@ pub struct Demand<'a> {
 }
 
 impl Demand<'_> {
+    /// Of the whole prompt.
+    pub(crate) fn prompt_tokens(&self, scores: &Scores) -> usize {
+        scores.prompt.tokens.len() + self.unscored_tokens
+    }
+
     pub(crate) fn admits(&self, stream: &Stream, profile: &Profile) -> bool {
         self.admits.is_none_or(|admits| admits(stream, profile))
     }
@@ -149,9 +154,12 @@ impl Stage {
     }
 }
 
-/// A larger pool is searched from a random seat until so many healthy workers without a prefill have been seen.
+/// A large pool is searched at random until so many healthy workers without a prefill have been seen.
 /// The best of those is nearly as good as the best of all.
 const SAMPLE: usize = 64;
+const MOST_UNSAMPLED: usize = 2 * SAMPLE;
+/// If those do not fill the sample, the search goes on through every seat.
+const MAX_DRAWS: usize = 4 * SAMPLE;
 /// A decode worker that spares a prefill may have so many more requests than another.
 const HOLDER_ADVANTAGE: f32 = 2.0;
 
@@ -226,15 +234,16 @@ impl Chooser {
         // Scores come best first, so two workers hold the second.
         let second = |rows: &[Score]| rows.get(1).map_or(0.0, |row| worth(row.hit));
         let common = second(question.scores).max(second(question.likely)).max(remembered_twice as f32);
-        let is_sampled = seats > SAMPLE && !demand.explain;
-        let start = match policy {
-            _ if !is_sampled => 0,
-            Policy::RoundRobin => turn,
-            _ => self.rng.usize(..seats),
-        };
+        let is_sampled = seats > MOST_UNSAMPLED && !demand.explain;
         let holders = if is_sampled { &self.holders[..] } else { &[] };
+        // Neighbouring seats are alike, since workers that join together get them.
+        let mut draws = (is_sampled && policy != Policy::RoundRobin).then(|| self.rng.fork());
+        let drawn = std::iter::from_fn(|| Some(draws.as_mut()?.usize(..seats))).take(MAX_DRAWS);
+        let start = if is_sampled { turn } else { 0 };
         let mut idle = 0;
-        for (visited, seat) in holders.iter().copied().chain(start..seats).chain(0..start).enumerate() {
+        for (visited, seat) in
+            holders.iter().copied().chain(drawn).chain(start..seats).chain(0..start).enumerate()
+        {
             let is_admitted = |it: &&Target| demand.admits(&it.stream, &it.profile);
             let Some(target) = pool.targets.get(seat).and_then(Option::as_ref).filter(is_admitted) else {
                 continue;
@@ -338,10 +347,13 @@ impl Chooser {
     fn gather_reuse(&mut self, pool: &Pool, predictions: &Predictions, question: &Question) {
         self.reuse.clear();
         self.reuse.resize(pool.targets.len(), Reuse::default());
-        for Score { seat, hit, .. } in question.scores {
-            if let Some(reuse) = self.reuse.get_mut(*seat as usize) {
-                *reuse = Reuse { cached: hit.total() as u32, worth: worth(*hit), ..Reuse::default() };
-            }
+        // In a large fleet nearly all have the same hit.
+        for alike in question.scores.chunk_by(|a, b| a.hit == b.hit) {
+            let hit = alike[0].hit;
+            let same = Reuse { cached: hit.total() as u32, worth: worth(hit), ..Reuse::default() };
+            alike
+                .iter()
+                .for_each(|row| self.reuse.get_mut(row.seat as usize).into_iter().for_each(|it| *it = same));
         }
         for Score { seat, hit, .. } in question.likely {
             if let Some(reuse) = self.reuse.get_mut(*seat as usize).filter(|it| worth(*hit) > it.worth) {
@@ -349,10 +361,11 @@ impl Chooser {
             }
         }
         self.holders.clear();
-        if pool.targets.len() > SAMPLE {
+        if pool.targets.len() > MOST_UNSAMPLED {
             self.holders.extend(question.called_for);
             for rows in [question.scores, question.likely] {
-                self.holders.extend(best_rows(rows, &mut self.rng).map(|row| row.seat as usize));
+                self.holders
+                    .extend(best_rows(rows, pool.targets.len(), &mut self.rng).map(|row| row.seat as usize));
             }
         }
         let Some(marks) = question.marks else { return };
@@ -371,11 +384,15 @@ impl Chooser {
 /// Of rows that come best first. Chance decides among those that tie for the last places.
 fn best_rows<'a, 'b>(
     rows: &'a [Score<'b>],
+    seats: usize,
     rng: &mut Rng,
 ) -> impl Iterator<Item = &'a Score<'b>> + use<'a, 'b> {
-    let last = rows.get(SAMPLE).map_or(0, |row| row.hit.total());
-    let (better, rest) = rows.split_at(rows.partition_point(|row| row.hit.total() > last));
-    let tied = &rest[..rest.partition_point(|row| row.hit.total() == last)];
+    let merit = |row: &Score| (row.hit.total(), row.hit.gpu, row.hit.cpu);
+    let last = rows.get(SAMPLE).map(merit).unwrap_or_default();
+    let (better, rest) = rows.split_at(rows.partition_point(|row| merit(row) > last));
+    let tied = &rest[..rest.partition_point(|row| merit(row) == last)];
+    // Any sample has enough of those that are half of the pool.
+    let tied = if 2 * tied.len() < seats { tied } else { &[] };
     let (before, after) = tied.split_at(rng.usize(..=tied.len()));
     better.iter().chain(after).chain(before).take(SAMPLE)
 }

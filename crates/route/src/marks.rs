@@ -131,7 +131,7 @@ impl Router {
     /// Only the default policy needs any.
     pub(crate) fn marks_of(&self, scores: &Scores, demand: Demand) -> Option<RequestMarks> {
         let Scores { model, ref prompt, .. } = *scores;
-        let tokens = prompt.tokens.len() + demand.unscored_tokens;
+        let tokens = demand.prompt_tokens(scores);
         (self.settings.policy == Policy::Default).then(|| RequestMarks {
             of_ids: Marks::of(model, prompt, self.secret),
             of_content: demand.content.map(|it| Marks::of_content(model, prompt, (it, tokens), self.secret)),
@@ -148,7 +148,7 @@ impl RequestMarks {
     pub(crate) fn for_affinity(&self, scores: &Scores, demand: Demand) -> Lookup<'_> {
         Lookup {
             marks: self.of_content.as_ref().unwrap_or(&self.of_ids),
-            prompt_tokens: (scores.prompt.tokens.len() + demand.unscored_tokens) as u32,
+            prompt_tokens: demand.prompt_tokens(scores) as u32,
             is_for_all: self.of_content.is_some() && (demand.unscored_tokens > 0 || demand.doubts_ids),
         }
     }

@@ -65,7 +65,7 @@ impl Router {
             likely: &scores.likely,
             marks: None,
             lookup: marks.as_ref().map(|it| it.for_affinity(scores, demand)),
-            prompt_tokens: scores.prompt.tokens.len() + demand.unscored_tokens,
+            prompt_tokens: demand.prompt_tokens(scores),
             demand: Demand { admits: Some(&admits), explain: false, ..demand },
             called_for: None,
             now,

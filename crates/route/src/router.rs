@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use hashbrown::HashMap;
+use hashbrown::hash_map::EntryRef;
 use kvatlas_fleet::{State as StreamState, Stream, Vitals};
 use parking_lot::Mutex;
 
@@ -79,6 +80,7 @@ impl Router {
         let pool = *state.models.entry_ref(stream.model()).or_insert_with(new_pool);
         state.pools[pool].is_split |= profile.role != Role::Both;
         state.pools[pool].may_lack_events = true;
+        state.pools[pool].seats.entry_ref(stream.worker()).or_default().push(stream.seat());
         let targets = &mut state.pools[pool].targets;
         targets.resize_with(targets.len().max(stream.seat() + 1), || None);
         state.incarnations += 1;
@@ -104,7 +106,13 @@ impl Router {
         let Some(incarnation) = state.target_of(stream).map(|target| target.incarnation) else { return };
         state.void_leases(stream, incarnation);
         let pool = state.models[stream.model()];
-        let targets = &mut state.pools[pool].targets;
+        let Pool { targets, seats, .. } = &mut state.pools[pool];
+        if let EntryRef::Occupied(mut own) = seats.entry_ref(stream.worker()) {
+            own.get_mut().retain(|seat| *seat != stream.seat());
+            if own.get().is_empty() {
+                own.remove();
+            }
+        }
         targets[stream.seat()] = None;
         while targets.pop_if(|last| last.is_none()).is_some() {}
         if targets.is_empty() {

@@ -12,6 +12,7 @@ use crate::lease::Lease;
 use crate::marks::Marks;
 use crate::sessions::Turn;
 use crate::state::State;
+use crate::target::Pool;
 use crate::{Ending, FlowKey, Forecast, LeaseId, Router};
 
 /// A replica must send a bulletin this often, even an empty one.
@@ -166,9 +167,9 @@ impl State {
     /// `None` if its worker is unknown here, or it has been copied before.
     fn copy(&mut self, router: u64, booking: &Booking, now: Instant) -> Option<()> {
         let pool = *self.models.get(&booking.model)?;
-        let mut targets = self.pools[pool].targets.iter().flatten();
-        let target =
-            targets.find(|it| it.stream.worker() == booking.worker && it.stream.rank() == booking.rank)?;
+        let Pool { targets, seats, .. } = &self.pools[pool];
+        let mut ranks = seats.get(&booking.worker)?.iter().filter_map(|&seat| targets.get(seat)?.as_ref());
+        let target = ranks.find(|it| it.stream.rank() == booking.rank)?;
         let seat = target.stream.seat();
         let incarnation = target.incarnation;
         let leases = &mut self.sharing.as_mut()?.peers.get_mut(&router)?.leases;

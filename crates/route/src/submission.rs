@@ -171,7 +171,7 @@ impl<'a> Submission<'a> {
     }
 
     fn prompt_tokens(&self) -> usize {
-        self.scores.prompt.tokens.len() + self.demand.unscored_tokens
+        self.demand.prompt_tokens(self.scores)
     }
 
     fn pair(&mut self) -> Result<Plan, Obstacle> {

@@ -5,8 +5,10 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
+use hashbrown::HashMap;
 use kvatlas_fleet::{State, Stream};
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 use utoipa::ToSchema;
 
 use crate::affinity::Affinity;
@@ -146,6 +148,8 @@ impl Target {
 pub(crate) struct Pool {
     /// By their streams' seats.
     pub(crate) targets: Vec<Option<Target>>,
+    /// Those of each worker's ranks, for what peers say of it.
+    pub(crate) seats: HashMap<String, SmallVec<[usize; 1]>>,
     /// The seat from which round robin goes on.
     pub(crate) next_seat: usize,
     /// A fading mean of the tokens that a request has to compute.
@@ -164,6 +168,7 @@ impl Pool {
     pub(crate) fn new(next_seat: usize) -> Self {
         Self {
             targets: Vec::new(),
+            seats: HashMap::new(),
             next_seat,
             usual_tokens: FIRST_USUAL_TOKENS,
             is_split: false,

@@ -58,6 +58,7 @@ impl Probe<'_> {
                 amended.await;
                 continue;
             };
+            let _counted = self.registry.pace.count_worker();
             let engine = EngineApi { url, client: &self.registry.engine_client };
             tokio::select! {
                 () = amended => {}

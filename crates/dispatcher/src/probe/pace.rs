@@ -19,6 +19,7 @@ const LONGEST_INTERVAL: Duration = Duration::from_secs(12);
 const IDLE_INTERVAL: Duration = Duration::from_secs(5);
 const SETTINGS_INTERVAL: Duration = Duration::from_secs(60);
 const SETTINGS_INTERVAL_PER_WORKER: Duration = Duration::from_millis(500);
+const LONGEST_SETTINGS_INTERVAL: Duration = Duration::from_secs(600);
 /// Probes that are made together cost less than those that each wake the thread.
 const TICK: Duration = Duration::from_millis(250);
 
@@ -26,6 +27,7 @@ pub(crate) struct Pace {
     pub(super) load_interval: Duration,
     /// Whether anything was routed of late.
     is_routing: watch::Sender<bool>,
+    /// Those that have a URL.
     workers: AtomicU32,
     origin: Instant,
 }
@@ -33,6 +35,20 @@ pub(crate) struct Pace {
 impl Pace {
     pub(crate) fn new(load_interval: Duration) -> Self {
         Self { load_interval, is_routing: Default::default(), workers: 0.into(), origin: Instant::now() }
+    }
+
+    /// A worker counts for as long as the result lives.
+    pub(super) fn count_worker(&self) -> impl Sized {
+        struct Counted<'a>(&'a AtomicU32);
+
+        impl Drop for Counted<'_> {
+            fn drop(&mut self) {
+                self.0.fetch_sub(1, Ordering::Relaxed);
+            }
+        }
+
+        self.workers.fetch_add(1, Ordering::Relaxed);
+        Counted(&self.workers)
     }
 
     /// For a worker of which nothing new is expected.
@@ -45,7 +61,7 @@ impl Pace {
     pub(crate) fn for_settings(&self) -> Duration {
         let interval = SETTINGS_INTERVAL_PER_WORKER * self.workers.load(Ordering::Relaxed);
         // Workers that were found together are not to be asked together.
-        interval.mul_f32(0.5 + fastrand::f32() / 2.0).max(SETTINGS_INTERVAL)
+        interval.min(LONGEST_SETTINGS_INTERVAL).mul_f32(0.5 + fastrand::f32() / 2.0).max(SETTINGS_INTERVAL)
     }
 
     /// Longer while nothing is routed, but no longer than until something is.
@@ -106,7 +122,6 @@ impl Registry {
     /// Call it after the router's upkeep.
     pub(crate) fn review_pace(&self, is_routing: bool, now: std::time::Instant) {
         let pace = &self.pace;
-        pace.workers.store(self.workers.len() as u32, Ordering::Relaxed);
         pace.is_routing.send_if_modified(|before| std::mem::replace(before, is_routing) != is_routing);
         if is_routing && pace.for_quiet_worker() > pace.load_interval {
             for stream in self.router.streams_to_ask(now) {

@@ -40,7 +40,8 @@ type Failure = Box<dyn std::error::Error + Send + Sync>;
 impl Store {
     pub(crate) fn new(url: &str, config: &Config) -> Result<Self, StartError> {
         let (address, has_news) = (Address::new(url, &config.store_sentinel)?, Arc::<Notify>::default());
-        let registrations = Registrations::new(config.token.as_deref(), address.is_open(), has_news.clone());
+        let registrations =
+            Registrations::new(config.token.as_deref(), address.is_known_to_be_open(), has_news.clone());
         Ok(Self {
             address,
             channel: config.store_channel.clone(),
@@ -68,6 +69,9 @@ impl Store {
     async fn exchange(&self, registry: &Arc<Registry>) -> Result<Infallible, Failure> {
         let connect = async {
             let client = self.address.find().await?;
+            self.registrations
+                .iter()
+                .for_each(|all| all.note_store(address::is_open(client.get_connection_info())));
             let config = AsyncConnectionConfig::new().set_response_timeout(Some(PATIENCE));
             let sender = client.get_multiplexed_async_connection_with_config(&config).await?;
             let mut receiver = client.get_async_pubsub().await?;

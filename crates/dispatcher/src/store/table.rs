@@ -87,8 +87,8 @@ impl Table {
         self.unsent.extend(self.latest.keys().filter(differs).cloned());
     }
 
-    pub(super) fn has_worker(&self, name: &str) -> bool {
-        self.latest.get(name).is_some_and(|it| it.spec.is_some())
+    pub(super) fn spec_of(&self, name: &str) -> Option<&str> {
+        self.latest.get(name)?.spec.as_deref()
     }
 
     pub(super) fn has_news(&self) -> bool {
@@ -166,7 +166,7 @@ mod tests {
         tables[0] = Table::default();
         tables[0].take("w", Change { version: 0, spec: Some("old".into()) });
         [0, 1].into_iter().for_each(|from| broadcast(&mut tables, from, || false));
-        assert!(tables.iter().all(|table| !table.has_worker("w")));
+        assert!(tables.iter().all(|table| table.spec_of("w").is_none()));
     }
 
     #[test]

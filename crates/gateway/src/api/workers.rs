@@ -49,7 +49,7 @@ pub(super) async fn remove(State(shared): State<Arc<Shared>>, name: Name) -> Res
     let name = changeable(&shared, name)?;
     // A snapshot that is still being read could bring it back.
     shared.registry.readiness.restored().await;
-    shared.registry.remove_if(&name, |_| true).then_some(StatusCode::NO_CONTENT).ok_or_else(|| unknown(&name))
+    shared.registry.remove(&name).then_some(StatusCode::NO_CONTENT).ok_or_else(|| unknown(&name))
 }
 
 /// Forget a worker's blocks.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use kvatlas_events::Signal;
-use kvatlas_fleet::Stream;
+use kvatlas_fleet::{Prompt, Scores, Stream};
 use kvatlas_route::{Contact, Demand, EngineLoad, Policy, Profile};
 
 use crate::{Rig, prompt, worker};
@@ -39,6 +39,19 @@ fn a_sample_never_misses_the_worker_that_has_the_prompt_or_is_getting_it() {
         assert_eq!(rig.sample(&held), holder);
         assert_eq!(rig.sample(&new), rig.sample(&new));
     }
+}
+
+#[test]
+fn a_sample_never_misses_the_one_gpu_among_many_that_have_offloaded_the_prompt() {
+    let (rig, tokens) = (Rig::new(WORKERS), prompt(&[(0, 40)]));
+    for worker in 0..600 {
+        rig.store(worker, &prompt(&[(9000, 1)]));
+        rig.store_on(worker, &tokens, Some("CPU"));
+    }
+    rig.store(777, &tokens);
+    let best = |scores: Scores| scores.rows.iter().filter(|row| row.hit.total() == 640).count();
+    assert_eq!(rig.fleet.score("m", Prompt::new(&tokens, None, None, &[]), best), Ok(601));
+    assert_eq!([(); 5].map(|()| rig.sample(&tokens)), [777; 5]);
 }
 
 #[test]

@@ -104,7 +104,7 @@ pub(in crate::api) async fn unregister(
     };
     let ranks = shared.dynamo.ranks(&shared.registry);
     let meant = ranks.all.iter().filter(|(_, rank)| is_meant(rank));
-    match meant.filter(|(name, _)| shared.registry.remove_if(name, |_| true)).count() {
+    match meant.filter(|(name, _)| shared.registry.remove(name)).count() {
         0 => Err(Code::UnknownWorker
             .with(format!(
                 "instance {instance_id} has no such rank for the model {model_name:?} and that group"
