@@ -68,7 +68,7 @@ def test_neither_a_stranger_nor_another_replica_changes_a_replicas_own_workers(s
     put(sibling, "a")
     put(sibling, "d")
     expect_workers([own], ["a", "b", "c", "d"])
-    config.write_text("")
+    config.write_text(config.read_text().replace('"a"', '"z"'))
     eventually(lambda: [it.column("model").get("a") for it in (own, sibling)], ["m", "m"])
 
 
