@@ -26,7 +26,7 @@ pub enum LoadRoute {
 impl LoadRoute {
     /// `None` if there is no such route.
     pub async fn read(self, api: EngineApi<'_>) -> Result<Option<Reading>, RequestError> {
-        let of_page = |page: Vec<u8>| Reading::of_metrics(str::from_utf8(&page).unwrap_or_default());
+        let of_page = |page: Vec<u8>| Reading::of_metrics(&String::from_utf8_lossy(&page));
         Ok(match self {
             Self::Loads => api.get_json("/v1/loads?include=core").await?.map(Reading::of_loads),
             Self::NamedMetrics => api.get(NAMED_METRICS).await?.map(of_page),
