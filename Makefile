@@ -41,7 +41,8 @@ lint-tools:
 	cd tests/e2e && ruff format --check --no-cache && ruff check --no-cache && mypy --cache-dir ../../target/mypy-e2e .
 	shellcheck .ci/run tests/e2e/*.sh deploy/*.sh
 	actionlint .github/workflows/*.yml
-	biome ci --indent-style=space --line-width=120 $(PAGE)/page.js $(PAGE)/page.css deploy
+	biome ci --indent-style=space --line-width=120 $(PAGE)/page.js $(PAGE)/page.css deploy \
+		crates/kvatlas/src/simulate/report/report.css
 	CONDA_PREFIX=$(CURDIR)/$(TOOLS) tsc --noEmit --allowJs --checkJs --strict --noUncheckedIndexedAccess \
 		--skipLibCheck --target es2023 --module es2022 --moduleDetection force $(PAGE)/page.js
 	cargo-deny --locked check --hide-inclusion-graph licenses bans

@@ -1,5 +1,6 @@
 import pytest
 
+from browser import open_page
 from cluster import Cluster
 from harness import Scene
 
@@ -11,6 +12,12 @@ def scene(tmp_path):
         # pytest shows these after a failure.
         for log in scene.logs:
             print(f"--- {log.name}\n{log.read_text()[-3000:]}")
+
+
+@pytest.fixture
+def page():
+    with open_page() as page:
+        yield page
 
 
 @pytest.fixture(scope="session")

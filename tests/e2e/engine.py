@@ -54,6 +54,8 @@ class Engine:
         self.may_begin, self.may_end = threading.Event(), threading.Event()
         self.running, self.hangs_up_on_get = 0, False
         self.stream_seconds, self.refuses_with, self.is_silent = 0.0, 0, False
+        # What it says of itself. It does not keep to that size.
+        self.health_status, self.blocks = 200, 0
         self._cache: set[int] = set()
         # It keeps few, so that a late replica is exact only by a warm start.
         self._batches: deque[tuple[int, bytes]] = deque(maxlen=8)
@@ -136,7 +138,8 @@ class Engine:
         pages = {
             "/health": "",
             "/metrics": f'vllm:num_requests_running{{engine="0"}} {self.running}\n'
-            'vllm:num_requests_waiting{engine="0"} 0\n',
+            'vllm:num_requests_waiting{engine="0"} 0\n'
+            f'vllm:cache_config_info{{block_size="{BLOCK}",num_gpu_blocks="{self.blocks}"}} 1\n',
             "/v1/models": json.dumps({"data": [{"id": "m", "owned_by": "vllm"}]}),
         }
         if self._tells_sockets:
@@ -204,7 +207,7 @@ class _Handler(BaseHTTPRequestHandler):
         if self.server.engine.is_silent:
             self.server.engine.may_end.wait(PATIENCE)
         page = self.server.engine.describe(self.path)
-        self._begin(404 if page is None else 200)
+        self._begin(404 if page is None else self.server.engine.health_status if self.path == "/health" else 200)
         self.wfile.write((page or "").encode())
 
     def do_POST(self) -> None:

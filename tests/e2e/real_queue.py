@@ -116,14 +116,18 @@ def simulate(folder: Path, flags: list[str]) -> Any:
     return json.loads(run(BINARY, "simulate", trace, "--json", *crowd, *flags))["policies"]
 
 
+def hit_rate(turns: list[Turn]) -> float:
+    return sum(it.cached_tokens for it in turns) / sum(it.prompt_tokens for it in turns)
+
+
 def compare(measured: dict[str, list[Turn]], simulated: Any) -> None:
     errors = []
     for name, turns in measured.items():
-        hit_rate = sum(it.cached_tokens for it in turns) / sum(it.prompt_tokens for it in turns)
+        share = hit_rate(turns)
         waits, expected = [it.first_token_seconds for it in turns], simulated[name]
         print(
-            f"{name}: {len(turns)} turns, {hit_rate:.1%} cached, first token mean {statistics.mean(waits):.1f} s, "
+            f"{name}: {len(turns)} turns, {share:.1%} cached, first token mean {statistics.mean(waits):.1f} s, "
             f"longest {max(waits):.0f} s; simulated {expected['turns'] * SECONDS:.0f} turns, {expected['hit_rate']:.1%}"
         )
-        errors.append(abs(hit_rate - expected["hit_rate"]))
+        errors.append(abs(share - expected["hit_rate"]))
     assert len(measured["default"]) >= 1.3 * len(measured["no-queue"]) and max(errors) <= 0.05

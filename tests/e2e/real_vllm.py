@@ -17,9 +17,11 @@ from urllib.parse import unquote
 
 import openai
 from openai.types.chat import ChatCompletionMessageParam
+from playwright.sync_api import expect
 
 import real_queue
 from agents import ROUTES, Task
+from browser import open_page
 from harness import BINARY, ROOT, Kvatlas, Scene, call, eventually, free_port, run
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -49,7 +51,8 @@ Messages = list[ChatCompletionMessageParam]
 
 
 class Vllm:
-    def __init__(self, scene: Scene, model: str = MODEL, *options: str) -> None:
+    def __init__(self, scene: Scene, model: str = MODEL, *options: str, blocks: int = BLOCKS) -> None:
+        self.blocks = blocks
         self.scene, self.port, self.model, self.options = scene, free_port(), model, options
         self.url = f"http://127.0.0.1:{self.port}"
         self.start()
@@ -61,7 +64,7 @@ class Vllm:
         options = (
             f"--host 127.0.0.1 --port {self.port} --dtype float32 --enforce-eager --max-model-len 1024 "
             f"--max-num-seqs 8 --max-num-batched-tokens {STEP_TOKENS} --block-size {BLOCK_TOKENS} "
-            f"--num-gpu-blocks-override {BLOCKS} --enable-prefix-caching --enable-prompt-tokens-details"
+            f"--num-gpu-blocks-override {self.blocks} --enable-prefix-caching --enable-prompt-tokens-details"
         )
         command = [str(VENV / "bin/vllm"), "serve", self.model, *options.split(), *self.options]
         command += ["--kv-events-config", events]
@@ -220,8 +223,8 @@ def compare_routes(scene: Scene, engines: list[Vllm], unsure: int = 0) -> None:
     assert all(abs(share / shares["chat"] - 1) <= 0.05 for share in shares.values()), shares
 
 
-def start_pair(scene: Scene, *arguments: str) -> list[Vllm]:
-    engines = [Vllm(scene, *arguments), Vllm(scene, *arguments)]
+def start_pair(scene: Scene, *arguments: str, blocks: int = BLOCKS) -> list[Vllm]:
+    engines = [Vllm(scene, *arguments, blocks=blocks) for _ in range(2)]
     for engine in engines:
         engine.await_health()
     return engines
@@ -295,6 +298,59 @@ def with_too_many_sessions(scene: Scene) -> None:
     real_queue.compare(measured, real_queue.simulate(scene.folder, [*fleet, *speeds]))
 
 
+def with_doubled_caches(scene: Scene) -> None:
+    """`simulate` gets the first run's capture, and nothing else."""
+    simulated, errors = None, []
+    # vLLM keeps one block for itself.
+    for number, blocks in enumerate((BLOCKS, 2 * BLOCKS - 1)):
+        engines, capture = start_pair(scene, blocks=blocks), scene.folder / f"{blocks}.kvcap"
+        empty_caches(engines)
+        proxy = Proxy(scene, engines, f"--record={capture}")
+        turns = real_queue.play(real_queue.Client(proxy.url, MODEL))
+        proxy.service.stop()
+        for engine in engines:
+            Scene.kill(engine.process)
+        if simulated is None:
+            print(run(BINARY, "simulate", capture), flush=True)
+            simulated = json.loads(run(BINARY, "simulate", capture, "--json"))["cache_sizes"]
+        measured, predicted = real_queue.hit_rate(turns), simulated[number]["policies"]["default"]["hit_rate"]
+        print(f"{blocks} blocks: {len(turns)} turns, {measured:.1%} cached; simulated {predicted:.1%}", flush=True)
+        errors.append(abs(measured - predicted))
+    assert errors[0] <= 0.05 and errors[1] <= 0.1, errors
+
+
+def with_status_page(scene: Scene) -> None:
+    engines = start_pair(scene)
+    proxy = Proxy(scene, engines)
+    for messages in chats(4, 2):
+        converse(proxy, messages)
+    with open_page() as page:
+        page.goto(proxy.service.url)
+        findings, note = page.locator("#findings li"), page.locator("#score-note")
+        expect(findings).to_have_text(["None."])
+        Scene.kill(engines[0].process)
+        expect(findings).to_have_text([re.compile(f"down on .*{engines[0].port} .outage.Since .*refused")])
+        print("page:", findings.inner_text().replace("\n", " "), flush=True)
+        expect(page.locator("#streams tr").first).to_contain_text(str(engines[0].port))
+        page.get_by_role("button", name="Score").click()
+        expect(note).to_contain_text("1 worker could not be scored")
+
+        Scene.kill(engines[1].process)
+        expect(findings).to_contain_text(["down on", "no_healthy_worker"])
+        page.get_by_role("button", name="Score").click()
+        expect(note).to_contain_text("No worker could be scored")
+
+        engines[0].start()
+        engines[0].await_health()
+        expect(findings).to_have_text([re.compile(f"down on [^,]*{engines[1].port} ")])
+    proxy.ask([{"role": "user", "content": "Say a word. " * 20}])
+    eventually(lambda: proxy.service.column("state")[engines[0].url], "exact")
+    assert call("POST", f"{engines[0].url}/reset_prefix_cache").status == 200
+    proxy.ask([{"role": "user", "content": "Say another. " * 20}])
+    expected = {"outage": 2, "recovery": 1, "restart": 1, "cache_reset": 1, "events_broken": 2, "events_resumed": 1}
+    eventually(lambda: {it: proxy.service.metric(f'incidents_total{{kind="{it}"}}') for it in expected}, expected)
+
+
 def with_named_metrics(scene: Scene) -> None:
     engines = start_pair(scene)
     proxy = Proxy(scene, engines)
@@ -318,6 +374,8 @@ def main() -> None:
         "images": with_images,
         "metrics": with_named_metrics,
         "queue": with_too_many_sessions,
+        "what-if": with_doubled_caches,
+        "page": with_status_page,
     }
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as folder, Scene(Path(folder)) as scene:

@@ -13,7 +13,7 @@ use crate::routing::route;
 use crate::verification::{BASIC, file_of, report, trace};
 use crate::{FIXTURES, PATIENCE, eventually};
 
-fn events(capture: &str) -> Vec<Value> {
+pub(crate) fn events(capture: &str) -> Vec<Value> {
     let output = command(&["inspect", "--events", capture]).output().unwrap().stdout;
     output.lines().map(|line| serde_json::from_str(&line.unwrap()).unwrap()).collect()
 }
@@ -93,7 +93,10 @@ fn a_live_recording_replays_to_the_same_scores() {
     assert!(result.as_object_mut().unwrap().remove("overlapped").unwrap().as_u64() < Some(queries as u64));
     assert_eq!(
         (code, result),
-        (Some(0), json!({"queries": queries, "wrong": 0, "inexact": 0, "examples": []}))
+        (
+            Some(0),
+            json!({"queries": queries, "wrong": 0, "inexact": 0, "answered": 0, "too_low": 0, "examples": []})
+        )
     );
 
     let bytes = std::fs::read(&capture).unwrap();

@@ -105,7 +105,7 @@ fn with_no_compatible_pair_each_difference_is_named_unless_the_check_is_off() {
     );
     let diagnosis = report(&["doctor", &fleet.service.url]).1;
     assert_eq!(
-        (&diagnosis["findings"][1]["code"], &diagnosis["groups"][0]["factors"]["dtype"]),
+        (&diagnosis["findings"][0]["code"], &diagnosis["groups"][0]["factors"]["dtype"]),
         (&json!("no_partner"), &Value::Null)
     );
 

@@ -35,6 +35,9 @@ impl Routes {
                     if head.starts_with("POST") { std::mem::replace(it, json!([])) } else { it.clone() }
                 };
                 let route = head.split(' ').nth(1).unwrap_or_default();
+                if route == "/exit" {
+                    return;
+                }
                 asked.lock().unwrap().push(route.into());
                 let answer = answers.lock().unwrap().get_mut(route).map(read);
                 let status = answer.as_ref().map_or(404, |answer| answer.as_u64().unwrap_or(200));
@@ -44,6 +47,12 @@ impl Routes {
             }
         });
         this
+    }
+
+    /// Its port refuses connections from then on.
+    pub(crate) fn close(self) {
+        let mut socket = std::net::TcpStream::connect(self.url.trim_start_matches("http://")).unwrap();
+        socket.write_all(b"GET /exit HTTP/1.1\r\n\r\n").unwrap();
     }
 
     pub(crate) fn requests(&self, route: &str) -> usize {

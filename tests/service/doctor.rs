@@ -86,9 +86,9 @@ fn a_service_is_told_of_gaps_layouts_and_prompts() {
     expect(&with_prompt, &["prompt_diverges", "no_replay"], "tokens 32 to 47");
     engine.serve_unheard(&[]);
     engine.serve(&[]);
-    expect(&target, &["no_replay", "gaps"], "replay_endpoint");
+    expect(&target, &["gaps", "no_replay"], "replay_endpoint");
     engine.socket.send_multipart([&b""[..], &3_u64.to_be_bytes(), b"{}"], 0).unwrap();
-    expect(&target, &["no_replay", "unknown_layout", "gaps"], "not an array");
+    expect(&target, &["unknown_layout", "gaps", "no_replay"], "not an array");
 }
 
 #[test]

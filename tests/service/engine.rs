@@ -32,8 +32,8 @@ fn socket(kind: zmq::SocketType) -> zmq::Socket {
     socket
 }
 
-fn bind(socket: &zmq::Socket) -> String {
-    socket.bind("tcp://127.0.0.1:*").unwrap();
+fn bind(socket: &zmq::Socket, endpoint: &str) -> String {
+    socket.bind(endpoint).unwrap();
     socket.get_last_endpoint().unwrap().unwrap()
 }
 
@@ -43,12 +43,16 @@ impl Engine {
     }
 
     pub(crate) fn with_blocks(blocks: usize) -> Self {
+        Self::at("tcp://127.0.0.1:*", "tcp://127.0.0.1:*", blocks)
+    }
+
+    pub(crate) fn at(events: &str, replay: &str, blocks: usize) -> Self {
         let (publisher, router) = (socket(zmq::XPUB), socket(zmq::ROUTER));
         publisher.set_xpub_verbose(true).unwrap();
         publisher.set_rcvtimeo(PATIENCE.as_millis() as i32).unwrap();
         router.set_rcvtimeo(50).unwrap();
         let (events, replay, history) =
-            (bind(&publisher), bind(&router), Arc::<Mutex<Vec<Vec<u8>>>>::default());
+            (bind(&publisher, events), bind(&router, replay), Arc::<Mutex<Vec<Vec<u8>>>>::default());
         let kept = Arc::downgrade(&history);
         std::thread::spawn(move || {
             while let (request, Some(history)) = (router.recv_multipart(0), kept.upgrade()) {

@@ -41,7 +41,8 @@ fn a_worker_that_fails_hangs_or_breaks_streams_loses_its_traffic() {
         let answers: Vec<_> = prompts.iter().map(ask).collect();
         assert_eq!(answers[3..], ["well"; 3]);
         assert_eq!(sick.take_calls().len(), 3);
-        fleet.expect_metric("ejections_total{change=\"ejected\"} 1");
+        fleet.expect_metric("incidents_total{kind=\"ejection\"} 1");
+        fleet.service.logged("the worker's requests fail, so it is ejected and tried again later");
     }
 }
 
@@ -56,7 +57,7 @@ fn an_ejected_worker_comes_back_after_one_request_that_succeeds() {
     );
     sick.follow(|_| {});
     eventually(|| fleet.complete(json!({})), "sick");
-    fleet.expect_metric("ejections_total{change=\"readmitted\"} 1");
+    fleet.expect_metric("incidents_total{kind=\"readmission\"} 1");
 }
 
 #[test]
@@ -74,7 +75,7 @@ fn errors_that_every_worker_gives_eject_none_and_the_last_worker_stays() {
     assert_eq!(fleet.service.column("health"), json!(["healthy", "healthy"]));
     stubs.iter().for_each(|stub| stub.follow(failing(Call::hang_up)));
     (0..8).for_each(|_| assert_eq!(fleet.complete(json!({})), "502"));
-    fleet.expect_metric("ejections_total{change=\"ejected\"} 1");
+    fleet.expect_metric("incidents_total{kind=\"ejection\"} 1");
 }
 
 #[test]

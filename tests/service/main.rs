@@ -13,7 +13,9 @@ mod doctor;
 mod dynamo;
 mod engine;
 mod engine_ids;
+mod findings;
 mod health;
+mod incidents;
 mod library;
 mod llm;
 mod names;
@@ -36,6 +38,7 @@ mod traits;
 mod trtllm;
 mod verification;
 mod warm;
+mod what_if;
 
 use std::fmt::Debug;
 use std::time::{Duration, Instant};

@@ -232,12 +232,45 @@ fn a_captures_queries_compare_cache_sizes_in_a_report_that_stands_alone() {
     let sizes = report(&["simulate", trace, "--workers=2", "--cache-tokens=64,1k", "--report", page]).1["cache_sizes"].take();
     assert!(sizes[0]["pooled_hit_rate"].as_f64() < sizes[1]["pooled_hit_rate"].as_f64(), "{sizes}");
     let html = std::fs::read_to_string(page).unwrap();
-    assert!(html.matches("<svg").count() == 9 && html.contains("&lt;script&gt;.jsonl"));
+    assert!(html.contains("Mean TTFT, by the tokens in each cache") && html.contains("&lt;script&gt;.jsonl"));
     assert!(["<script", "http", "NaN", "inf"].iter().all(|word| !html.contains(word)));
     assert!(report(&["simulate", trace, "--report", trace]).2.contains("is the trace"));
     let link = folder.path().join("link");
     std::os::unix::fs::symlink("/proc/self/fd/1", &link).unwrap();
     assert!(report(&["simulate", trace, "--report", link.to_str().unwrap()]).2.contains("is not a file"));
+}
+
+#[test]
+fn a_report_opens_with_the_smallest_fleet_and_marks_the_best_the_overloaded_and_the_baselines() {
+    let folder = tempfile::tempdir().unwrap();
+    let page = folder.path().join("report.html");
+    // A request takes a worker for a second, and 3.3 come in each.
+    let requests: Vec<_> = (0..300).map(|n| request(n * 300, &[2 * n, 2 * n + 1])).collect();
+    let run = |more: &[&str]| {
+        let flags = ["--prefill-rate=1025", "--policy=default,dynamo", "--report", page.to_str().unwrap()];
+        (simulate(&requests, &[&flags, more].concat()).1, std::fs::read_to_string(&page).unwrap())
+    };
+    let (result, html) = run(&["--workers=2,3,4"]);
+    let overloaded = |it: &Value| it["policies"]["default"]["overloaded"].clone();
+    assert_eq!(
+        result["worker_counts"].as_array().unwrap().iter().map(overloaded).collect::<Value>(),
+        json!([true, true, false])
+    );
+    assert_eq!(result["smallest_fleets"][0]["workers"], 4);
+    let answer = "</h1>\n<section id='answer'><p>The smallest fleet that meets the target is 4 workers of 1,000,000 tokens. \
+        Run kvatlas serve with its default settings";
+    for words in [answer, "default<small>overloaded<", "dynamo<small>overloaded, baseline<", "<td><strong>"] {
+        assert!(html.contains(words), "{words}");
+    }
+    assert!(
+        run(&["--workers=9", "--queue=off"])
+            .1
+            .contains("is 4 workers of 1,000,000 tokens. Run kvatlas serve with --queue off")
+    );
+    let (result, html) = run(&["--workers=1", "--ttft-target=0.5s"]);
+    assert!(
+        result["smallest_fleets"][0]["workers"].is_null() && html.contains("No fleet of up to 16 workers")
+    );
 }
 
 #[test]

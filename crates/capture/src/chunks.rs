@@ -10,7 +10,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use zstd::stream::raw::{self, Operation};
 
 pub(crate) const MAGIC: &[u8; 16] = b"kvatlas-capture\n";
-/// Version 2 only adds kinds of entries, so one reader takes both.
+/// Version 2 only adds kinds of records and fields, so one reader takes both.
 const VERSION: u32 = 2;
 /// A length, its complement and a checksum: as long as [`MAGIC`], which no head can equal.
 const HEAD_BYTES: usize = 16;

@@ -17,7 +17,7 @@ use thiserror::Error;
 use crate::chunks::{ChunkReader, MAGIC, Step};
 use crate::lines::{self, Fault};
 use crate::record::Record;
-use crate::{Content, Item, Place, parts};
+use crate::{Content, Item, Place, Run, parts};
 
 const MAX_LINE_BYTES: u64 = 256 << 20;
 const BUFFER_BYTES: usize = 1 << 16;
@@ -344,12 +344,14 @@ impl<E: From<ReadError>, V: FnMut(Item) -> Result<ControlFlow<()>, E>> Reader<V>
             let (microseconds, record) =
                 decoded.map_err(|error| ReadError::new(&place, format!("{:.200}", error.to_string())))?;
             let content = match record {
-                Record::Begin { run, number, hash_seeds } => {
+                Record::Begin { run, number, hash_seeds, policy } => {
                     let goes_on = self.section.replace((run, number)) == Some((run, number.wrapping_sub(1)));
-                    (!goes_on).then_some(Content::Run { hash_seeds })
+                    (!goes_on).then_some(Content::Run(Run { hash_seeds, policy }))
                 }
                 Record::Stream(stream, entry) => Some(Content::Stream(stream, entry)),
                 Record::Query(query) => Some(Content::Query(query)),
+                Record::Outcome(outcome) => Some(Content::Outcome(outcome)),
+                Record::Capacity(stream, tokens) => Some(Content::Capacity(stream, tokens)),
             };
             let time = Some(microseconds as f64 / 1e6);
             if let Some(content) = content

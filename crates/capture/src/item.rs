@@ -9,7 +9,7 @@ use std::time::Duration;
 use kvatlas_fleet::{Entry, StreamId};
 use serde::Deserialize;
 
-use crate::Query;
+use crate::{Outcome, Query, Run};
 
 #[derive(Debug)]
 pub struct Item<'a> {
@@ -22,12 +22,14 @@ pub struct Item<'a> {
 #[derive(Debug)]
 pub enum Content<'a> {
     /// A recorder started, or some of what it saw is missing. The streams before this have ended.
-    Run {
-        hash_seeds: Vec<String>,
-    },
+    Run(Run),
     /// A section that goes on from another repeats what opened each stream.
     Stream(StreamId, Entry<'a>),
     Query(Query),
+    /// Of the query that was routed with its lease.
+    Outcome(Outcome),
+    /// The tokens that a stream's engine says its cache holds.
+    Capacity(StreamId, u64),
     Meta(Meta),
     /// The frames of an engine's message, as they arrived.
     Message(Vec<Vec<u8>>),

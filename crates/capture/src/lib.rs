@@ -11,6 +11,7 @@ mod input;
 mod item;
 mod lines;
 mod number;
+mod outcome;
 mod output;
 mod parts;
 mod record;
@@ -18,6 +19,7 @@ mod recorder;
 
 pub use input::{Input, ReadError, Reading};
 pub use item::{Content, Item, Meta, Place, Request, Session, SessionTurn};
+pub use outcome::{Booking, Lengths, Outcome};
 pub use output::Rotation;
-pub use record::{Query, Routed};
+pub use record::{Query, Routed, Run};
 pub use recorder::{Recorder, Recording, Tally};

@@ -3,6 +3,8 @@
 use kvatlas_fleet::{Entry, MediaItem, Prompt, Scores, StreamId};
 use serde::{Deserialize, Serialize};
 
+use crate::Outcome;
+
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Record<'a> {
@@ -12,9 +14,22 @@ pub(crate) enum Record<'a> {
         run: u64,
         number: u64,
         hash_seeds: Vec<String>,
+        #[serde(default)]
+        policy: Option<String>,
     },
     Stream(StreamId, #[serde(borrow)] Entry<'a>),
     Query(Query),
+    Outcome(Outcome),
+    /// The tokens that a stream's engine says its cache holds.
+    Capacity(StreamId, u64),
+}
+
+/// The settings of the service that recorded.
+#[derive(Clone, Debug, Default)]
+pub struct Run {
+    pub hash_seeds: Vec<String>,
+    /// `None` in format 1.
+    pub policy: Option<String>,
 }
 
 /// A prompt that was scored or routed.
@@ -37,11 +52,18 @@ pub struct Query {
     pub changing: Vec<StreamId>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Routed {
+    /// The one that computes the prompt.
     pub stream: StreamId,
     /// No other decision of the run has the same.
     pub lease: u64,
+    /// Another worker decodes.
+    #[serde(default)]
+    pub is_paired: bool,
+    /// `None` if the request could not be held in the queue.
+    #[serde(default)]
+    pub queue_timeout_seconds: Option<f64>,
 }
 
 impl Query {

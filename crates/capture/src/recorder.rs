@@ -6,15 +6,16 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::Arc;
 use std::thread::JoinHandle;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use kvatlas_fleet::{Entry, Journal, Scores, StreamId};
 use parking_lot::{Condvar, Mutex};
 use tracing::{info, warn};
 
+use crate::outcome::OpenRequests;
 use crate::output::Output;
 use crate::record::Record;
-use crate::{Query, Rotation, Routed};
+use crate::{Booking, Lengths, Query, Rotation, Run};
 
 /// A crash loses no more than this.
 const WRITE_INTERVAL: Duration = Duration::from_millis(100);
@@ -26,8 +27,9 @@ const MAX_QUEUED_BYTES: usize = 64 << 20;
 /// Never waits for the disk.
 #[derive(Debug)]
 pub struct Recorder {
-    run: u64,
-    hash_seeds: Vec<String>,
+    id: u64,
+    run: Run,
+    open: Mutex<OpenRequests>,
     queue: Mutex<Queue>,
     wake: Condvar,
 }
@@ -51,6 +53,7 @@ struct Queue {
     section: u64,
     /// What each section must repeat to stand alone: each stream's opening, hints, traits and state.
     standing: BTreeMap<(StreamId, u8), Vec<u8>>,
+    capacities: BTreeMap<StreamId, u64>,
     is_closing: bool,
     tally: Tally,
 }
@@ -63,11 +66,12 @@ pub struct Recording {
 
 impl Recording {
     /// Appends to `path`, which only its owner may read afterwards.
-    pub fn start(path: &Path, rotation: Rotation, hash_seeds: Vec<String>) -> io::Result<Self> {
+    pub fn start(path: &Path, rotation: Rotation, run: Run) -> io::Result<Self> {
         let output = Output::open(path, rotation)?;
         let recorder = Arc::new(Recorder {
-            run: fastrand::u64(..),
-            hash_seeds,
+            id: fastrand::u64(..),
+            run,
+            open: Mutex::default(),
             queue: Mutex::default(),
             wake: Condvar::new(),
         });
@@ -104,13 +108,38 @@ impl Drop for Recording {
 }
 
 impl Recorder {
-    pub fn query(&self, scores: &Scores, routed: Option<Routed>) {
-        let mut query = Query::answered(scores, routed);
+    pub fn query(&self, scores: &Scores, booking: Option<Booking>) {
+        booking.into_iter().for_each(|it| self.open.lock().begin(it));
+        let mut query = Query::answered(scores, booking.map(|it| it.routed));
         // No batch may be noted between the look at the streams and this record.
         let queue = &mut self.queue.lock();
         query.changing = scores.changed_streams().collect();
         queue.tally.queries += 1;
         self.push(queue, &encode(&Record::Query(query)));
+    }
+
+    /// Like the next two, this does nothing for a lease whose query was not recorded.
+    pub fn first_token(&self, lease: u64, now: Instant) {
+        self.open.lock().change(lease, |it| it.note_first_token(now));
+    }
+
+    pub fn lengths(&self, lease: u64, lengths: Lengths) {
+        self.open.lock().change(lease, |it| it.lengths = lengths);
+    }
+
+    pub fn end(&self, lease: u64, is_served: bool, now: Instant) {
+        let Some(outcome) = self.open.lock().end(lease, is_served, now) else { return };
+        let record = encode(&Record::Outcome(outcome));
+        self.push(&mut self.queue.lock(), &record);
+    }
+
+    /// Only a change is recorded.
+    pub fn capacity(&self, stream: StreamId, tokens: u64) {
+        let queue = &mut self.queue.lock();
+        let is_open = queue.standing.contains_key(&(stream, 0));
+        if is_open && queue.capacities.insert(stream, tokens) != Some(tokens) {
+            self.push(queue, &encode(&Record::Capacity(stream, tokens)));
+        }
     }
 
     pub fn tally(&self) -> Tally {
@@ -130,10 +159,11 @@ impl Recorder {
     /// A section whose number skips one does not go on from the last.
     fn begin_section(&self, queue: &mut Queue, step: u64) {
         queue.section += step;
-        let begin =
-            Record::Begin { run: self.run, number: queue.section, hash_seeds: self.hash_seeds.clone() };
-        queue.records = encode(&begin);
+        let Run { hash_seeds, policy } = self.run.clone();
+        queue.records = encode(&Record::Begin { run: self.id, number: queue.section, hash_seeds, policy });
         queue.records.extend(queue.standing.values().flatten());
+        // The next reports of the engines' load record them again.
+        queue.capacities.clear();
         (queue.begins, queue.has_overflowed) = (true, false);
     }
 
@@ -182,7 +212,10 @@ impl Journal for Recorder {
             Entry::Hints(_) => drop(queue.standing.insert((stream, 1), record)),
             Entry::Traits(_) => drop(queue.standing.insert((stream, 2), record)),
             Entry::State(_) => drop(queue.standing.insert((stream, 3), record)),
-            Entry::Closed => (0..4).for_each(|kind| drop(queue.standing.remove(&(stream, kind)))),
+            Entry::Closed => {
+                (0..4).for_each(|kind| drop(queue.standing.remove(&(stream, kind))));
+                queue.capacities.remove(&stream);
+            }
             Entry::Batch { .. } => queue.tally.batches += 1,
             Entry::Restored(_) | Entry::AdapterGone(_) | Entry::Break(_) | Entry::Expired => {}
         }

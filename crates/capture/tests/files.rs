@@ -8,13 +8,14 @@ use std::ops::ControlFlow;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use kvatlas_capture::{Content, Input, ReadError, Recording, Rotation};
+use kvatlas_capture::{Content, Input, ReadError, Recording, Rotation, Run};
 use kvatlas_fleet::{Entry, Fleet, Journal, Prompt, Scores, StreamId, StreamOptions};
 
 const WHOLE: Rotation = Rotation { bytes: u64::MAX, keep: None };
 
 fn record(path: &Path, rotation: Rotation, batches: std::ops::Range<u64>) {
-    let recording = Recording::start(path, rotation, vec!["7".into()]).unwrap();
+    let recording =
+        Recording::start(path, rotation, Run { hash_seeds: vec!["7".into()], policy: None }).unwrap();
     let opened = Entry::Opened { worker: "w", rank: 0, model: "m", options: StreamOptions::default() };
     recording.recorder.note(StreamId(1), opened);
     for seq in batches {
@@ -42,7 +43,7 @@ fn outline(path: &Path) -> Result<Vec<String>, String> {
     let read = Input::open(path).and_then(|input| {
         input.read(|item, _| {
             words.push(match item.content {
-                Content::Run { hash_seeds } => format!("run{}", hash_seeds.concat()),
+                Content::Run(Run { hash_seeds, .. }) => format!("run{}", hash_seeds.concat()),
                 Content::Stream(_, Entry::Batch { seq, .. }) => seq.to_string(),
                 Content::Stream(..) => "opened".into(),
                 Content::Query(query) => format!("{:?}", query.token_ids),
@@ -64,15 +65,15 @@ fn a_capture_is_private_and_can_be_appended_to_by_one_recorder_at_a_time() {
     let query = "[1, 4294967295]";
     assert_eq!(outline(&path).unwrap(), ["run7", "opened", "0", "1", query, "run7", "opened", "5", query]);
     assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o600);
-    let _first = Recording::start(&path, WHOLE, Vec::new()).unwrap();
-    assert!(Recording::start(&path, WHOLE, Vec::new()).is_err());
+    let _first = Recording::start(&path, WHOLE, Run::default()).unwrap();
+    assert!(Recording::start(&path, WHOLE, Run::default()).is_err());
 }
 
 #[test]
 fn another_file_is_never_appended_to() {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, "notes\n").unwrap();
-    assert!(Recording::start(file.path(), WHOLE, Vec::new()).is_err());
+    assert!(Recording::start(file.path(), WHOLE, Run::default()).is_err());
     assert_eq!(fs::read_to_string(&file).unwrap(), "notes\n");
 }
 
@@ -166,7 +167,8 @@ fn a_trace_is_read_as_people_save_it() {
 fn a_batch_does_not_wait_for_a_recorded_score_which_then_names_its_stream() {
     let (folder, mut changing) = (tempfile::tempdir().unwrap(), Vec::new());
     let path = folder.path().join("capture");
-    let recording = Recording::start(&path, Rotation { bytes: u64::MAX, keep: None }, Vec::new()).unwrap();
+    let recording =
+        Recording::start(&path, Rotation { bytes: u64::MAX, keep: None }, Run::default()).unwrap();
     let fleet = Fleet::default().with_journal(recording.recorder.clone());
     let [before, during] = ["a", "b"].map(|name| fleet.open(name, 0, "m", StreamOptions::default()));
     let change = |stream| fleet.abandon(stream, std::time::Instant::now());

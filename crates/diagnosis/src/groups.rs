@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::Finding;
+use crate::Severity::Outage;
 
 /// A model's prefill and decode workers whose known factors are the same.
 #[derive(Default, Deserialize, Serialize, ToSchema)]
@@ -83,7 +84,7 @@ impl Group {
             workers.join(", "),
             differences.collect::<String>()
         );
-        Some(Finding::new(
+        Some(Outage.finding(
             "no_partner",
             cause,
             "start a worker of the other role with the same version and settings",

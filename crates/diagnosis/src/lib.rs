@@ -3,39 +3,29 @@
 // A part of the binary, and no interface for other programs.
 #![doc(hidden)]
 
+mod finding;
 mod groups;
+mod outages;
 mod reuse;
 mod row;
 mod symptoms;
+mod thrashing;
 
 use std::collections::BTreeMap;
 
 use kvatlas_dispatcher::registry::Registry;
+use kvatlas_dispatcher::reuse::Reuse;
 use kvatlas_dispatcher::worker::Worker;
-use serde::{Deserialize, Serialize};
+use kvatlas_route::QueueReport;
+use serde::Serialize;
 use utoipa::ToSchema;
 
+pub use self::finding::{Diagnosis, Finding, Problem, Severity};
 pub use self::groups::Group;
+pub use self::reuse::of_requests;
 pub use self::row::WorkerRow;
-pub use self::symptoms::SAME_TOKENS;
-
-#[derive(Deserialize, Serialize)]
-pub struct Finding {
-    pub code: String,
-    pub worker: Option<String>,
-    pub cause: String,
-    pub fix: String,
-}
-
-impl Finding {
-    pub fn new(code: &str, cause: impl Into<String>, fix: &str) -> Self {
-        Self { code: code.into(), worker: None, cause: cause.into(), fix: fix.into() }
-    }
-
-    pub fn on(self, worker: &str) -> Self {
-        Self { worker: Some(worker.into()), ..self }
-    }
-}
+pub use self::symptoms::{SAME_TOKENS, Span};
+pub use self::thrashing::thrashing;
 
 #[derive(Serialize, ToSchema)]
 pub struct WorkerList {
@@ -63,20 +53,25 @@ impl WorkerList {
         Self { workers: WorkerRow::all_of(worker, &registry.fleet), groups: None, dependencies: None }
     }
 
-    pub fn findings(&self) -> Vec<Finding> {
+    /// `recent` is of the latest requests to all workers.
+    pub fn diagnose(&self, recent: Reuse, queues: &[QueueReport]) -> Diagnosis {
         let faults =
             self.dependencies.iter().flatten().filter_map(|(name, fault)| Some((name, fault.as_ref()?)));
         let mut findings: Vec<_> = faults
-            .map(|(name, cause)| Finding::new(&format!("{name}_fault"), cause, fix_for(name)))
+            .map(|(name, cause)| Severity::Degraded.finding(&format!("{name}_fault"), cause, fix_for(name)))
             .collect();
         if self.workers.is_empty() {
             let fix = "give --worker, --events-listen or a --kube-selector that matches pods, or PUT /v1/workers/NAME";
-            findings.push(Finding::new("no_workers", "no worker is registered", fix));
+            findings.push(Severity::Outage.finding("no_workers", "no worker is registered", fix));
         }
         let groups = self.groups.as_deref().unwrap_or_default();
         findings.extend(groups.iter().filter_map(|group| group.finding(groups)));
-        findings.extend(self.workers.iter().flat_map(WorkerRow::findings));
-        findings
+        findings.extend(queues.iter().filter_map(thrashing));
+        findings.extend(self.workers.iter().flat_map(|row| row.findings(Span::Present)));
+        findings.extend(outages::of_models(&self.workers));
+        // In a large fleet no single worker may have had enough requests to show it.
+        findings.extend(of_requests(recent).filter(|ours| findings.iter().all(|it| it.code != ours.code)));
+        findings.into_iter().collect()
     }
 }
 

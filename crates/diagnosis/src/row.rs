@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
+use kvatlas_dispatcher::outage::Outage;
 use kvatlas_dispatcher::reuse::Reuse;
 use kvatlas_dispatcher::worker::{Origin, Slot, Worker};
 use kvatlas_engines::WorkerSpec;
 use kvatlas_engines::discovery::DiscoveryFault;
 use kvatlas_engines::trtllm::Resolution;
 use kvatlas_fleet::{Caveat, ErrorKind, Fleet, Report, State, Stream};
-use kvatlas_route::{Health, Load, Role};
+use kvatlas_route::{Contact, Health, Load, Role, Standing};
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -50,6 +51,16 @@ pub struct WorkerRow {
     pub(crate) health: Health,
     /// Why its last health check failed.
     pub(crate) health_error: Option<String>,
+    #[serde(skip)]
+    pub(crate) contact: Contact,
+    #[serde(skip)]
+    pub(crate) outage: Option<Outage>,
+    #[serde(skip)]
+    pub(crate) disconnected_since: Option<Instant>,
+    #[serde(skip)]
+    pub(crate) ejected_since: Option<Instant>,
+    /// What its cache holds when it is full. Null until the engine has told it, or has evicted a block.
+    pub(crate) capacity_tokens: Option<u64>,
     /// `leases`, `other_requests` and `queued_tokens`.
     #[schema(value_type = Object)]
     pub(crate) load: Load,
@@ -59,9 +70,14 @@ pub struct WorkerRow {
     pub(crate) transceiver: Option<Resolution>,
     /// Of the whole worker.
     pub(crate) reuse: Reuse,
+    #[serde(skip)]
+    pub(crate) recent_reuse: Reuse,
     /// Losses that made it forget its blocks.
     pub(crate) gaps: u64,
     pub(crate) unreadable_batches: u64,
+    /// Since the last one that could not be read whole.
+    #[serde(skip)]
+    pub(crate) sound_batches: Option<u64>,
     pub(crate) hashes: Hashes,
     /// The event socket in use.
     pub(crate) events: Option<String>,
@@ -81,6 +97,9 @@ pub(crate) struct Hashes {
     pub(crate) mismatched: u64,
     pub(crate) unverifiable: u64,
     pub(crate) first_mismatched_batch: Option<u64>,
+    /// Verified since the last mismatch.
+    #[serde(skip)]
+    pub(crate) sound_blocks: Option<u64>,
     /// A worker of the same model that gives equal blocks other hashes.
     pub(crate) differ_from: Option<String>,
 }
@@ -91,30 +110,39 @@ impl WorkerRow {
         let view = worker.view();
         let (discovery_fault, error) = view.discovery_error.unzip();
         let profile = view.identity.profile(&view.spec);
+        let (reuse, recent_reuse) = {
+            let comparisons = worker.reuse.lock();
+            (comparisons.total, comparisons.recent.sum(Instant::now()))
+        };
         let undiscovered = Self {
             name: worker.name.clone(),
             listed_models: view.identity.listed_models.clone(),
             error,
             discovery_fault,
-            health_error: view.spec.cordoned.then(|| "it is cordoned".to_owned()).or(view.health_error),
+            health_error: view
+                .spec
+                .cordoned
+                .then(|| "it is cordoned".to_owned())
+                .or(view.outage.as_ref().map(|it| it.cause.clone())),
+            contact: view.contact,
+            outage: view.outage,
             role: profile.role,
             group: (profile.role != Role::Both && profile.is_ready())
                 .then(|| groups::hash_of(&profile.compat)),
             transceiver: view.identity.transceiver(&view.spec),
-            reuse: *worker.reuse.lock(),
+            reuse,
+            recent_reuse,
             origin: view.origin,
             registration: view.spec,
             ..Self::default()
         };
         let row = |Slot { stream, source }: &Slot| {
-            let (health, load) = worker.router.standing(stream, Instant::now()).unwrap_or_default();
+            let Standing { health, load, ejected_since, capacity_tokens } =
+                worker.router.standing(stream, Instant::now()).unwrap_or_default();
             let events = source.as_ref().map(|source| source.events.to_string());
             let replay = source.as_ref().and_then(|source| Some(source.replay.as_ref()?.to_string()));
-            Self { health, load, events, replay, ..undiscovered.clone() }.with(
-                stream,
-                stream.report(),
-                Some(fleet),
-            )
+            Self { health, load, ejected_since, capacity_tokens, events, replay, ..undiscovered.clone() }
+                .with(stream, stream.report(), Some(fleet))
         };
         if view.slots.is_empty() { vec![undiscovered] } else { view.slots.values().map(row).collect() }
     }
@@ -136,6 +164,8 @@ impl WorkerRow {
             caveats: report.caveats.iter().map(|&caveat| (caveat, caveat.explanation())).collect(),
             error: report.error.or(self.error),
             error_kind: report.error_kind,
+            disconnected_since: report.disconnected_since,
+            sound_batches: report.counters.batches_at_unreadable.map(|then| report.counters.batches - then),
             gaps: report.counters.gaps,
             unreadable_batches: report.counters.unreadable_batches,
             hashes: Hashes {
@@ -145,6 +175,7 @@ impl WorkerRow {
                 mismatched: report.hashes.mismatched,
                 unverifiable: report.hashes.unverifiable,
                 first_mismatched_batch: report.hashes.first_mismatch.map(|it| it.seq),
+                sound_blocks: report.hashes.verified_at_mismatch.map(|then| report.hashes.verified - then),
                 differ_from: sibling.map(|other| other.worker().to_owned()),
             },
             ..self

@@ -1,57 +1,52 @@
 //! From what is known of a stream to causes and their fixes.
 
 use kvatlas_engines::WorkerSpec;
-use kvatlas_engines::discovery::DiscoveryFault;
 use kvatlas_fleet::{Caveat, ErrorKind, State};
 use kvatlas_hash::Algorithm;
 
+use crate::Severity::{Advice, Degraded, Outage};
 use crate::{Finding, WorkerRow, reuse};
 
-const TURN_EVENTS_ON: &str = r#"start the engine with --kv-events-config '{"enable_kv_cache_events":true,"publisher":"zmq","endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5657"}' (SGLang: without the first key)"#;
-const BIND_OR_LISTEN: &str = r#"set "endpoint":"tcp://*:PORT" in --kv-events-config, since an engine dials any other address; or let it dial kvatlas with --events-listen"#;
+/// A fault in the events is over after so many sound batches, or so many verified blocks.
+const SOUND_BATCHES: u64 = 200;
+const SOUND_BLOCKS: u64 = 2000;
+
 const ADD_REPLAY: &str = r#"add "replay_endpoint":"tcp://*:5657" to --kv-events-config, and `replay` to a worker that is not discovered"#;
 pub const SAME_TOKENS: &str = "give kvatlas the engine's own tokens: doctor --prompt compares a text with its /tokenize; check the chat template, BOS, adapter and salt";
 
+/// The time that findings are about.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Span {
+    Present,
+    /// All that a capture holds.
+    Whole,
+}
+
 impl WorkerRow {
-    pub fn findings(&self) -> Vec<Finding> {
-        let caveats =
-            self.caveats.iter().filter_map(|(&it, &why)| Some(Finding::new(it.name(), why, fix_for(it)?)));
+    pub fn findings(&self, span: Span) -> Vec<Finding> {
+        if let Some(outage) = self.outage() {
+            return vec![outage.on(&self.name)];
+        }
+        let caveats = self
+            .caveats
+            .iter()
+            .filter_map(|(&it, &why)| Some(Degraded.finding(it.name(), why, fix_for(it)?)));
         let findings = [
+            self.ejection(),
+            self.cordon(),
             self.link(),
+            self.unanswered_url(),
             self.name_of_model(),
             self.replay(),
             self.model_kind(),
-            self.layout(),
+            self.layout(span),
             self.losses(),
-            self.mismatch(),
+            self.mismatch(span),
             self.seeds(),
             self.runtime(),
         ];
-        let of_reuse = reuse::finding(self.reuse).filter(|_| self.rank == 0);
+        let of_reuse = reuse::of_requests(self.recent_reuse);
         findings.into_iter().flatten().chain(caveats).chain(of_reuse).map(|it| it.on(&self.name)).collect()
-    }
-
-    fn link(&self) -> Option<Finding> {
-        let error = self.error.as_ref()?;
-        Some(match (self.state, self.discovery_fault) {
-            (_, Some(DiscoveryFault::EventsOff)) => {
-                Finding::new("events_off", "the engine publishes no KV events", TURN_EVENTS_ON)
-            }
-            (_, Some(_)) => {
-                let fix = "check the worker's `url`, or give its `events` and `model`";
-                Finding::new("discovery_failed", error, fix)
-            }
-            (State::Connecting, _) if self.error_kind == ErrorKind::Refused => {
-                let cause =
-                    format!("{error}; if the engine is running and has events on, both sides are dialling");
-                Finding::new("nobody_bound", cause, BIND_OR_LISTEN)
-            }
-            (State::Connecting | State::Down, _) => {
-                let fix = "check that the engine is running and that its event port is open";
-                Finding::new("unreachable", error, fix)
-            }
-            _ => return None,
-        })
     }
 
     fn name_of_model(&self) -> Option<Finding> {
@@ -60,12 +55,13 @@ impl WorkerRow {
         let cause = format!("its model is given as {ours:?}, but the engine serves {theirs:?}");
         let fix = "correct --model or the worker's `model`, or leave it out so that it is learned";
         (self.rank == 0 && !self.listed_models.contains(ours))
-            .then(|| Finding::new("model_differs", cause, fix))
+            .then(|| Degraded.finding("model_differs", cause, fix))
     }
 
     fn replay(&self) -> Option<Finding> {
         let cause = "there is no replay socket, so a late start or a lost batch cannot be made good";
-        (self.events.is_some() && self.replay.is_none()).then(|| Finding::new("no_replay", cause, ADD_REPLAY))
+        (self.events.is_some() && self.replay.is_none())
+            .then(|| Advice.finding("no_replay", cause, ADD_REPLAY))
     }
 
     fn model_kind(&self) -> Option<Finding> {
@@ -73,11 +69,11 @@ impl WorkerRow {
         let is_sglang = self.hashes.algorithm == Some(Algorithm::Sglang.name());
         let cause = "this SGLang cannot be asked whether its model has Mamba or sliding-window layers, so it is taken to have none";
         (is_sglang && self.rank == 0 && self.events.is_some() && url.is_none() && loses_state.is_none()).then(
-            || Finding::new("model_kind_assumed", cause, "give the worker's `url`, or its `loses_state`"),
+            || Advice.finding("model_kind_assumed", cause, "give the worker's `url`, or its `loses_state`"),
         )
     }
 
-    fn layout(&self) -> Option<Finding> {
+    fn layout(&self, span: Span) -> Option<Finding> {
         let cause = format!(
             "some batches or events cannot be read: {}",
             self.error.as_deref().unwrap_or("see the metrics")
@@ -85,7 +81,8 @@ impl WorkerRow {
         let fix =
             "check that the port carries KV events; if it does, this engine release needs a newer kvatlas";
         let is_unread = self.unreadable_batches > 0 || self.caveats.contains_key(&Caveat::SkippedEvents);
-        is_unread.then(|| Finding::new("unknown_layout", cause, fix))
+        let is_over = span == Span::Present && self.sound_batches.is_none_or(|it| it >= SOUND_BATCHES);
+        (is_unread && !is_over).then(|| Degraded.finding("unknown_layout", cause, fix))
     }
 
     fn losses(&self) -> Option<Finding> {
@@ -99,26 +96,29 @@ impl WorkerRow {
             _ => "give the engine a replay_endpoint, and raise hwm and buffer_steps in --kv-events-config",
         };
         (self.state == State::Partial && has_loss).then(|| match self.gaps {
-            0 => Finding::new("partial", cause, fix),
-            gaps => Finding::new("gaps", format!("{cause} (gaps: {gaps})"), fix),
+            0 => Advice.finding("partial", cause, fix),
+            gaps => Degraded.finding("gaps", format!("{cause} (gaps: {gaps})"), fix),
         })
     }
 
-    fn mismatch(&self) -> Option<Finding> {
+    fn mismatch(&self, span: Span) -> Option<Finding> {
+        if span == Span::Present && self.hashes.sound_blocks.is_none_or(|it| it >= SOUND_BLOCKS) {
+            return None;
+        }
         let count = self.hashes.mismatched;
         let seq = self.hashes.first_mismatched_batch?;
         let cause = format!(
             "hashes do not follow from their blocks' tokens (blocks: {count}; the first in batch {seq})"
         );
         let fix = "check `hash_algorithm`, `hash_seed` and `lora_paths`; vLLM before 0.17 leaves salts and media out of events";
-        Some(Finding::new("hash_mismatch", cause, fix))
+        Some(Degraded.finding("hash_mismatch", cause, fix))
     }
 
     fn runtime(&self) -> Option<Finding> {
         let resolution = self.transceiver?;
         let cause = format!("{} (rule: {})", resolution.problem?, resolution.rule);
         let fix = "change that in cache_transceiver_config, and in the worker's `transceiver`";
-        Some(Finding::new("transceiver", cause, fix))
+        Some(Outage.finding("transceiver", cause, fix))
     }
 
     fn seeds(&self) -> Option<Finding> {
@@ -126,7 +126,7 @@ impl WorkerRow {
         let cause =
             format!("it hashes equal blocks otherwise than {other:?}, so they cannot share or heal caches");
         let fix = "give every engine the same PYTHONHASHSEED and --prefix-caching-hash-algo";
-        Some(Finding::new("differing_seeds", cause, fix))
+        Some(Advice.finding("differing_seeds", cause, fix))
     }
 }
 

@@ -16,6 +16,10 @@ impl Counters {
         Self(label, family)
     }
 
+    pub(crate) fn begin_at_zero(&self, value: &'static str) {
+        self.1.get_or_create(&[(self.0, value)]).inc_by(0);
+    }
+
     pub fn count(&self, value: &'static str) {
         self.1.get_or_create(&[(self.0, value)]).inc();
     }

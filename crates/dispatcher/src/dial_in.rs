@@ -16,7 +16,7 @@ use tokio::time::sleep;
 use tracing::{debug, warn};
 
 use crate::registry::{Refusal, Registry};
-use crate::worker::{Origin, deliver};
+use crate::worker::Origin;
 
 const MAX_CONNECTIONS: usize = 16_384;
 /// More than one topic on a connection takes a relay.
@@ -99,7 +99,7 @@ impl DialIn {
             for worker in self.registry.workers().iter().filter(|worker| worker.origin() == Origin::DialIn) {
                 let _turn = self.admitting.lock();
                 let left = worker.retain(|slot, stream| {
-                    if !matches!(stream.state(), State::Down | State::Connecting) {
+                    if stream.state().is_connected() {
                         return true;
                     }
                     let key = (worker.name.clone(), slot);
@@ -160,12 +160,11 @@ impl DialIn {
         for known in topics.into_values() {
             match (&cause, known.stream()) {
                 (Some(cause), Some(stream)) => {
-                    deliver(&self.registry.fleet, &stream, Signal::Disconnected { cause }, Instant::now());
+                    self.registry.deliver(&stream, Signal::Disconnected { cause }, Instant::now());
                 }
                 (None, Some(stream)) => self.registry.fleet.abandon(&stream, Instant::now()),
                 (_, None) => {}
             }
-            self.registry.get(&known.key.0).inspect(|worker| worker.check_now.notify_one());
             self.release(&known);
         }
     }
@@ -180,7 +179,7 @@ impl DialIn {
     /// Returns whether the topic still leads to a stream.
     #[inline]
     fn tell(&self, known: &Topic, signal: Signal, now: Instant) -> bool {
-        known.stream().map(|stream| deliver(&self.registry.fleet, &stream, signal, now)).is_some()
+        known.stream().map(|stream| self.registry.deliver(&stream, signal, now)).is_some()
     }
 
     fn is_held_by_another(&self, known: &Topic) -> bool {
@@ -204,7 +203,7 @@ impl DialIn {
             Topic { key: (worker.name.clone(), rank), slot: Arc::new(Mutex::new(Some(stream.clone()))) };
         let superseded = self.owners.lock().insert(known.key.clone(), known.slot.clone());
         superseded.inspect(|slot| drop(slot.lock().take()));
-        deliver(&self.registry.fleet, &stream, Signal::Connected { can_replay: false }, now);
+        self.registry.deliver(&stream, Signal::Connected { can_replay: false }, now);
         Ok(known)
     }
 }

@@ -17,7 +17,7 @@ use tokio::time::{sleep, timeout};
 use tracing::warn;
 
 use crate::registry::Registry;
-use crate::worker::{Worker, deliver};
+use crate::worker::Worker;
 
 /// The least and the most time between two looks at an engine that has not told its sockets.
 const DISCOVERY_PAUSE: Duration = Duration::from_secs(1);
@@ -140,17 +140,18 @@ impl Follower<'_> {
 
     fn subscribe(&self, source: Source, stream: Arc<Stream>) -> JoinSet<Infallible> {
         let (registry, link_changed) = (self.registry.clone(), self.link_changed.clone());
-        let worker = self.worker.clone();
         let is_discovered = self.worker.view().spec.events.is_none();
         let _ingest = self.worker.ingest.enter();
         JoinSet::from_iter([async move {
-            let fleet = &registry.fleet;
             if stream.state() != State::Connecting {
                 let moved = Signal::Disconnected { cause: "the engine has moved its event socket" };
-                deliver(fleet, &stream, moved, Instant::now());
+                registry.deliver(&stream, moved, Instant::now());
             }
-            let run = || read_subscribed((&worker, &stream), &source, is_discovered, fleet, &link_changed);
-            registry.supervisor.keep_or("subscription", run, || fleet.abandon(&stream, Instant::now())).await
+            let run = || read_subscribed(&stream, &source, is_discovered, &registry, &link_changed);
+            registry
+                .supervisor
+                .keep_or("subscription", run, || registry.fleet.abandon(&stream, Instant::now()))
+                .await
         }])
     }
 }
@@ -159,7 +160,7 @@ async fn read_polled(
     worker: &Worker,
     url: &HttpUrl,
     model: &str,
-    Registry { fleet, engine_client: client, .. }: &Registry,
+    registry: &Registry,
     link_changed: &Notify,
 ) -> Infallible {
     let mut connected = BTreeMap::<u32, Arc<Stream>>::new();
@@ -167,33 +168,31 @@ async fn read_polled(
         let rank = if let Polled::Batch(batch) = &polled { batch.rank } else { 0 };
         let now = Instant::now();
         if let Polled::Failed { cause } = polled {
-            if !std::mem::take(&mut connected).is_empty() {
-                worker.check_now.notify_one();
-            }
+            connected.clear();
             link_changed.notify_one();
             for stream in worker.streams() {
-                deliver(fleet, &stream, Signal::Disconnected { cause }, now);
+                registry.deliver(&stream, Signal::Disconnected { cause }, now);
             }
             return;
         }
         if !connected.contains_key(&rank)
             && let Some(stream) = worker.stream(rank, model, None)
         {
-            deliver(fleet, &stream, Signal::Connected { can_replay: false }, now);
+            registry.deliver(&stream, Signal::Connected { can_replay: false }, now);
             connected.insert(rank, stream);
         }
         if let (Polled::Batch(batch), Some(stream)) = (&polled, connected.get(&rank)) {
-            deliver(fleet, stream, Signal::Live { seq: batch.seq, payload: &batch.payload }, now);
+            registry.deliver(stream, Signal::Live { seq: batch.seq, payload: &batch.payload }, now);
         }
     };
-    poll_events(url, client, consume).await
+    poll_events(url, &registry.engine_client, consume).await
 }
 
 async fn read_subscribed(
-    (worker, stream): (&Worker, &Stream),
+    stream: &Stream,
     source: &Source,
     is_discovered: bool,
-    fleet: &Fleet,
+    registry: &Registry,
     link_changed: &Notify,
 ) -> Infallible {
     let mut has_complained = false;
@@ -203,9 +202,6 @@ async fn read_subscribed(
             Signal::Disconnected { cause } | Signal::Refused { cause } => {
                 // Another engine may take over a port that was chosen at random.
                 stream.doubt_address(is_discovered);
-                if !matches!(stream.state(), State::Connecting | State::Down) {
-                    worker.check_now.notify_one();
-                }
                 link_changed.notify_one();
                 if stream.state() == State::Connecting && !std::mem::replace(&mut has_complained, true) {
                     warn!(worker = stream.worker(), cause, "cannot connect yet; trying again");
@@ -213,7 +209,7 @@ async fn read_subscribed(
             }
             _ => {}
         }
-        deliver(fleet, stream, signal, now)
+        registry.deliver(stream, signal, now)
     };
     subscribe(source, consume).await
 }

@@ -7,7 +7,7 @@ use kvatlas_route::Totals;
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::reuse::Reuse;
+use crate::reuse::Comparisons;
 
 const STEP: Duration = Duration::from_secs(2);
 const SAMPLES: usize = 300;
@@ -29,7 +29,7 @@ pub struct Sample {
 #[derive(Debug, Default)]
 pub struct History {
     /// Of all workers, also those that are gone.
-    pub reuse: Reuse,
+    pub reuse: Comparisons,
     samples: VecDeque<Sample>,
     sampled: Option<Instant>,
 }
@@ -53,9 +53,9 @@ impl History {
             time: UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64,
             routed: routed.prompt_tokens,
             routed_predicted: routed.chosen_tokens,
-            compared: self.reuse.prompt_tokens,
-            predicted: self.reuse.chosen_tokens,
-            delivered: self.reuse.delivered_tokens,
+            compared: self.reuse.total.prompt_tokens,
+            predicted: self.reuse.total.chosen_tokens,
+            delivered: self.reuse.total.delivered_tokens,
         }
     }
 }

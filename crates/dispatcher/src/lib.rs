@@ -22,9 +22,11 @@ mod config;
 mod dial_in;
 mod dispatcher;
 mod follow;
+mod leases;
 mod probe;
 mod readiness;
 mod rosters;
+mod signals;
 mod store;
 mod ticket;
 mod verify;
@@ -43,9 +45,13 @@ pub mod heap;
 #[doc(hidden)]
 pub mod history;
 #[doc(hidden)]
+pub mod incidents;
+#[doc(hidden)]
 pub mod lifecycle;
 #[doc(hidden)]
 pub mod names;
+#[doc(hidden)]
+pub mod outage;
 #[cfg(feature = "kubernetes")]
 #[doc(hidden)]
 pub mod pods;

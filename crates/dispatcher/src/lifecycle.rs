@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
-use kvatlas_capture::{Recording, Tally};
+use kvatlas_capture::{Recording, Run, Tally};
 use kvatlas_engines::{WorkerSpec, client};
 use kvatlas_fleet::{Fleet, Limits, UPKEEP_INTERVAL, Verification, VerifyMode};
 use kvatlas_hash::Backend;
@@ -20,9 +20,10 @@ use tracing::{info, warn};
 
 use crate::Config;
 use crate::config::QUEUE_LIMIT;
-use crate::counters::{Counters, Page};
+use crate::counters::Page;
 use crate::dial_in::DialIn;
 use crate::heap::{HeapTrimmer, default_limit};
+use crate::incidents::Incidents;
 use crate::probe::Pace;
 use crate::queueing::Queueing;
 use crate::registry::Registry;
@@ -90,7 +91,8 @@ impl Running {
         let state_dir = config.state_dir.as_ref().map(open).transpose().map_err(unusable("state_dir"))?;
         let backend = Backend::new(config.hash_backend).map_err(unusable("hash_backend"))?;
         let record = |path: &PathBuf| {
-            Recording::start(path, config.rotation, config.hash_seed.clone())
+            let run = Run { hash_seeds: config.hash_seed.clone(), policy: Some(config.policy.name().into()) };
+            Recording::start(path, config.rotation, run)
                 .inspect(|_| {
                     info!(?path, "recording; the file holds prompts, and only its owner can read it")
                 })
@@ -216,12 +218,7 @@ pub(crate) fn new_registry(
         engine_key,
         tls,
         relisting: Default::default(),
-        ejections: Counters::register(
-            page,
-            "ejections",
-            "Ranks that lost or regained their traffic by their answers",
-            "change",
-        ),
+        incidents: Incidents::new(page).into(),
         runtimes,
         hashing: Default::default(),
         workers: Default::default(),
@@ -270,7 +267,8 @@ async fn keep_up(registry: &Registry) {
     loop {
         sleep(UPKEEP_INTERVAL).await;
         let now = Instant::now();
-        registry.fleet.upkeep(now);
+        registry.fleet.upkeep(now).into_iter().for_each(|loss| registry.note_cache_loss(loss));
+        registry.incidents.upkeep(now);
         registry.router.upkeep(now);
         registry.review_text();
         if registry.readiness.0.borrow().awaits_model && !registry.fleet.models().is_empty() {

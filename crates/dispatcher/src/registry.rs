@@ -5,10 +5,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 use dashmap::DashMap;
-use kvatlas_capture::{Recorder, Routed};
+use kvatlas_capture::{Booking, Recorder, Routed};
 use kvatlas_engines::{SpecError, WorkerSpec};
 use kvatlas_fleet::{Fleet, ModelError, Prompt, Scores};
-use kvatlas_route::{Demand, Forecast, Plan, Purpose, Reason, RouteError, Router, Submitted, WaiterId};
+use kvatlas_route::{Demand, Plan, Purpose, Reason, RouteError, Router, Submitted, WaiterId};
 use parking_lot::Mutex;
 use reqwest::header::HeaderValue;
 use thiserror::Error;
@@ -16,10 +16,10 @@ use tokio::runtime::Handle;
 use tokio_rustls::rustls::ClientConfig;
 use tracing::info;
 
-use crate::counters::Counters;
 use crate::dependencies::Dependencies;
 use crate::follow::follow;
 use crate::history::History;
+use crate::incidents::Incidents;
 use crate::names::Relisting;
 use crate::probe::{Pace, probe};
 use crate::queueing::Queueing;
@@ -52,7 +52,7 @@ pub struct Registry {
     pub engine_key: Option<HeaderValue>,
     pub tls: ClientConfig,
     pub(crate) relisting: Relisting,
-    pub(crate) ejections: Counters,
+    pub incidents: Arc<Incidents>,
     pub hashing: Mutex<HashingTotals>,
     pub(crate) workers: DashMap<String, Arc<Worker>>,
     /// Held from the checks of a change to the workers until it is made. No request takes it.
@@ -108,7 +108,7 @@ impl Registry {
         read: impl FnOnce(Scores) -> T,
     ) -> Result<T, ModelError> {
         self.fleet.score(model, prompt, |scores| {
-            self.record(&scores, None);
+            self.recorder.iter().for_each(|recorder| recorder.query(&scores, None));
             read(scores)
         })
     }
@@ -154,12 +154,10 @@ impl Registry {
                 Ok(Submitted::Booked(plan)) => Ok(plan),
                 Err(error) => Err(error.into()),
             };
-            if matches!(demand.purpose, Purpose::Serve | Purpose::ServeBatch) {
-                let computes = plan.as_ref().ok().map(|plan| plan.prefill.as_ref().unwrap_or(&plan.answers));
-                self.record(
-                    &scores,
-                    computes.map(|it| Routed { stream: it.stream.id(), lease: it.lease.number() }),
-                );
+            if let Some(recorder) = &self.recorder
+                && matches!(demand.purpose, Purpose::Serve | Purpose::ServeBatch)
+            {
+                recorder.query(&scores, plan.as_ref().ok().map(|plan| booking(plan, demand)));
             }
             plan
         })??;
@@ -168,25 +166,6 @@ impl Registry {
         answers.prefilled_by = prefill.as_ref().map(|it| (it.worker().into(), it.predicted_hit()));
         answers.knowledge = prefill.as_ref().unwrap_or(&answers).knowledge;
         Ok(Ticket { answers, prefill, waited: None })
-    }
-
-    #[inline]
-    fn record(&self, scores: &Scores, routed: Option<Routed>) {
-        if let Some(recorder) = &self.recorder {
-            recorder.query(scores, routed);
-        }
-    }
-
-    /// Counts what an engine says of a request against what was predicted.
-    pub fn compare(
-        &self,
-        worker: &str,
-        forecast: Forecast,
-        prompt_tokens: Option<usize>,
-        delivered: Option<usize>,
-    ) {
-        self.get(worker).inspect(|worker| worker.reuse.lock().count(forecast, prompt_tokens, delivered));
-        self.history.lock().reuse.count(forecast, prompt_tokens, delivered);
     }
 
     /// Adds or replaces a worker. It keeps its blocks if its streams stay the same.
@@ -330,6 +309,23 @@ impl Registry {
     /// Each client's connection is one, and so is each request over HTTP/2.
     pub(crate) fn server_tasks(&self) -> usize {
         tasks_of(self.server_runtimes.lock().iter())
+    }
+}
+
+/// A capture follows the worker that computes the prompt.
+fn booking(plan: &Plan, demand: Demand) -> Booking {
+    let computes = plan.prefill.as_ref().unwrap_or(&plan.answers);
+    let routed = Routed {
+        stream: computes.stream.id(),
+        lease: computes.lease.number(),
+        is_paired: plan.prefill.is_some(),
+        queue_timeout_seconds: demand.wait.map(|it| it.timeout.as_secs_f64()),
+    };
+    Booking {
+        routed,
+        booked: computes.booked,
+        waited: computes.waited,
+        is_streamed: !demand.hides_first_token,
     }
 }
 

@@ -4,11 +4,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
+use kvatlas_capture::Lengths;
 use kvatlas_engines::Identity;
-use kvatlas_route::{Change, Decision, Ending, Knowledge, LeaseId, Outcome};
+use kvatlas_route::{Decision, Ending, Knowledge, LeaseId, Outcome};
 use kvatlas_wire::Usage;
-use tracing::{info, warn};
 
+use crate::incidents::Incident;
 use crate::queueing::Waited;
 use crate::registry::Registry;
 use crate::text::LengthCheck;
@@ -151,6 +152,10 @@ impl Leg {
         }
     }
 
+    pub fn note_incident(&self, incident: Incident, cause: Option<&str>) {
+        self.registry.incidents.note(incident, self.worker(), Some(self.decision.stream.rank()), cause);
+    }
+
     /// The worker that prefills for it, until the first token.
     pub(crate) fn awaited_partner(&self) -> Option<Arc<Worker>> {
         self.registry.get(&self.prefilled_by.as_ref().filter(|_| !self.has_first_token)?.0)
@@ -175,21 +180,25 @@ impl Leg {
     pub fn note_first_token(&mut self) {
         self.has_computed = true;
         if !std::mem::replace(&mut self.has_first_token, true) {
-            self.registry.router.first_token(self.decision.lease, Instant::now());
-            self.registry.call_waiters();
+            self.registry.first_token(self.decision.lease);
         }
     }
 
-    pub fn compare(&self, usage: Option<Usage>) {
-        if let Some((check, tokens)) = self.length_check.zip(usage.and_then(|it| it.prompt_tokens)) {
+    /// Takes what the answer has told. A stream that tells no length is taken to have a token in each chunk.
+    pub fn compare(&self, usage: Option<Usage>, chunks: usize) {
+        let prompt_tokens = usage.and_then(|it| it.prompt_tokens);
+        if let Some((check, tokens)) = self.length_check.zip(prompt_tokens) {
             self.registry.text.note_length(self.decision.stream.model(), check, tokens);
         }
-        if let (Some(forecast), Some(usage)) = (self.decision.forecast, usage)
-            && !self.has_unnamed_rank()
-        {
-            let delivered = usage.cached_tokens().or(self.identity().tells_hits.then_some(0));
-            self.registry.compare(self.worker(), forecast, usage.prompt_tokens, delivered);
-        }
+        let comparable = usage.filter(|_| !self.has_unnamed_rank());
+        let told = Lengths {
+            prompt_tokens,
+            cached_tokens: comparable
+                .and_then(|it| it.cached_tokens().or(self.identity().tells_hits.then_some(0))),
+            output_tokens: usage.and_then(|it| it.completion_tokens).or(Some(chunks).filter(|&it| it > 0)),
+        };
+        let forecast = comparable.and(self.decision.forecast).map(|it| (self.worker(), it));
+        self.registry.compare(self.decision.lease, forecast, told);
     }
 
     /// For a worker that will fetch blocks which it is not predicted to have.
@@ -205,22 +214,7 @@ impl Drop for Leg {
         }
         let ending = if self.has_computed { Ending::Served } else { Ending::Failed };
         if self.owns_lease {
-            self.registry.router.release(self.decision.lease, ending, Instant::now());
-            self.registry.call_waiters();
-        }
-    }
-}
-
-impl Registry {
-    pub fn report_outcome(&self, decision: &Decision, outcome: Outcome) {
-        let Some(change) = self.router.report_outcome(decision, outcome, Instant::now()) else { return };
-        self.ejections.count(change.into());
-        let (worker, rank) = (decision.stream.worker(), decision.stream.rank());
-        match change {
-            Change::Ejected => {
-                warn!(worker, rank, "the worker's requests fail, so it is ejected and tried again later")
-            }
-            Change::Readmitted => info!(worker, rank, "the worker answers again, and gets its traffic back"),
+            self.registry.release(self.decision.lease, ending);
         }
     }
 }

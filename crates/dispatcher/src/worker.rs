@@ -4,13 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::time::Instant;
 
 use kvatlas_engines::discovery::DiscoveryFault;
 use kvatlas_engines::spec::DynamoRank;
 use kvatlas_engines::{HttpUrl, Identity, Listing, WorkerSpec};
-use kvatlas_events::{Signal, Wants};
-use kvatlas_fleet::{Fleet, State, Stream};
+use kvatlas_fleet::{Fleet, Stream};
 use kvatlas_route::{Contact, Profile, Router};
 use kvatlas_stream::Source;
 use parking_lot::Mutex;
@@ -18,12 +16,14 @@ use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use tokio::task::AbortHandle;
-use tracing::{debug, info, warn};
+use tracing::warn;
 use utoipa::ToSchema;
 
 use crate::activity::Activity;
+use crate::incidents::{Incident, Incidents, Restarts};
+use crate::outage::Outage;
 use crate::registry::Registry;
-use crate::reuse::Reuse;
+use crate::reuse::Comparisons;
 use crate::text::Allowance;
 
 /// How a worker came to be known.
@@ -52,7 +52,9 @@ pub struct Worker {
     /// The registry's.
     generation: Arc<AtomicU64>,
     pub(crate) is_doubted: AtomicBool,
-    pub reuse: Mutex<Reuse>,
+    pub reuse: Mutex<Comparisons>,
+    pub(crate) restarts: Mutex<Restarts>,
+    incidents: Arc<Incidents>,
     pub(crate) activity: Activity,
     pub(crate) allowance: Allowance,
     inner: Mutex<Inner>,
@@ -76,11 +78,11 @@ pub struct WorkerView {
     /// Its kind, and its message.
     pub discovery_error: Option<(DiscoveryFault, String)>,
     pub identity: Arc<Identity>,
-    contact: Contact,
+    pub contact: Contact,
     /// Where its URL leads.
     address: Option<SocketAddr>,
-    /// Why its last health check failed.
-    pub health_error: Option<String>,
+    /// While its health checks fail.
+    pub outage: Option<Outage>,
     /// The last one that it has shown, be it to a client's key.
     listing: Option<Arc<Listing>>,
     numbering: Option<Numbering>,
@@ -137,7 +139,7 @@ impl Worker {
             slots: BTreeMap::new(),
             discovery_error: None,
             contact: Contact::Never,
-            health_error: None,
+            outage: None,
             listing: None,
             numbering: None,
         };
@@ -153,6 +155,8 @@ impl Worker {
             generation: registry.generation.clone(),
             is_doubted: false.into(),
             reuse: Mutex::default(),
+            restarts: Mutex::default(),
+            incidents: registry.incidents.clone(),
             activity: Activity::default(),
             allowance: Allowance::default(),
             inner: Mutex::new(Inner {
@@ -271,18 +275,19 @@ impl Worker {
         self.inner.lock().view.contact
     }
 
-    pub fn note_contact(&self, contact: Contact, cause: Option<String>) {
+    pub fn note_contact(&self, contact: Contact, mut outage: Option<Outage>) {
         let view = &mut self.inner.lock().view;
+        let note =
+            |incident| self.incidents.note(incident, &self.name, None, outage.as_ref().map(|it| &*it.cause));
         match (std::mem::replace(&mut view.contact, contact), contact) {
-            (Contact::Failing, Contact::Answering) => {
-                info!(worker = self.name, "the worker is healthy again")
-            }
-            (Contact::Never | Contact::Answering, Contact::Failing) => {
-                warn!(worker = self.name, cause, "the worker is unhealthy, and gets no requests")
-            }
+            (Contact::Failing, Contact::Answering) => note(Incident::Recovery),
+            (Contact::Never | Contact::Answering, Contact::Failing) => note(Incident::Outage),
             _ => {}
         }
-        view.health_error = cause;
+        if let Some((now, before)) = outage.as_mut().zip(view.outage.as_ref()) {
+            now.since = before.since;
+        }
+        view.outage = outage;
         view.streams().for_each(|stream| self.router.report_contact(stream, view.contact_for_routing()));
     }
 
@@ -314,7 +319,7 @@ impl Worker {
         let is_same = view.origin != Origin::DialIn && view.spec.follows_like(spec);
         if is_same {
             if view.spec.url != spec.url {
-                (view.contact, view.health_error) = (Contact::Never, None);
+                (view.contact, view.outage) = (Contact::Never, None);
                 view.address = spec.url.as_ref().and_then(HttpUrl::literal_address);
             }
             if (&view.spec.url, view.spec.role, view.spec.engine) != (&spec.url, spec.role, spec.engine) {
@@ -385,35 +390,5 @@ impl Worker {
         };
         task.inspect(|task| task.abort());
         self.retain(|_, _| false);
-    }
-}
-
-/// Gives a signal to its stream, and logs a change of state.
-#[inline]
-pub(crate) fn deliver(fleet: &Fleet, stream: &Stream, signal: Signal, now: Instant) -> Wants {
-    let before = stream.state();
-    let wants = fleet.handle(stream, signal, now);
-    if stream.state() != before {
-        log_state(stream, before);
-    }
-    wants
-}
-
-#[cold]
-fn log_state(stream: &Stream, before: State) {
-    let report = stream.report();
-    let worker = stream.worker();
-    let rank = report.rank;
-    let state = report.state.name();
-    let cause = report.error;
-    match (before, report.state) {
-        (_, State::Down) => warn!(worker, rank, state, cause, "the stream is not scored"),
-        (_, State::Partial) => warn!(worker, rank, state, cause, "the stream's scores are lower bounds"),
-        // A lossy link goes through these all the time.
-        (State::Exact, State::Recovering) | (State::Recovering, State::Exact) => {
-            debug!(worker, rank, state, "the stream is replaying or has caught up")
-        }
-        (_, State::Recovering) => info!(worker, rank, "the stream is connected, and replays what it missed"),
-        _ => info!(worker, rank, state, "the stream is connected"),
     }
 }

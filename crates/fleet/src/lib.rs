@@ -37,4 +37,4 @@ pub use snapshot::{Record, SavedStream, SnapshotError, SnapshotReader, SnapshotW
 pub use status::State;
 pub use stream::{Stream, StreamOptions, Vitals};
 pub use traits::{Drafter, StateLoss, Traits};
-pub use upkeep::UPKEEP_INTERVAL;
+pub use upkeep::{CacheLoss, UPKEEP_INTERVAL};

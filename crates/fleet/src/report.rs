@@ -1,5 +1,7 @@
 //! What an operator can learn about a stream.
 
+use std::time::Instant;
+
 use kvatlas_events::SkipReason;
 use serde::{Deserialize, Serialize};
 use strum::{EnumMessage, IntoStaticStr, VariantArray};
@@ -24,6 +26,8 @@ pub struct Report {
     /// Why the stream is not connected, or else what was last lost and why replay fails. Never prompt content.
     pub error: Option<String>,
     pub error_kind: ErrorKind,
+    /// The first upkeep that found it not connected.
+    pub disconnected_since: Option<Instant>,
     pub hashes: HashReport,
     pub counters: Counters,
 }
@@ -58,6 +62,10 @@ pub struct Counters {
     /// Times that the blocks were forgotten because a removal may have been missed.
     pub gaps: u64,
     pub restarts: u64,
+    /// Times that the engine has emptied its cache while it was followed, or may have.
+    pub cache_resets: u64,
+    /// What `batches` was when the engine's present process last sent something that could not be read.
+    pub batches_at_unreadable: Option<u64>,
     pub stored_blocks: u64,
     pub removed_blocks: u64,
     /// Blocks announced without what it takes to place them.

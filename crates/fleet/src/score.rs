@@ -38,6 +38,12 @@ impl Hit {
     pub fn total(self) -> usize {
         self.gpu + self.cpu + self.storage
     }
+
+    /// Scores are sorted by it, the highest first.
+    #[inline]
+    pub fn merit(self) -> (usize, usize, usize) {
+        (self.total(), self.gpu, self.cpu)
+    }
 }
 
 /// One stream's hit.
@@ -72,6 +78,11 @@ impl Scores<'_> {
     /// The worker of each of the model's streams, whatever its score.
     pub fn workers(&self) -> impl Iterator<Item = &str> {
         self.streams.iter().map(|(_, stream)| stream.worker())
+    }
+
+    /// Whether some stream can tell what its worker holds. Otherwise no rows does not mean that nothing is cached.
+    pub fn has_known_cache(&self) -> bool {
+        self.streams.iter().any(|(_, it)| it.state().is_scored() || it.state() == State::Idle)
     }
 
     /// In a fleet with a journal, the streams that have been changing since scoring began.
@@ -226,7 +237,7 @@ impl<'a> Found<'a> {
 }
 
 fn merit(row: &Score) -> impl Ord + use<> {
-    Reverse((row.hit.total(), row.hit.gpu, row.hit.cpu))
+    Reverse(row.hit.merit())
 }
 
 fn keep_best_of_each_stream(rows: &mut Vec<Score>) {

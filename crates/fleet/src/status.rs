@@ -31,6 +31,10 @@ impl State {
         self.into()
     }
 
+    pub fn is_connected(self) -> bool {
+        !matches!(self, Self::Connecting | Self::Down)
+    }
+
     pub fn is_scored(self) -> bool {
         matches!(self, Self::Exact | Self::Partial)
     }

@@ -86,6 +86,8 @@ pub(crate) struct Inner {
     /// Not to be scored until the engine has been asked for its traits.
     awaits_traits: bool,
     pub(crate) turnover: Turnover,
+    /// The restarts and the cache resets that an upkeep has returned.
+    pub(crate) announced: (u64, u64),
     noted_state: State,
     link_error: Option<(ErrorKind, String)>,
     replay_error: Option<String>,
@@ -117,9 +119,7 @@ impl Inner {
             Signal::Refused { cause } => self.link_error = ErrorKind::Refused.with(cause),
             Signal::ReplayFailed { cause } => self.replay_error = Some(format!("replay failed: {cause}")),
             Signal::Replayed { .. } | Signal::ReplayEnded => self.replay_error = None,
-            Signal::Malformed => {
-                self.ledger.counters.unreadable_batches += 1;
-            }
+            Signal::Malformed => self.ledger.count_unreadable_batch(),
             _ => {}
         }
         self.cursor.streams = fleet.open_streams.load(Ordering::Relaxed);
@@ -157,6 +157,7 @@ impl Stream {
             is_withheld: false,
             awaits_traits: false,
             turnover: Turnover::default(),
+            announced: (0, 0),
             noted_state: State::Connecting,
             link_error: None,
             replay_error: None,
@@ -312,6 +313,7 @@ impl Stream {
                 (error, replay) => error.or(replay.clone()),
             },
             error_kind: error_kind.unwrap_or_default(),
+            disconnected_since: inner.unreachable_since,
             hashes: ledger.sampler.report(),
             counters: Counters { duplicate_batches: cursor.duplicates, ..ledger.counters },
         }

@@ -8,7 +8,7 @@ use kvatlas_hash::Algorithm;
 use kvatlas_index::Index;
 
 use crate::cursor::Link;
-use crate::{Fleet, State, Stream};
+use crate::{Counters, Fleet, State, Stream};
 
 /// How often [`Fleet::upkeep`] should be called.
 pub const UPKEEP_INTERVAL: Duration = Duration::from_millis(250);
@@ -22,16 +22,36 @@ const JURY: usize = 6;
 /// Shedding sorts a stream's chains, so it takes enough at once to be rare.
 const SHED_SHARE: f64 = 0.125;
 
+/// An engine has lost its cache since the last upkeep.
+#[derive(Debug)]
+pub struct CacheLoss {
+    pub stream: Arc<Stream>,
+    /// Since the stream was opened.
+    pub restarts: u64,
+    /// Since the last upkeep.
+    pub new_resets: u64,
+}
+
 impl Fleet {
     /// Places orphans with the help of siblings, and drops what has expired.
-    pub fn upkeep(&self, now: Instant) {
+    pub fn upkeep(&self, now: Instant) -> Vec<CacheLoss> {
         for model in self.models.read().values() {
             model.shared.adapters.upkeep();
             model.shared.aliases.upkeep();
         }
         let streams = self.streams();
+        let mut losses = Vec::new();
         for stream in &streams {
             let expired = stream.update(|inner| {
+                let Counters { restarts, cache_resets, .. } = inner.ledger.counters;
+                let before = std::mem::replace(&mut inner.announced, (restarts, cache_resets));
+                if before != inner.announced {
+                    losses.push(CacheLoss {
+                        stream: stream.clone(),
+                        restarts,
+                        new_resets: cache_resets - before.1,
+                    });
+                }
                 inner.ledger.expire_tiers(&self.limits, now);
                 inner.turnover.observe(inner.ledger.cache.holding.as_ref(), now);
                 let since =
@@ -45,6 +65,7 @@ impl Fleet {
         }
         self.heal(&streams);
         self.keep_memory_limit();
+        losses
     }
 
     /// A stream's questions go to all its siblings, so in a large fleet the streams take turns to ask.

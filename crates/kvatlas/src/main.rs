@@ -46,11 +46,11 @@ enum Command {
     Inspect(inspect::Flags),
     /// Run a capture through the index, or publish it again
     Replay(replay::Flags),
-    /// Compare routing policies and cache sizes on a simulated fleet
+    /// Compare routing policies and sizes of a simulated fleet, or ask what a recorded one would do
     Simulate(simulate::Flags),
     /// Recompute the block hashes in a capture, and point at the first that is wrong
     Verify(verify::Flags),
-    /// Say why scores are low and what to change, for a service, an engine or a capture
+    /// Say what is wrong and what to change, for a service, an engine or a capture
     Doctor(doctor::Flags),
     /// Print a shell's completions
     Completions { shell: clap_complete::Shell },

@@ -108,7 +108,12 @@ impl Playback {
 
     /// The track that a capture's id stands for just now.
     pub(crate) fn track_of(&self, id: StreamId) -> Option<&Track> {
-        self.open.get(&Key::Recorded(id)).map(|&track| &self.tracks[track])
+        self.number_of(id).map(|track| &self.tracks[track])
+    }
+
+    /// Its place in `tracks`.
+    pub(crate) fn number_of(&self, id: StreamId) -> Option<usize> {
+        self.open.get(&Key::Recorded(id)).copied()
     }
 
     pub(crate) fn open_tracks(&self) -> impl Iterator<Item = &Track> {
@@ -129,15 +134,20 @@ impl Playback {
         Ok(first)
     }
 
+    /// On the fleet's clock.
+    pub(crate) fn instant(&self, moment: &Moment) -> Instant {
+        self.start + moment.elapsed
+    }
+
     pub(crate) fn play<'a>(&mut self, moment: &Moment, content: &'a Content) -> Result<Option<Played<'a>>> {
-        let now = self.start + moment.elapsed;
+        let now = self.instant(moment);
         if moment.elapsed >= self.upkept + UPKEEP_INTERVAL {
             self.upkept = moment.elapsed;
             self.fleet.upkeep(now);
         }
         let played = match content {
-            Content::Run { hash_seeds } => {
-                self.begin_run(hash_seeds.clone());
+            Content::Run(run) => {
+                self.begin_run(run.hash_seeds.clone());
                 None
             }
             Content::Meta(meta) => {
@@ -151,7 +161,7 @@ impl Playback {
                 self.play_entry(*id, entry, now).map_err(|cause| ReadError::new(&moment.place, cause))?
             }
             Content::Message(frames) => Some(self.play_message(frames, now)),
-            Content::Query(_) | Content::Request(_) | Content::Session(_) | Content::Cut => None,
+            _ => None,
         };
         if self.tracks.len() > MAX_TRACKS {
             Err(ReadError::new(&moment.place, format!("there are more than {MAX_TRACKS} streams")))?;

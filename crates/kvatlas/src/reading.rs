@@ -32,8 +32,10 @@ impl Reader {
         Ok(Self { input: Input::open(path)?, has_warned: Cell::new(false) })
     }
 
+    /// It can be read again.
     pub(crate) fn of_file_or_folder(path: &Path) -> Result<Self> {
-        let input = if path.is_dir() { Input::open_folder(path) } else { Input::open(path) }?;
+        let mut input = if path.is_dir() { Input::open_folder(path) } else { Input::open(path) }?;
+        input.make_repeatable()?;
         Ok(Self { input, has_warned: Cell::new(false) })
     }
 
@@ -45,6 +47,16 @@ impl Reader {
 
     pub(crate) fn name(&self) -> &str {
         self.input.name()
+    }
+
+    /// Whether it begins with requests or sessions, as opposed to what engines or a service recorded.
+    pub(crate) fn is_traffic(&self) -> Result<bool> {
+        let mut is_traffic = true;
+        self.input.read(|item, _| {
+            is_traffic = matches!(item.content, Content::Request(_) | Content::Session(_) | Content::Cut);
+            anyhow::Ok(ControlFlow::Break(()))
+        })?;
+        Ok(is_traffic)
     }
 
     pub(crate) fn read(
@@ -66,7 +78,7 @@ impl Reader {
                         place.within()
                     ));
                 }
-                Content::Run { .. } => clock.last = None,
+                Content::Run(_) => clock.last = None,
                 Content::Message(frames) => time = time.or_else(|| peek_timestamp(frames.last()?).ok()),
                 _ => {}
             }

@@ -43,3 +43,11 @@ fn cells(row: impl Serialize) -> Vec<String> {
 pub(crate) fn percent(share: f64) -> String {
     format!("{:.1}%", share * 100.0)
 }
+
+/// With commas between the thousands.
+pub(crate) fn grouped(number: usize) -> String {
+    match number {
+        ..1000 => number.to_string(),
+        _ => format!("{},{:03}", grouped(number / 1000), number % 1000),
+    }
+}

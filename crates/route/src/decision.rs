@@ -1,7 +1,7 @@
 //! Choosing among a pool's targets.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use kvatlas_fleet::{Score, Scores, Stream};
@@ -75,6 +75,8 @@ pub struct Decision {
     pub role: Role,
     pub lease: LeaseId,
     pub booked: Instant,
+    /// In the queue, before that.
+    pub waited: Duration,
     /// Its outcome decides whether an ejected target comes back.
     pub is_trial: bool,
     /// Its score, which counts confirmed blocks only.
@@ -387,7 +389,7 @@ fn best_rows<'a, 'b>(
     seats: usize,
     rng: &mut Rng,
 ) -> impl Iterator<Item = &'a Score<'b>> + use<'a, 'b> {
-    let merit = |row: &Score| (row.hit.total(), row.hit.gpu, row.hit.cpu);
+    let merit = |row: &Score| row.hit.merit();
     let last = rows.get(SAMPLE).map(merit).unwrap_or_default();
     let (better, rest) = rows.split_at(rows.partition_point(|row| merit(row) > last));
     let tied = &rest[..rest.partition_point(|row| merit(row) == last)];

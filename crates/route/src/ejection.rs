@@ -22,8 +22,7 @@ pub enum Outcome {
     Unknown,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
-#[strum(serialize_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Change {
     Ejected,
     Readmitted,
@@ -37,6 +36,7 @@ pub(crate) struct Record {
 
 #[derive(Debug)]
 struct Ejection {
+    began: Instant,
     /// The latest failure that counted. Requests that were booked before it show nothing new.
     since: Instant,
     pause: Duration,
@@ -48,6 +48,11 @@ impl Record {
     #[inline]
     pub(crate) fn is_ejected(&self) -> bool {
         self.ejection.as_ref().is_some_and(|it| it.next_trial.is_some())
+    }
+
+    /// It lasts until a request succeeds, also while the target waits for a trial.
+    pub(crate) fn ejected_since(&self) -> Option<Instant> {
+        self.ejection.as_ref().map(|it| it.began)
     }
 
     /// Returns whether the request that is being booked is a trial. No other follows it for a while.
@@ -86,7 +91,7 @@ impl Record {
                 self.failures = self.failures.saturating_add(1);
                 if self.failures >= FAILURES_IN_A_ROW && may_eject {
                     let next_trial = Some(now + FIRST_PAUSE);
-                    self.ejection = Some(Ejection { since: now, pause: FIRST_PAUSE, next_trial });
+                    self.ejection = Some(Ejection { began: now, since: now, pause: FIRST_PAUSE, next_trial });
                     return Some(Change::Ejected);
                 }
             }

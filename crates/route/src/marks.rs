@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64_with_seed};
 
 use crate::affinity::Lookup;
-use crate::{Demand, Policy, Router};
+use crate::{Demand, Router};
 
 const LEAST_STEP_TOKENS: usize = 128;
 const LEAST_STEP_BYTES: usize = 512;
@@ -128,14 +128,13 @@ pub(crate) struct RequestMarks {
 }
 
 impl Router {
-    /// Only the default policy needs any.
-    pub(crate) fn marks_of(&self, scores: &Scores, demand: Demand) -> Option<RequestMarks> {
+    pub(crate) fn marks_of(&self, scores: &Scores, demand: Demand) -> RequestMarks {
         let Scores { model, ref prompt, .. } = *scores;
         let tokens = demand.prompt_tokens(scores);
-        (self.settings.policy == Policy::Default).then(|| RequestMarks {
+        RequestMarks {
             of_ids: Marks::of(model, prompt, self.secret),
             of_content: demand.content.map(|it| Marks::of_content(model, prompt, (it, tokens), self.secret)),
-        })
+        }
     }
 }
 

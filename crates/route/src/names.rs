@@ -6,7 +6,7 @@ use kvatlas_fleet::Scores;
 
 use crate::decision::{Question, Stage};
 use crate::target::Pool;
-use crate::{Demand, Health, Profile, Router};
+use crate::{Demand, Health, Policy, Profile, Router};
 
 /// Who may be sent a request that names an adapter, or a second name of the model.
 #[derive(Clone, Copy)]
@@ -64,7 +64,7 @@ impl Router {
             scores: &scores.rows,
             likely: &scores.likely,
             marks: None,
-            lookup: marks.as_ref().map(|it| it.for_affinity(scores, demand)),
+            lookup: (self.settings.policy == Policy::Default).then(|| marks.for_affinity(scores, demand)),
             prompt_tokens: demand.prompt_tokens(scores),
             demand: Demand { admits: Some(&admits), explain: false, ..demand },
             called_for: None,

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use hashbrown::HashMap;
 use hashbrown::hash_map::EntryRef;
-use kvatlas_fleet::{State as StreamState, Stream, Vitals};
+use kvatlas_fleet::{Stream, Vitals};
 use parking_lot::Mutex;
 
 use crate::decision::Chooser;
@@ -44,6 +44,16 @@ pub struct Totals {
     /// Those of the replicas that are heard.
     pub shared_leases: u64,
     pub other_replicas: u64,
+}
+
+/// One target at one moment.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Standing {
+    pub health: Health,
+    pub load: Load,
+    pub ejected_since: Option<Instant>,
+    /// As its engine tells it, or else as its events have shown it.
+    pub capacity_tokens: Option<u64>,
 }
 
 #[derive(Debug)]
@@ -127,7 +137,11 @@ impl Router {
     /// Whether or not the lease has ended since. If it shares, any other router's may be a peer's.
     pub fn may_know(&self, id: LeaseId) -> bool {
         let state = self.state.lock();
-        if id.router == self.name { id.number < state.next_number } else { state.sharing.is_some() }
+        if self.has_given(id) { id.number < state.next_number } else { state.sharing.is_some() }
+    }
+
+    pub fn has_given(&self, id: LeaseId) -> bool {
+        id.router == self.name
     }
 
     /// With its stream, while the lease lasts.
@@ -165,9 +179,8 @@ impl Router {
     pub fn streams_to_ask(&self, now: Instant) -> Vec<Arc<Stream>> {
         let state = self.state.lock();
         let targets = state.pools.iter().flat_map(|(_, pool)| pool.targets.iter().flatten());
-        let is_unseen =
-            |it: &Target| matches!(it.stream.state(), StreamState::Connecting | StreamState::Down);
-        targets.filter(|it| it.books.wants_report(now) || is_unseen(it)).map(|it| it.stream.clone()).collect()
+        let has_news = |it: &&Target| it.books.wants_report(now) || !it.stream.state().is_connected();
+        targets.filter(has_news).map(|it| it.stream.clone()).collect()
     }
 
     pub fn report_contact(&self, stream: &Stream, contact: Contact) {
@@ -181,8 +194,13 @@ impl Router {
         self.state.lock().reincarnate(stream);
     }
 
-    pub fn standing(&self, stream: &Stream, now: Instant) -> Option<(Health, Load)> {
-        self.state.lock().target_of(stream).map(|target| (target.health(), target.books.load(now)))
+    pub fn standing(&self, stream: &Stream, now: Instant) -> Option<Standing> {
+        self.state.lock().target_of(stream).map(|target| Standing {
+            health: target.health(),
+            load: target.books.load(now),
+            ejected_since: target.record.ejected_since(),
+            capacity_tokens: target.told_capacity_tokens.or(target.capacity_tokens),
+        })
     }
 
     /// Whether some target can be sent a request over HTTP.

@@ -1,7 +1,7 @@
 //! Checking, pairing and booking a request, in one step.
 
 use std::sync::atomic::Ordering;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use kvatlas_fleet::{Score, Scores, Stream};
 
@@ -46,7 +46,9 @@ struct Submission<'a> {
     state: &'a mut State,
     pool: usize,
     scores: &'a Scores<'a>,
-    /// For sessions and predictions.
+    /// Sessions are followed under every policy, since their losses show that the caches are too small.
+    session_marks: &'a Marks,
+    /// The same for predictions, which only the default policy makes.
     marks: Option<&'a Marks>,
     /// For affinity.
     lookup: Option<Lookup<'a>>,
@@ -63,7 +65,7 @@ impl Router {
     pub fn submit(&self, scores: &Scores, demand: Demand, now: Instant) -> Result<Submitted, RouteError> {
         let marks = self.marks_of(scores, demand);
         let state = &mut *self.state.lock();
-        let submitted = self.submit_locked(state, scores, marks.as_ref(), demand, now);
+        let submitted = self.submit_locked(state, scores, &marks, demand, now);
         if let Some(wait) = demand.wait {
             if let Some(id) = wait.waiter.filter(|_| !matches!(submitted, Ok(Submitted::Queued(..)))) {
                 state.queue.remove(id, &mut state.pools);
@@ -77,7 +79,7 @@ impl Router {
         &self,
         state: &mut State,
         scores: &Scores,
-        marks: Option<&RequestMarks>,
+        marks: &RequestMarks,
         demand: Demand,
         now: Instant,
     ) -> Result<Submitted, RouteError> {
@@ -91,14 +93,16 @@ impl Router {
         };
         let demand = if servers.is_some() { Demand { admits: Some(&serves), ..demand } } else { demand };
         let flow = demand.flow.cloned().unwrap_or_default();
-        let lookup = marks.map(|it| it.for_affinity(scores, demand));
-        let marks = marks.map(|it| it.for_sessions(demand));
+        let is_default = self.settings.policy == Policy::Default;
+        let lookup = is_default.then(|| marks.for_affinity(scores, demand));
+        let session_marks = marks.for_sessions(demand);
         let mut submission = Submission {
             router: self,
             state,
             pool,
             scores,
-            marks,
+            session_marks,
+            marks: is_default.then_some(session_marks),
             lookup,
             turn: None,
             call,
@@ -143,7 +147,6 @@ impl<'a> Submission<'a> {
     }
 
     fn recognise_session(&mut self) {
-        let Some(marks) = self.marks else { return };
         let best = |rows: &[Score]| rows.first().map_or(0, |row| row.hit.total());
         let mut hit = best(&self.scores.rows).max(best(&self.scores.likely));
         if let Some(lookup) = self.needed_lookup() {
@@ -151,7 +154,7 @@ impl<'a> Submission<'a> {
         }
         let prompt_tokens = self.prompt_tokens();
         let sessions = &mut self.state.pools[self.pool].sessions;
-        self.turn = sessions.recognise(marks, prompt_tokens, hit);
+        self.turn = sessions.recognise(self.session_marks, prompt_tokens, hit);
         match (&mut self.turn, self.call) {
             (Some(turn), Some(call)) => turn.waited = call.waited,
             (Some(turn), None) => sessions.note_arrival(turn, self.now),
@@ -292,8 +295,7 @@ impl<'a> Submission<'a> {
         let state = &mut *self.state;
         let pool = &mut state.pools[self.pool];
         let session = turn
-            .zip(marks)
-            .and_then(|(turn, marks)| pool.sessions.begin(&turn, marks, chosen.seat, self.flow.clone(), now));
+            .and_then(|it| pool.sessions.begin(&it, self.session_marks, chosen.seat, self.flow.clone(), now));
         if stage == Stage::Compute {
             pool.usual_tokens += USUAL_TOKENS_GAIN * (chosen.tokens_to_compute - pool.usual_tokens);
         }
@@ -337,6 +339,7 @@ impl<'a> Submission<'a> {
             role: target.profile.role,
             lease: LeaseId { router: self.router.name, number },
             booked: now,
+            waited: self.call.map_or(Duration::ZERO, |it| it.waited),
             is_trial: target.record.begin_trial(now),
             cached_tokens: chosen.cached_tokens,
             available_tokens: chosen.available_tokens,

@@ -9,7 +9,7 @@ use kvatlas_capture::{Query, Request};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 pub(crate) const VOCABULARY: u32 = 128_000;
-const MAX_PROMPT_TOKENS: u32 = 1 << 21;
+pub(crate) const MAX_PROMPT_TOKENS: u32 = 1 << 21;
 
 #[derive(Clone, Debug)]
 pub struct Arrival {
@@ -40,27 +40,24 @@ impl Arrival {
         let seeds = hash_ids.iter().map(|id| xxh3_64(&id.to_le_bytes())).chain([time.as_nanos() as u64]);
         let mut tokens = vec![0; input_length as usize];
         tokens.chunks_mut(size).zip(seeds).for_each(|(chunk, seed)| make_up(chunk, seed));
-        Ok(Self::alone(time, tokens, output_length))
-    }
-
-    /// What sets equal tokens apart, such as a salt, is worked into the tokens.
-    pub fn of_query(query: Query, output_tokens: u32, time: Duration) -> Self {
-        let Query { model, token_ids: mut tokens, lora_name, cache_salt, mm, .. } = query;
-        let names = [model, lora_name, cache_salt].into_iter().map(|name| (0, name.unwrap_or_default()));
-        for (offset, name) in names.chain(mm.into_iter().map(|item| (item.offset as usize, item.id))) {
-            if let Some(token) = tokens.get_mut(offset) {
-                *token = xxh3_64_with_seed(name.as_bytes(), (*token).into()) as u32;
-            }
-        }
-        Self::alone(time, tokens, output_tokens)
-    }
-
-    /// Its reply takes room in a cache, but no later prompt has it, since a trace does not tell which would.
-    fn alone(time: Duration, tokens: Vec<u32>, output_tokens: u32) -> Self {
-        let mut reply = vec![0; output_tokens.min(MAX_PROMPT_TOKENS) as usize];
+        // Its reply takes room in a cache, but no later prompt has it, since a trace does not tell which would.
+        let mut reply = vec![0; output_length as usize];
         make_up(&mut reply, !(time.as_nanos() as u64) ^ tokens.len() as u64);
-        Self { time, tokens, reply, session: None }
+        Ok(Self { time, tokens, reply, session: None })
     }
+}
+
+/// What sets equal tokens apart, such as a salt, is worked into the tokens.
+pub(crate) fn scoped_tokens(
+    Query { token_ids: mut tokens, lora_name, cache_salt, mm, .. }: Query,
+) -> Vec<u32> {
+    let names = [lora_name, cache_salt].into_iter().map(|name| (0, name.unwrap_or_default()));
+    for (offset, name) in names.chain(mm.into_iter().map(|item| (item.offset as usize, item.id))) {
+        if let Some(token) = tokens.get_mut(offset) {
+            *token = xxh3_64_with_seed(name.as_bytes(), (*token).into()) as u32;
+        }
+    }
+    tokens
 }
 
 pub(crate) fn make_up(tokens: &mut [u32], seed: u64) {

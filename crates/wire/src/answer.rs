@@ -5,11 +5,13 @@ use serde::Deserialize;
 use crate::sse::{self, DONE};
 use crate::{Failure, Route};
 
-/// What an engine says of a prompt.
+/// What an engine says of a prompt and its reply.
 #[derive(Clone, Copy, Debug, Deserialize)]
 pub struct Usage {
     #[serde(alias = "input_tokens")]
     pub prompt_tokens: Option<usize>,
+    #[serde(alias = "output_tokens")]
+    pub completion_tokens: Option<usize>,
     #[serde(alias = "input_tokens_details")]
     prompt_tokens_details: Option<Details>,
 }
@@ -20,8 +22,12 @@ struct Details {
 }
 
 impl Usage {
-    pub(crate) fn new(prompt_tokens: Option<usize>, cached_tokens: Option<usize>) -> Self {
-        Self { prompt_tokens, prompt_tokens_details: Some(Details { cached_tokens }) }
+    pub(crate) fn new(
+        prompt_tokens: Option<usize>,
+        cached_tokens: Option<usize>,
+        completion_tokens: Option<usize>,
+    ) -> Self {
+        Self { prompt_tokens, completion_tokens, prompt_tokens_details: Some(Details { cached_tokens }) }
     }
 
     pub fn cached_tokens(self) -> Option<usize> {

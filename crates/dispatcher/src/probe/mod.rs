@@ -10,7 +10,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use kvatlas_engines::{EngineApi, Identity, LiveState, ModelList, Reading, RequestError, WorkerSpec};
-use kvatlas_fleet::State;
 use kvatlas_route::Contact;
 use tokio::time::sleep;
 
@@ -18,6 +17,8 @@ use self::health::{HealthCheck, Verdict};
 pub(crate) use self::pace::Pace;
 use self::pace::Phase;
 use self::weights::{AdapterWatch, Clears, WeightWatch};
+use crate::incidents::Incident;
+use crate::outage::{Outage, OutageKind};
 use crate::registry::Registry;
 use crate::worker::Worker;
 
@@ -92,15 +93,15 @@ impl Probe<'_> {
             };
             activity.is_silent.store(is_silent && before != Contact::Never, Ordering::Relaxed);
             let is_reachable = fault.as_ref().is_none_or(|error| error.has_connected);
-            let (contact, cause) = match fault {
+            let (contact, outage) = match fault {
                 Some(error @ RequestError { status: None, .. })
                     if self.worker.contact() == Contact::Never =>
                 {
-                    (Contact::Never, Some(error.to_string()))
+                    (Contact::Never, Some(error.into()))
                 }
-                Some(error) => (Contact::Failing, Some(error.to_string())),
+                Some(error) => (Contact::Failing, Some(error.into())),
                 None if self.is_asleep.load(Ordering::Relaxed) => {
-                    (Contact::Failing, Some("it is asleep".to_owned()))
+                    (Contact::Failing, Some(Outage::new(OutageKind::Asleep, "it is asleep")))
                 }
                 None => (Contact::Answering, None),
             };
@@ -138,7 +139,7 @@ impl Probe<'_> {
             if contact == Contact::Answering {
                 Box::pin(self.review_weights(engine, &identity, (&mut weights, &mut adapters))).await;
             }
-            self.worker.note_contact(contact, cause);
+            self.worker.note_contact(contact, outage);
             self.await_next_check(contact).await;
         }
     }
@@ -150,8 +151,7 @@ impl Probe<'_> {
             return pace.pause(least, self.health_phase).await;
         }
         // An engine that dies closes its event sockets, which brings a check at once.
-        let has_events =
-            self.worker.streams().iter().all(|it| !matches!(it.state(), State::Connecting | State::Down));
+        let has_events = self.worker.streams().iter().all(|it| it.state().is_connected());
         let is_stretched = has_events && pace.for_quiet_worker() > pace.load_interval;
         let interval = if is_stretched { pace.for_quiet_worker() } else { Duration::ZERO };
         pace.pause_unless(
@@ -252,6 +252,9 @@ impl Probe<'_> {
 
     fn pass_on(&self, reading: &Reading, has_restarted: bool) {
         self.has_restarted.fetch_or(has_restarted, Ordering::Relaxed);
+        if has_restarted && self.worker.restarts.lock().note_in_metrics() {
+            self.registry.incidents.note(Incident::Restart, &self.worker.name, None, None);
+        }
         if self.is_asleep.swap(reading.is_asleep, Ordering::Relaxed) != reading.is_asleep || has_restarted {
             self.worker.check_now.notify_one();
         }
@@ -271,6 +274,9 @@ impl Probe<'_> {
             if let Some(mut load) = load {
                 load.capacity_tokens.take_if(|_| has_untold_tier);
                 router.report_load(stream, load, Instant::now());
+                if let Some((recorder, tokens)) = self.registry.recorder.as_ref().zip(load.capacity_tokens) {
+                    recorder.capacity(stream.id(), tokens);
+                }
             }
         }
     }

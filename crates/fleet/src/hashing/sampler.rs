@@ -121,6 +121,7 @@ impl Sampler {
 
     /// The next one may have another seed.
     pub(crate) fn forget_process(&mut self) {
+        self.findings.lock().report.verified_at_mismatch = None;
         (self.scheme, self.unexplained_roots) = (self.hints.given().map(Arc::new), 0);
     }
 

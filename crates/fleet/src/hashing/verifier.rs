@@ -24,6 +24,8 @@ pub struct HashReport {
     pub mismatched: u64,
     pub unverifiable: u64,
     pub first_mismatch: Option<Mismatch>,
+    /// What `verified` was at the last mismatch of the engine's present process.
+    pub verified_at_mismatch: Option<u64>,
 }
 
 /// A block whose hash does not follow from its parent and content.
@@ -235,6 +237,7 @@ fn conclude(Attempt { job, first_try }: Attempt, style: KeyStyle, outcome: Outco
     let report = &mut findings.report;
     report.verified += verified as u64;
     report.mismatched += u64::from(mismatch.is_some());
+    report.verified_at_mismatch = mismatch.map(|_| report.verified).or(report.verified_at_mismatch);
     report.unverifiable += (blocks - verified) as u64 - u64::from(mismatch.is_some());
     report.first_mismatch =
         report.first_mismatch.into_iter().chain(mismatch).min_by_key(|mismatch| mismatch.ordinal);

@@ -355,6 +355,9 @@ impl Ledger {
 
     fn clear(&mut self) {
         self.clears += 1;
+        // What a first replay brings happened before the engine was followed.
+        let Counters { connections, batches, replayed_batches, .. } = self.counters;
+        self.counters.cache_resets += u64::from(connections > 1 || batches > replayed_batches);
         (self.cache.partials, self.cache.unconfirmed) = Default::default();
         let Cache { holding, groups, tiers, facts, unconfirmed, .. } = &mut self.cache;
         groups.iter_mut().for_each(GroupBlocks::clear);
@@ -373,9 +376,15 @@ impl Ledger {
         facts.end_hidden_scopes();
     }
 
+    pub(crate) fn count_unreadable_batch(&mut self) {
+        self.counters.unreadable_batches += 1;
+        self.counters.batches_at_unreadable = Some(self.counters.batches);
+    }
+
     #[cold]
     fn skip(&mut self, Skip { reason, may_remove }: Skip) {
         self.counters.skipped_events[reason as usize] += 1;
+        self.counters.batches_at_unreadable = Some(self.counters.batches);
         self.cache.caveats.add(Caveat::SkippedEvents);
         self.last_error = ErrorKind::Other.with(reason);
         if may_remove {
@@ -412,7 +421,7 @@ impl Ledger {
         match outcome {
             Ok(rank) => rank.into_iter().for_each(|rank| self.note_rank(rank)),
             Err(error) => {
-                self.counters.unreadable_batches += 1;
+                self.count_unreadable_batch();
                 self.last_error = ErrorKind::Other.with(error);
                 self.note_gap();
             }
@@ -455,8 +464,7 @@ impl Ledger {
             Break::Origin => {
                 // Places left from an unproven reconnection turn out to be another process's.
                 if self.cache.holding.is_some() {
-                    self.counters.restarts += 1;
-                    self.cache.facts.end_hidden_scopes();
+                    self.count_restart();
                 }
                 self.clears += 1;
                 self.reset();
@@ -464,7 +472,10 @@ impl Ledger {
             }
             Break::LateJoin => self.doubt(),
             Break::Gap => self.note_gap(),
-            Break::Emptied => self.forget(),
+            Break::Emptied => {
+                self.counters.cache_resets += 1;
+                self.forget();
+            }
             Break::Unproven => {
                 self.note_gap();
                 // Another process may have other settings. The places do no harm if it has, unless a
@@ -476,11 +487,16 @@ impl Ledger {
                 self.cache.holding.iter_mut().for_each(Holding::drop_orphans);
             }
             Break::Restart => {
-                self.counters.restarts += 1;
-                self.cache.facts.end_hidden_scopes();
+                self.count_restart();
                 self.reset();
             }
         }
+    }
+
+    fn count_restart(&mut self) {
+        self.counters.restarts += 1;
+        self.counters.batches_at_unreadable = None;
+        self.cache.facts.end_hidden_scopes();
     }
 }
 

@@ -67,7 +67,7 @@ fn an_adapters_name_stands_for_its_model() {
     other.add_adapter("x");
     assert_eq!(score("x", None), Err(ModelError::Ambiguous("x".into())));
 
-    (0..1200).for_each(|_| worker.fleet.upkeep(worker.now));
+    (0..1200).for_each(|_| drop(worker.fleet.upkeep(worker.now)));
     other.add_adapter("x");
     assert_eq!(worker.fleet.base_model("x").unwrap(), "other", "it has moved");
     worker.fleet.upkeep(worker.now);

@@ -1,12 +1,13 @@
 //! `POST /v1/route`, and the routes of its leases.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, Query, Request, State};
 use axum::http::{StatusCode, Uri};
 use axum::response::Response;
+use kvatlas_capture::Lengths;
 use kvatlas_dispatcher::Leg;
 use kvatlas_dispatcher::registry::DispatchError;
 use kvatlas_fleet::{Prompt, Stream};
@@ -157,8 +158,7 @@ pub(super) async fn first_token(
     State(shared): State<Arc<Shared>>,
     id: Result<Path<String>, PathRejection>,
 ) -> Result<StatusCode, ApiError> {
-    shared.registry.router.first_token(issued(&shared, id)?, Instant::now());
-    shared.registry.call_waiters();
+    shared.registry.first_token(issued(&shared, id)?);
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -169,6 +169,8 @@ struct Usage {
     /// As the engine told them, to be compared with the prediction.
     cached_tokens: Option<usize>,
     prompt_tokens: Option<usize>,
+    /// For a capture, from which `simulate` takes the lengths of replies.
+    completion_tokens: Option<usize>,
 }
 
 /// Say that a request is over.
@@ -182,17 +184,16 @@ pub(super) async fn release(
     let id = issued(&shared, id)?;
     let registry = &shared.registry;
     if uri.query().is_some() {
-        let Query(Usage { cached_tokens, prompt_tokens }) =
+        let Query(Usage { cached_tokens, prompt_tokens, completion_tokens }) =
             Query::try_from_uri(&uri).map_err(|error| Code::InvalidRequest.with(error))?;
-        if let Some((stream, forecast)) = registry.router.forecast(id) {
-            registry.compare(stream.worker(), forecast, prompt_tokens, cached_tokens);
-            if let Some(tokens) = prompt_tokens {
-                registry.text.note_lease_length(stream.model(), tokens == forecast.prompt as usize);
-            }
+        let forecast = registry.router.forecast(id);
+        let told = Lengths { prompt_tokens, cached_tokens, output_tokens: completion_tokens };
+        registry.compare(id, forecast.as_ref().map(|(stream, it)| (stream.worker(), *it)), told);
+        if let Some(((stream, forecast), tokens)) = forecast.zip(prompt_tokens) {
+            registry.text.note_lease_length(stream.model(), tokens == forecast.prompt as usize);
         }
     }
-    registry.router.release(id, Ending::Served, Instant::now());
-    registry.call_waiters();
+    registry.release(id, Ending::Served);
     Ok(StatusCode::NO_CONTENT)
 }
 

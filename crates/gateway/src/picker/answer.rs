@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use kvatlas_dispatcher::incidents::Incident;
 use kvatlas_dispatcher::{Leg, Ticket};
 use kvatlas_route::Outcome;
 use kvatlas_wire::{Fault, Flow, Relay, Route, Step};
@@ -95,6 +96,9 @@ impl Answer {
                 .for_each(|id| self.intake.stored.note(id, leg.worker()));
             if let Step::Error(failure) = step { Some(failure.fault) } else { None }
         });
+        if let Some(fault) = fault.filter(|&it| self.is_stream && it == Fault::Broken) {
+            leg.note_incident(Incident::AnswerBroken, Some(fault.name()));
+        }
         self.ticket.legs().for_each(|leg| leg.report(outcome_of(self.route, fault)));
     }
 }
@@ -120,6 +124,7 @@ impl Drop for Answer {
         {
             self.end();
         }
-        self.ticket.answers.compare(self.relay.as_ref().and_then(Relay::usage));
+        let chunks = self.relay.as_ref().map_or(0, |it| it.stream.outputs);
+        self.ticket.answers.compare(self.relay.as_ref().and_then(Relay::usage), chunks);
     }
 }

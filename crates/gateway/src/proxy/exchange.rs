@@ -7,6 +7,7 @@ use axum::response::Response;
 use hyper::header::HeaderValue;
 use hyper::http::response::Parts;
 use hyper::{Method, StatusCode};
+use kvatlas_dispatcher::incidents::Incident;
 use kvatlas_dispatcher::registry::DispatchError;
 use kvatlas_dispatcher::{Leg, Ticket};
 use kvatlas_engines::transfer::{Outgoing, transfer_of};
@@ -255,6 +256,9 @@ impl Exchange {
         self.refusal = None;
         self.describe(&leg, &mut head);
         let mut arrival = self.delivery.begin(head, reply, sent).map_err(Failed::at(&leg))?;
+        if self.delivery.relay.has_begun {
+            leg.note_incident(Incident::AnswerResumed, None);
+        }
         let mut is_under_way = false;
         loop {
             let flow = self.delivery.advance(&mut leg, &mut arrival, &self.proxy.settings).await;
@@ -264,6 +268,10 @@ impl Exchange {
             }
             if relay.has_begun && !std::mem::replace(&mut is_under_way, true) {
                 self.note_beginning(status);
+            }
+            if let Some(failure) = flow.as_ref().err().filter(|_| is_under_way) {
+                // The engine's own words may quote the prompt.
+                leg.note_incident(Incident::AnswerBroken, Some(failure.fault.name()));
             }
             if flow.map_err(Failed::at(&leg))? == Flow::Done {
                 break;
@@ -288,7 +296,7 @@ impl Exchange {
             }
             None => {
                 leg.has_computed = true;
-                leg.compare(relay.usage());
+                leg.compare(relay.usage(), relay.stream.outputs);
                 leg.report(if runs_model { Outcome::Success } else { Outcome::Unknown });
                 Ok(self.succeed(Some(&leg), None))
             }

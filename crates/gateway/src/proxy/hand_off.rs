@@ -92,7 +92,7 @@ async fn run(
         let answer = (failure.fault == Fault::Refused).then(|| Piece::whole(head, body).into());
         return Err(Failed { answer, ..Failed::at(leg)(failure) });
     }
-    leg.compare(relay.usage());
+    leg.compare(relay.usage(), relay.stream.outputs);
     leg.note_output(Instant::now());
     leg.report(Outcome::Success);
     Ok(body)

@@ -23,7 +23,7 @@ pub(super) async fn answer(proxy: &Proxy, headers: &HeaderMap, rest: &str) -> Re
     let mut urls = BTreeMap::<_, Vec<_>>::new();
     for view in proxy.registry.workers().iter().map(|worker| worker.view()) {
         let (Some(url), Some(slot)) = (&view.spec.url, view.slots.values().next()) else { continue };
-        let health = proxy.registry.router.standing(&slot.stream, Instant::now()).map(|(health, _)| health);
+        let health = proxy.registry.router.standing(&slot.stream, Instant::now()).map(|it| it.health);
         if let Some(health) = health.filter(|&health| health != Health::Unhealthy) {
             // Workers of one model may have different adapters.
             urls.entry((slot.stream.model().to_owned(), view.listed_names()))

@@ -8,6 +8,7 @@ use hyper::header::{self, HeaderMap};
 use hyper::http::response::Parts;
 use hyper::{Method, StatusCode};
 use kvatlas_dispatcher::Leg;
+use kvatlas_dispatcher::outage::{Outage, OutageKind};
 use kvatlas_dispatcher::waiting::{Awaited, LookTimer};
 use kvatlas_engines::steering::RANK_HEADER;
 use kvatlas_engines::transfer::Outgoing;
@@ -165,7 +166,8 @@ pub(super) fn too_long() -> Failure {
 
 fn note_unreachable(leg: &Leg, failure: Failure) -> Failed {
     if let Some(worker) = leg.registration().filter(|_| failure.fault == Fault::Unreachable) {
-        worker.note_contact(Contact::Failing, Some(format!("the proxy cannot connect: {}", failure.detail)));
+        let cause = format!("the proxy cannot connect: {}", failure.detail);
+        worker.note_contact(Contact::Failing, Some(Outage::new(OutageKind::NoAnswer, cause)));
     }
     Failed::at(leg)(failure)
 }

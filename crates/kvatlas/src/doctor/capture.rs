@@ -6,27 +6,29 @@ use std::path::Path;
 
 use anyhow::Result;
 use kvatlas_capture::Place;
-use kvatlas_diagnosis::{Finding, SAME_TOKENS, WorkerRow};
+use kvatlas_diagnosis::Severity::Degraded;
+use kvatlas_diagnosis::{Finding, SAME_TOKENS, Span, WorkerRow};
 use kvatlas_events::{Decoder, EngineHash, Event};
 use kvatlas_hash::{Backend, BackendChoice};
 
-use super::Diagnosis;
+use super::{Examination, requests};
 use crate::playback::Playback;
 use crate::reading::Reader;
 use crate::values::PromptFile;
 use crate::verified::{HashFlags, Verified};
 
-pub(super) fn examine(path: &Path, hashes: HashFlags, prompt: Option<PromptFile>) -> Result<Diagnosis> {
+pub(super) fn examine(path: &Path, hashes: HashFlags, prompt: Option<PromptFile>) -> Result<Examination> {
     let verified = Verified::play(path, hashes, Backend::new(BackendChoice::Cpu)?)?;
     let playback = &verified.playback;
-    let findings = playback.tracks.iter().flat_map(|track| {
+    let of_streams = playback.tracks.iter().flat_map(|track| {
         let fleet = track.is_open().then_some(&playback.fleet);
-        WorkerRow::default().with(&track.stream, track.report(), fleet).findings()
+        WorkerRow::default().with(&track.stream, track.report(), fleet).findings(Span::Whole)
     });
+    let of_requests = requests::examine(&verified.reader)?;
     let divergence = prompt.map(|prompt| explain(&verified, prompt)).transpose()?.flatten();
-    Ok(Diagnosis {
+    Ok(Examination {
         streams: playback.tracks.len(),
-        findings: findings.chain(divergence).collect(),
+        diagnosis: of_requests.into_iter().chain(of_streams).chain(divergence).collect(),
         groups: Vec::new(),
     })
 }
@@ -41,7 +43,7 @@ fn explain(Verified { reader, playback }: &Verified, prompt: PromptFile) -> Resu
     let reusable = &tokens[..tokens.len().saturating_sub(1) / block_size * block_size];
     let (equal, other) = longest_match(&stored_blocks(reader, reusable)?, reusable);
     Ok(match (other, reusable.get(equal)) {
-        _ if cached + block_size <= equal => Some(Finding::new(
+        _ if cached + block_size <= equal => Some(Degraded.finding(
             "prompt_misses",
             format!("the prompt's first {equal} tokens were stored, but only {cached} hit"),
             "check `lora_name`, `cache_salt` and media; if they are the same, the blocks were evicted",
@@ -51,7 +53,7 @@ fn explain(Verified { reader, playback }: &Verified, prompt: PromptFile) -> Resu
                 "token {equal} (from 0) of the prompt is {asked}, but {} stored {stored} there",
                 place.within()
             );
-            Some(Finding::new("prompt_diverges", cause, SAME_TOKENS))
+            Some(Degraded.finding("prompt_diverges", cause, SAME_TOKENS))
         }
         _ => None,
     })

@@ -5,6 +5,7 @@ use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use kvatlas_diagnosis::Severity::{Advice, Degraded, Outage};
 use kvatlas_diagnosis::{Finding, Group, SAME_TOKENS};
 use kvatlas_dispatcher::{Config, VerifyMode};
 use kvatlas_engines::{EngineApi, HttpUrl, ModelList, Quirks, read_body};
@@ -13,7 +14,7 @@ use reqwest::{Client, RequestBuilder, StatusCode};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::Diagnosis;
+use super::Examination;
 use crate::values::PromptFile;
 use crate::verified::HashFlags;
 
@@ -34,6 +35,7 @@ struct Row {
     name: String,
     model: Option<String>,
     block_size: Option<usize>,
+    health_error: Option<String>,
     registration: Registration,
 }
 
@@ -54,7 +56,7 @@ pub(super) async fn examine(
     wait: Duration,
     hashes: HashFlags,
     prompt: Option<PromptFile>,
-) -> Result<Diagnosis> {
+) -> Result<Examination> {
     let client = kvatlas_engines::client::plain().map_err(anyhow::Error::from_boxed)?;
     // Without the token, which an engine must not be sent.
     let (status, body) = fetch(client.get(format!("{url}/v1/workers"))).await.map_err(|error| {
@@ -107,23 +109,22 @@ impl Api {
         }
     }
 
-    async fn examine(&self, prompt: Option<PromptFile>) -> Result<Diagnosis> {
+    async fn examine(&self, prompt: Option<PromptFile>) -> Result<Examination> {
         let status = self.call(self.client.get(format!("{}/v1/status", self.url))).await?;
         let Status { workers: rows, groups, mut findings } = serde_json::from_value(status)?;
         // An engine that has stored a block has prefix caching on.
-        let silent = rows.iter().filter(|row| row.block_size.is_none());
+        let silent = rows.iter().filter(|row| row.block_size.is_none() && row.health_error.is_none());
         let engines: BTreeMap<_, _> =
             silent.filter_map(|row| Some((&row.name, row.registration.url.as_ref()?))).collect();
         let probes = engines.into_iter().map(async |(name, url)| {
             let fix = EngineApi { url, client: &self.client }.caching_fix().await?;
-            Some(Finding::new("prefix_caching_off", "the engine caches no prefixes", fix).on(name))
+            Some(Degraded.finding("prefix_caching_off", "the engine caches no prefixes", fix).on(name))
         });
         findings.extend(futures_util::future::join_all(probes).await.into_iter().flatten());
         if let Some(prompt) = prompt {
             findings.extend(self.try_prompt(prompt, &rows).await?);
         }
-        findings.sort_by(|a, b| a.worker.cmp(&b.worker));
-        Ok(Diagnosis { streams: rows.len(), findings, groups })
+        Ok(Examination { streams: rows.len(), diagnosis: findings.into_iter().collect(), groups })
     }
 
     /// With those of the model's first engine that answers.
@@ -131,7 +132,7 @@ impl Api {
         let ask = self.client.post(format!("{}/v1/tokenize", self.url)).timeout(DOWNLOAD_TIMEOUT);
         let ours = self.call(ask.json(prompt)).await?;
         if let Some(cause) = ours["fallback"]["message"].as_str() {
-            return Ok(Some(Finding::new("not_tokenized", cause, "see docs/text.md for this reason")));
+            return Ok(Some(Degraded.finding("not_tokenized", cause, "see docs/text.md for this reason")));
         }
         // Such ids are the engine's own, or of a format that /tokenize ignores.
         if ours["source"].is_string() {
@@ -152,10 +153,10 @@ impl Api {
                 [ours, theirs].map(|ids| ids.get(at).map_or("the end".into(), Value::to_string));
             let cause = format!("token {at} (from 0) is {here} for kvatlas, but {there} for the engine");
             let fix = "give --tokenizer MODEL=FOLDER with the engine's own tokenizer and chat template";
-            return Ok((ours != theirs).then(|| Finding::new("tokens_differ", cause, fix).on(&row.name)));
+            return Ok((ours != theirs).then(|| Degraded.finding("tokens_differ", cause, fix).on(&row.name)));
         }
         let fix = "register the workers with their `url`, and check that /tokenize needs no key";
-        Ok(Some(Finding::new("tokens_unchecked", "no engine answers at /tokenize", fix)))
+        Ok(Some(Advice.finding("tokens_unchecked", "no engine answers at /tokenize", fix)))
     }
 
     /// The index holds no tokens, so it can name only the block.
@@ -173,6 +174,14 @@ impl Api {
             return Ok(Some(finding));
         }
         let answer = self.call(self.client.post(format!("{}/v1/score", self.url)).json(&prompt)).await?;
+        if answer["no_worker_scored"] == true {
+            let cause = "no worker could be scored, since none of the model's event streams is connected";
+            return Ok(Some(Outage.finding(
+                "not_scored",
+                cause,
+                "mend what the other findings name, and ask again",
+            )));
+        }
         let (best, length) = (&answer["scores"][0], answer["prompt_tokens"].as_u64().unwrap_or(0) as usize);
         let cached = best["cached_tokens"].as_u64().unwrap_or(0) as usize;
         let row = rows.iter().find(|row| best["worker"] == *row.name).unwrap_or(any);
@@ -182,6 +191,6 @@ impl Api {
              there from what was stored, or that block was evicted",
             end.saturating_sub(1)
         );
-        Ok((end < length).then(|| Finding::new("prompt_diverges", cause, SAME_TOKENS)))
+        Ok((end < length).then(|| Degraded.finding("prompt_diverges", cause, SAME_TOKENS)))
     }
 }

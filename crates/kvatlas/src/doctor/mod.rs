@@ -1,7 +1,9 @@
-//! `kvatlas doctor`: why scores are low, and what to change.
+//! `kvatlas doctor`: what is wrong, and what to change.
 
 mod capture;
 mod live;
+mod requests;
+mod text;
 
 use std::io::{Write, stdout};
 use std::path::{Path, PathBuf};
@@ -9,7 +11,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
-use kvatlas_diagnosis::{Finding, Group};
+use kvatlas_diagnosis::{Diagnosis, Group};
 use serde::Serialize;
 use serde_json::json;
 
@@ -43,17 +45,18 @@ pub(crate) struct Flags {
 }
 
 #[derive(Serialize)]
-struct Diagnosis {
+struct Examination {
     /// How many were looked at.
     streams: usize,
-    findings: Vec<Finding>,
+    #[serde(flatten)]
+    diagnosis: Diagnosis,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     groups: Vec<Group>,
 }
 
 pub(crate) async fn run(flags: Flags) -> Result<ExitCode> {
     let prompt = flags.prompt.as_deref().map(PromptFile::read).transpose()?;
-    let diagnosis = if flags.target.contains("://") {
+    let examination = if flags.target.contains("://") {
         live::examine(&flags.target.parse()?, flags.token, flags.wait, flags.hashes, prompt).await?
     } else {
         let (target, is_there) = (&flags.target, flags.target == "-" || Path::new(&flags.target).exists());
@@ -63,23 +66,11 @@ pub(crate) async fn run(flags: Flags) -> Result<ExitCode> {
         );
         capture::examine(Path::new(&flags.target), flags.hashes, prompt)?
     };
-    let Diagnosis { streams, findings, groups } = &diagnosis;
     let mut out = stdout().lock();
     if flags.json {
-        writeln!(out, "{}", json!(diagnosis))?;
+        writeln!(out, "{}", json!(examination))?;
     } else {
-        for Finding { code, worker, cause, fix } in findings {
-            let worker = worker.as_ref().map(|name| format!(" on {name:?}")).unwrap_or_default();
-            writeln!(
-                out,
-                "{code}{worker}\n  Cause: {}\n  Fix:   {fix}\n",
-                cause.replace(char::is_control, " ")
-            )?;
-        }
-        for group in groups {
-            writeln!(out, "{}", crate::reading::printable(&group.to_string()))?;
-        }
-        writeln!(out, "Streams examined: {streams}. Findings: {}.", findings.len())?;
+        text::write(&mut out, &examination)?;
     }
-    Ok(if findings.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if examination.diagnosis.findings.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

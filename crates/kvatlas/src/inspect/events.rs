@@ -1,6 +1,6 @@
 //! A capture's content as JSON Lines.
 
-use kvatlas_capture::{Content, Query, Request};
+use kvatlas_capture::{Content, Outcome, Query, Request};
 use kvatlas_events::{Adapter, BatchError, Decoder, Event, ExtraKey, Location, Stored};
 use kvatlas_fleet::{Entry, StreamId};
 use serde_json::{Value, json};
@@ -29,7 +29,11 @@ pub(super) fn lines(
         (Content::Request(Request { input_length, output_length, hash_ids }), _) => lines.push(
             json!({"type": "request", "input_length": input_length, "output_length": output_length, "hash_ids": hash_ids}),
         ),
-        (Content::Run { .. }, _) => lines.push(json!({"type": "recording"})),
+        (Content::Outcome(it), _) => lines.push(outcome(it)),
+        (&Content::Capacity(id, tokens), _) => {
+            lines.extend(playback.track_of(id).map(|it| join(name(it), json!({"type": "capacity", "tokens": tokens}))))
+        }
+        (Content::Run(run), _) => lines.push(json!({"type": "recording", "policy": run.policy})),
         (Content::Cut, _) => lines.push(json!({"type": "cut"})),
         _ => {}
     }
@@ -65,15 +69,24 @@ fn change(entry: &Entry) -> Option<Value> {
 }
 
 fn query(playback: &Playback, query: &Query) -> Value {
-    let Query { model, token_ids, lora_name, cache_salt, mm, scores, routed, cached_tokens, .. } = query;
+    let Query { model, token_ids, lora_name, cache_salt, mm, scores, routed, cached_tokens, changing } =
+        query;
     let stream = |id: StreamId| playback.track_of(id).map_or(json!({}), name);
     let score = |&(id, tokens): &(StreamId, usize)| join(stream(id), json!({"cached_tokens": tokens}));
     json!({
         "type": "query", "model": model, "token_ids": token_ids, "lora_name": lora_name, "cache_salt": cache_salt,
         "mm": (!mm.is_empty()).then_some(mm), "cached_tokens": cached_tokens,
         "scores": scores.as_ref().map(|scores| scores.iter().map(score).collect::<Vec<_>>()),
-        "routed": routed.map(|routed| stream(routed.stream)),
+        "routed": routed.map(|routed| stream(routed.stream)), "lease": routed.map(|routed| routed.lease),
+        "changing": (!changing.is_empty()).then(|| changing.iter().copied().map(stream).collect::<Value>()),
     })
+}
+
+fn outcome(
+    &Outcome { lease, is_served, lengths, wait_seconds, first_token_seconds, end_seconds }: &Outcome,
+) -> Value {
+    let times = json!({"wait_seconds": wait_seconds, "first_token_seconds": first_token_seconds, "end_seconds": end_seconds});
+    join(join(json!({"type": "outcome", "lease": lease, "served": is_served}), json!(lengths)), times)
 }
 
 fn events(payload: &[u8], decoder: &mut Decoder, lines: &mut Vec<Value>) -> Result<(), BatchError> {

@@ -2,6 +2,7 @@
 
 mod blocks;
 mod events;
+mod streams;
 mod summary;
 
 use std::io::{BufWriter, Write, stdout};

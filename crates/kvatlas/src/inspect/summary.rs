@@ -1,6 +1,6 @@
 //! What a capture holds, without any of its tokens.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 
 use kvatlas_capture::Content;
@@ -9,6 +9,7 @@ use kvatlas_fleet::Entry;
 use serde::Serialize;
 
 use super::blocks::{Blocks, Clock, Duplication, Lifetimes, Prefix};
+use super::streams::StreamSummary;
 use crate::playback::{Playback, Played, Track};
 use crate::reading::Moment;
 use crate::table;
@@ -51,6 +52,8 @@ pub(super) struct Survey {
     restarts_seen: BTreeMap<usize, u64>,
     /// By worker and rank: the time of the latest batch, and its track.
     latest: BTreeMap<(String, u32), (f64, usize)>,
+    /// The tracks that begin with a new process of a worker that an earlier track followed.
+    restarted: BTreeSet<usize>,
     blocks: Blocks,
 }
 
@@ -70,18 +73,25 @@ impl Survey {
                 self.summary.decisions += u64::from(query.routed.is_some());
             }
             (Content::Request(_), _) => self.summary.requests += 1,
-            (Content::Run { .. }, _) => self.blocks.clear_all(),
+            (Content::Outcome(outcome), _) => self.summary.outcomes += u64::from(outcome.is_served),
+            (Content::Run(_), _) => self.blocks.clear_all(),
             (Content::Stream(_, Entry::Closed | Entry::Expired), Some(played)) => {
                 self.blocks.clear(played.track)
             }
-            (_, Some(Played { track, batch: Some((_, payload)) })) => {
-                self.consider_batch(track, &playback.tracks[track], payload, decoder);
+            (_, Some(Played { track, batch: Some(batch) })) => {
+                self.consider_batch(track, &playback.tracks[track], batch, decoder);
             }
             _ => {}
         }
     }
 
-    fn consider_batch(&mut self, number: usize, track: &Track, payload: &[u8], decoder: &mut Decoder) {
+    fn consider_batch(
+        &mut self,
+        number: usize,
+        track: &Track,
+        (seq, payload): (u64, &[u8]),
+        decoder: &mut Decoder,
+    ) {
         let restarts = track.report().counters.restarts;
         if self.restarts_seen.insert(number, restarts).is_some_and(|seen| seen != restarts) {
             self.blocks.clear(number);
@@ -91,6 +101,9 @@ impl Survey {
         let (seconds, latest) = (batch.timestamp(), self.latest.entry(seat).or_insert((f64::MIN, number)));
         let clock = Clock { seconds, is_repeated: latest.1 != number && seconds <= latest.0 };
         if !clock.is_repeated {
+            if latest.1 != number && seq == 0 && restarts == 0 {
+                self.restarted.insert(number);
+            }
             *latest = (seconds, number);
         }
         while let (is_map, Ok(Some(event))) = (batch.next_is_map(), batch.next_event()) {
@@ -106,7 +119,7 @@ impl Survey {
 
     pub(super) fn conclude(self, playback: &Playback) -> Summary {
         Summary {
-            streams: playback.tracks.iter().map(StreamSummary::of).collect(),
+            streams: StreamSummary::of_all(&playback.tracks, &self.restarted),
             layouts: self.layouts.into_iter().map(|(layout, stores)| LayoutUse { layout, stores }).collect(),
             lifetimes: self.blocks.lifetimes(),
             hottest_prefixes: self.blocks.hottest(),
@@ -114,54 +127,6 @@ impl Survey {
             ..self.summary
         }
     }
-}
-
-#[derive(Serialize)]
-struct StreamSummary {
-    worker: String,
-    rank: u32,
-    model: String,
-    state: &'static str,
-    batches: u64,
-    replayed_batches: u64,
-    unreadable_batches: u64,
-    gaps: u64,
-    restarts: u64,
-    stored_blocks: u64,
-    removed_blocks: u64,
-}
-
-impl StreamSummary {
-    fn of(track: &Track) -> Self {
-        let report = track.report();
-        Self {
-            worker: track.stream.worker().into(),
-            rank: report.rank,
-            model: track.stream.model().into(),
-            state: report.state.name(),
-            batches: report.counters.batches,
-            replayed_batches: report.counters.replayed_batches,
-            unreadable_batches: report.counters.unreadable_batches,
-            gaps: report.counters.gaps,
-            restarts: report.counters.restarts,
-            stored_blocks: report.counters.stored_blocks,
-            removed_blocks: report.counters.removed_blocks,
-        }
-    }
-
-    const HEAD: [&str; 11] = [
-        "worker",
-        "rank",
-        "model",
-        "state",
-        "batches",
-        "replayed",
-        "unreadable",
-        "gaps",
-        "restarts",
-        "stored",
-        "removed",
-    ];
 }
 
 #[derive(Serialize)]
@@ -176,6 +141,8 @@ pub(super) struct Summary {
     seconds: f64,
     queries: u64,
     decisions: u64,
+    /// Of those, the ones that were served.
+    outcomes: u64,
     requests: u64,
     streams: Vec<StreamSummary>,
     layouts: Vec<LayoutUse>,
@@ -186,14 +153,17 @@ pub(super) struct Summary {
 
 impl Summary {
     pub(super) fn write(&self, out: &mut impl Write) -> io::Result<()> {
-        let Self { seconds, queries, decisions, requests, .. } = self;
+        let Self { seconds, queries, decisions, outcomes, requests, .. } = self;
         if *requests > 0 {
             writeln!(out, "{requests} requests in {seconds:.1} s, for kvatlas simulate.")?;
             if self.streams.is_empty() {
                 return Ok(());
             }
         }
-        writeln!(out, "{seconds:.1} s, with {queries} queries, of which {decisions} were routed.\n")?;
+        writeln!(
+            out,
+            "{seconds:.1} s, with {queries} queries, of which {decisions} were routed and {outcomes} are known to have been served.\n"
+        )?;
         table::write(out, &StreamSummary::HEAD, &self.streams)?;
 
         writeln!(out, "\nLayouts")?;

@@ -5,7 +5,7 @@ use std::io::{Write, stdout};
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use kvatlas_capture::{Content, Query, ReadError};
+use kvatlas_capture::{Content, Outcome, Place, Query, ReadError};
 use kvatlas_fleet::{Score, StreamId};
 use serde::Serialize;
 
@@ -13,6 +13,8 @@ use crate::playback::{Playback, Track};
 use crate::reading::{Moment, printable};
 
 const MAX_EXAMPLES: usize = 10;
+/// As many as a recorder waits for.
+const MAX_OPEN: usize = 1 << 16;
 
 #[derive(Default, Serialize)]
 pub(super) struct Check {
@@ -22,7 +24,20 @@ pub(super) struct Check {
     inexact: u64,
     /// Queries with a worker that is not compared, since a batch of it was being applied.
     overlapped: u64,
+    /// Routed queries whose engine told its hit.
+    answered: u64,
+    /// Those of them that hit more than their score, as when another request has just computed the same prefix.
+    too_low: u64,
     examples: Vec<Difference>,
+    /// By their leases: the routed queries that were right so far, and whose outcome is yet to come.
+    #[serde(skip)]
+    open: BTreeMap<u64, Prediction>,
+}
+
+struct Prediction {
+    place: Place,
+    track: usize,
+    tokens: usize,
 }
 
 #[derive(Serialize)]
@@ -35,9 +50,38 @@ struct Difference {
 
 impl Check {
     pub(super) fn consider(&mut self, playback: &Playback, moment: &Moment, content: &Content) -> Result<()> {
-        let Content::Query(query @ Query { scores, cached_tokens, changing, .. }) = content else {
-            return Ok(());
+        match content {
+            Content::Run(_) => self.open.clear(),
+            Content::Query(query) => self.consider_query(playback, moment, query)?,
+            Content::Outcome(outcome) => self.consider_outcome(playback, outcome),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn consider_outcome(&mut self, playback: &Playback, outcome: &Outcome) {
+        let Some((Prediction { place, track, tokens }, delivered)) =
+            self.open.remove(&outcome.lease).zip(outcome.lengths.cached_tokens)
+        else {
+            return;
         };
+        self.answered += 1;
+        self.too_low += u64::from(tokens < delivered);
+        if tokens > delivered {
+            self.count_wrong(&place, playback.tracks.get(track), delivered, tokens);
+        }
+    }
+
+    fn count_wrong(&mut self, place: &Place, track: Option<&Track>, recorded: usize, replayed: usize) {
+        self.wrong += 1;
+        if self.examples.len() < MAX_EXAMPLES {
+            let stream = track.map(Track::label).unwrap_or_default();
+            self.examples.push(Difference { place: place.to_string(), stream, recorded, replayed });
+        }
+    }
+
+    fn consider_query(&mut self, playback: &Playback, moment: &Moment, query: &Query) -> Result<()> {
+        let Query { scores, cached_tokens, changing, routed, .. } = query;
         if scores.is_none() && cached_tokens.is_none() {
             return Ok(());
         }
@@ -70,18 +114,16 @@ impl Check {
         }
         self.queries += 1;
         if let Some(&(track, recorded, replayed, _)) = differences.iter().find(|(.., is_wrong)| *is_wrong) {
-            self.wrong += 1;
-            if self.examples.len() < MAX_EXAMPLES {
-                let stream = track.map(Track::label).unwrap_or_default();
-                self.examples.push(Difference {
-                    place: moment.place.to_string(),
-                    stream,
-                    recorded,
-                    replayed,
-                });
+            self.count_wrong(&moment.place, track, recorded, replayed);
+            return Ok(());
+        }
+        self.inexact += u64::from(!differences.is_empty());
+        if let Some((routed, track)) = routed.and_then(|it| Some((it, playback.number_of(it.stream)?))) {
+            let tokens = scores.iter().flatten().find(|it| it.0 == routed.stream).map_or(0, |it| it.1);
+            self.open.insert(routed.lease, Prediction { place: moment.place.clone(), track, tokens });
+            if self.open.len() > MAX_OPEN {
+                self.open.pop_first();
             }
-        } else if !differences.is_empty() {
-            self.inexact += 1;
         }
         Ok(())
     }
@@ -103,6 +145,13 @@ impl Check {
                 )?;
             }
             writeln!(out, "{} queries, {} wrong", self.queries, self.wrong)?;
+            if self.answered > 0 {
+                let Self { answered, too_low, .. } = self;
+                writeln!(
+                    out,
+                    "{answered} were compared with the engines' hits, and {too_low} hit more than their score"
+                )?;
+            }
             if self.overlapped > 0 {
                 writeln!(
                     out,

@@ -70,12 +70,15 @@ fn print_scores(playback: &Playback, prompt: &PromptFile, as_json: bool) -> Resu
         prompt.workers.as_ref().is_none_or(|names| names.iter().any(|name| name == it.stream.worker()))
     };
     let model = playback.model_for(prompt.model.as_deref())?;
-    let rows: Vec<_> = playback.fleet.score(model, prompt.prompt()?, |it| {
-        it.rows.iter().filter(is_wanted).take(prompt.limit.unwrap_or(usize::MAX)).map(row).collect()
+    let (rows, has_known_cache): (Vec<_>, _) = playback.fleet.score(model, prompt.prompt()?, |it| {
+        let rows = it.rows.iter().filter(is_wanted).take(prompt.limit.unwrap_or(usize::MAX));
+        (rows.map(row).collect(), it.has_known_cache())
     })?;
     let mut out = stdout().lock();
     if as_json {
         writeln!(out, "{}", json!({"scores": rows}))?;
+    } else if !has_known_cache {
+        writeln!(out, "No worker could be scored, since no stream is connected at that point.")?;
     } else if rows.is_empty() {
         writeln!(out, "No worker has any of the prompt cached.")?;
     } else {

@@ -1,192 +1,100 @@
 //! `kvatlas simulate`.
 
-mod chart;
 mod comparison;
 mod flags;
+mod recorded;
 mod report;
+mod results;
+mod runs;
+mod sizing;
+mod tables;
 mod traffic;
 
+use std::cmp::Reverse;
 use std::io::{Write, stdout};
-use std::num::NonZeroU32;
+use std::num::NonZeroUsize;
 use std::process::ExitCode;
-use std::sync::Arc;
-use std::sync::mpsc::{SyncSender, sync_channel};
-use std::thread::{self, JoinHandle};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use kvatlas_sim::{Arrival, Crowd, Outcome, Pooled, Rule, Setup, Simulation};
-use serde_json::Value;
+use anyhow::{Context, Result, bail, ensure};
+use kvatlas_sim::{Rule, Setup};
 
-use self::comparison::{Comparison, Traffic};
+use self::comparison::Case;
 pub(crate) use self::flags::Flags;
-use crate::reading::printable;
-use crate::table;
+use self::flags::MAX_WORKERS;
+use self::results::Results;
+use self::sizing::Sizing;
+use self::traffic::Traffic;
 
 const MAX_CASES: usize = 16;
-const QUEUED_ARRIVALS: usize = 64;
-
-/// One rule's simulation, on a thread of its own so that the input is read only once.
-struct Lane {
-    rule: Rule,
-    arrivals: SyncSender<Arc<Arrival>>,
-    outcome: JoinHandle<Outcome>,
-}
-
-struct Race {
-    setup: Setup,
-    pooled: Pooled,
-    lanes: Vec<Lane>,
-}
-
-impl Race {
-    fn start(setup: Setup, rules: &[Rule]) -> Result<Self> {
-        let lane = |&rule: &Rule| {
-            let (arrivals, queue) = sync_channel(QUEUED_ARRIVALS);
-            let outcome = thread::Builder::new().spawn(move || {
-                let mut simulation = Simulation::new(setup, rule);
-                queue.into_iter().for_each(|arrival| simulation.arrive(arrival));
-                simulation.finish()
-            })?;
-            Ok(Lane { rule, arrivals, outcome })
-        };
-        Ok(Self { setup, pooled: Pooled::new(&setup), lanes: rules.iter().map(lane).collect::<Result<_>>()? })
-    }
-
-    fn arrive(&mut self, arrival: &Arc<Arrival>) {
-        self.pooled.arrive(arrival);
-        // A lane that has failed says so when it is joined.
-        self.lanes.iter().for_each(|lane| lane.arrivals.send(arrival.clone()).unwrap_or_default());
-    }
-
-    fn finish(self) -> Result<Comparison> {
-        let finish = |Lane { rule, arrivals, outcome }| {
-            drop(arrivals);
-            join(rule, outcome)
-        };
-        let outcomes = self.lanes.into_iter().map(finish).collect::<Result<_>>()?;
-        Ok(Comparison {
-            setup: self.setup,
-            traffic: Traffic::OpenLoop { pooled_hit_rate: self.pooled.hit_rate() },
-            outcomes,
-        })
-    }
-}
 
 pub(crate) fn run(flags: Flags) -> Result<ExitCode> {
-    for (flag, count) in [("--cache-tokens", flags.cache_tokens.len()), ("--users", flags.users.len())] {
+    let lists = [
+        ("--cache-tokens", flags.cache_tokens.len()),
+        ("--workers", flags.workers.len()),
+        ("--users", flags.users.len()),
+    ];
+    for (flag, count) in lists {
         ensure!(count <= MAX_CASES, "give at most {MAX_CASES} values in {flag}");
     }
     let report = flags.report.as_deref().map(|path| report::Destination::check(path, flags.trace.as_deref()));
     let report = report.transpose().context("cannot write --report")?;
+    let rules = rules(&flags)?;
+    let (traffic, source) = Traffic::open(&flags)?;
+    let results = study(&traffic, &source, &flags, &rules)?;
+    if let Some(report) = report {
+        report.write(&report::page(&results)).context("cannot write --report")?;
+    }
+    let mut out = stdout().lock();
+    if flags.json { writeln!(out, "{}", results.to_json()) } else { results.write(&mut out) }?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn rules(flags: &Flags) -> Result<Vec<Rule>> {
     let is_usable = |rule: &Rule| !rule.needs_sessions() || !flags.users.is_empty();
     if let Some(rule) = flags.policy.iter().find(|rule| !is_usable(rule)) {
         bail!("the policy {} needs sessions; give --users", rule.name());
     }
     let is_wanted = |rule: &Rule| flags.policy.is_empty() || flags.policy.contains(rule);
-    let rules: Vec<_> = Rule::all().filter(is_usable).filter(is_wanted).collect();
-    let Results { traffic, requests, comparisons } =
-        if flags.users.is_empty() { replay_requests(&flags, &rules) } else { play_sessions(&flags, &rules) }?;
-
-    let mut out = stdout().lock();
-    if let Some(report) = report {
-        report.write(&report::page(&traffic, &comparisons)).context("cannot write --report")?;
-    }
-    if flags.json {
-        let first = &comparisons[0];
-        let of_those = |is_alike: &dyn Fn(&Comparison) -> bool| {
-            comparisons.iter().filter(|it| is_alike(it)).map(Comparison::to_json).collect::<Value>()
-        };
-        let mut result = first.to_json();
-        result["requests"] = requests.into();
-        result["cache_sizes"] = of_those(&|it| it.users() == first.users());
-        result["user_counts"] =
-            of_those(&|it| it.users().is_some() && it.setup.cache_tokens == first.setup.cache_tokens);
-        writeln!(out, "{result}")?;
-    } else {
-        writeln!(out, "{}", printable(&traffic))?;
-        for comparison in &comparisons {
-            writeln!(out, "\n{}", comparison.caption())?;
-            table::write(&mut out, &comparison.head(), comparison.rows())?;
-        }
-    }
-    Ok(ExitCode::SUCCESS)
+    Ok(Rule::all().filter(is_usable).filter(is_wanted).collect())
 }
 
-struct Results {
-    /// In words.
-    traffic: String,
-    /// With users, each policy gets another number.
-    requests: Option<u64>,
-    comparisons: Vec<Comparison>,
-}
-
-fn play_sessions(flags: &Flags, rules: &[Rule]) -> Result<Results> {
-    let (sessions, source) = traffic::sessions(flags)?;
-    let Flags { duration, max_pause, .. } = *flags;
-    let compare = |cache_tokens, users: u32| {
-        let setup = flags.setup(cache_tokens, sessions.tokens_per_id())?;
-        let start = |&rule: &Rule| {
-            let crowd = Crowd { sessions: sessions.clone(), users: users as usize, duration, max_pause };
-            Ok((rule, thread::Builder::new().spawn(move || Simulation::new(setup, rule).play(crowd))?))
-        };
-        // Each holds its users' prompts, so no more run at once than can make progress.
-        let mut outcomes = Vec::new();
-        for rules in rules.chunks(thread::available_parallelism().map_or(1, usize::from)) {
-            for (rule, thread) in rules.iter().map(start).collect::<Result<Vec<_>>>()? {
-                outcomes.push(join(rule, thread)?);
-            }
+fn study<'a>(traffic: &'a Traffic, source: &str, flags: &Flags, rules: &[Rule]) -> Result<Results<'a>> {
+    let users: Vec<_> =
+        flags.users.iter().copied().map(Some).chain(flags.users.is_empty().then_some(None)).collect();
+    let with_users = |setup| users.iter().map(move |&users| Case { setup, users });
+    let cases = flags.setups(traffic.setup(flags))?.into_iter().flat_map(with_users);
+    let mut comparisons =
+        cases.map(|case| traffic.compare(flags, case, rules)).collect::<Result<Vec<_>>>()?;
+    let asked_for = comparisons.len();
+    let recorded = if let Traffic::Recorded(recorded) = traffic { Some(&**recorded) } else { None };
+    if let Some(recorded) = recorded.filter(|_| flags.workers.is_empty() && flags.cache_tokens.is_empty()) {
+        let rule = if rules.contains(&recorded.rule) { recorded.rule } else { rules[0] };
+        for setup in larger_fleets(comparisons[0].case.setup) {
+            comparisons.push(traffic.compare(flags, Case { setup, users: None }, &[rule])?);
         }
-        Ok(Comparison { setup, traffic: Traffic::Users(users), outcomes })
+    }
+    // The search takes several runs, so it is made only where its answer is the point.
+    let is_sized = |case: &Case| {
+        (flags.report.is_some() || recorded.is_some())
+            && case.setup.workers == comparisons[0].case.setup.workers
     };
-    let cases =
-        flags.cache_tokens.iter().flat_map(|&tokens| flags.users.iter().map(move |&users| (tokens, users)));
-    let comparisons = cases.map(|(tokens, users)| compare(tokens, users)).collect::<Result<_>>()?;
-    let [duration, max_pause] = [duration, max_pause].map(humantime::format_duration);
-    let mut traffic = format!("Users play {source} for {duration}, and pause for at most {max_pause}.");
-    if flags.workload.is_none() {
-        traffic += " Subagents are left out, and a session ends before its first prompt of more than 262,144 tokens.";
-    }
-    Ok(Results { traffic, requests: None, comparisons })
+    let mut sized: Vec<_> = comparisons.iter().map(|it| it.case).filter(is_sized).collect();
+    sized.sort_by_key(|it| Reverse(it.users));
+    Ok(Results {
+        traffic: traffic.describe(flags, source, comparisons[0].requests),
+        target_share: flags.target_share,
+        sizings: sized.into_iter().map(|case| Sizing::search(traffic, flags, case)).collect::<Result<_>>()?,
+        recorded,
+        comparisons,
+        asked_for,
+    })
 }
 
-fn join(rule: Rule, thread: JoinHandle<Outcome>) -> Result<(Rule, Outcome)> {
-    Ok((rule, thread.join().map_err(|_| anyhow!("the simulation of {} failed", rule.name()))?))
-}
-
-fn replay_requests(flags: &Flags, rules: &[Rule]) -> Result<Results> {
-    let start = |block_size: NonZeroU32| {
-        flags
-            .cache_tokens
-            .iter()
-            .map(|&tokens| Race::start(flags.setup(tokens, block_size)?, rules))
-            .collect::<Result<_>>()
-    };
-    let (mut races, mut requests) = (Vec::<Race>::new(), 0_u64);
-    let source = traffic::read(flags, |arrival, block_size| {
-        if races.is_empty() {
-            races = start(block_size)?;
-        }
-        let arrival = Arc::new(arrival);
-        races.iter_mut().for_each(|race| race.arrive(&arrival));
-        requests += 1;
-        Ok(())
-    })?;
-    ensure!(requests > 0, "{source} has no request or query; kvatlas serve --record writes queries");
-    let comparisons = races.into_iter().map(Race::finish).collect::<Result<Vec<_>>>()?;
-    Ok(Results { traffic: describe_traffic(flags, &source, requests), requests: Some(requests), comparisons })
-}
-
-fn describe_traffic(flags: &Flags, source: &str, requests: u64) -> String {
-    let mut text = format!("{requests} requests from {source}");
-    if flags.load != 1.0 {
-        text += &format!(", at {} times their rate", flags.load);
-    }
-    if flags.hot_prefix > 0.0 {
-        text += &format!(
-            ", with one prefix of {} tokens before {}",
-            flags.hot_prefix_tokens,
-            table::percent(flags.hot_prefix)
-        );
-    }
-    text + "."
+/// With twice and four times the cache, and with half as many workers again and twice as many.
+fn larger_fleets(setup: Setup) -> Vec<Setup> {
+    let with_cache = [2, 4].map(|factor| Setup { cache_tokens: setup.cache_tokens * factor, ..setup });
+    let mut counts = [3, 4].map(|halves| (setup.workers.get() * halves).div_ceil(2)).to_vec();
+    counts.dedup();
+    let counts = counts.into_iter().filter(|&count| count <= MAX_WORKERS).filter_map(NonZeroUsize::new);
+    with_cache.into_iter().chain(counts.map(|workers| Setup { workers, ..setup })).collect()
 }

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::{Reason, Status};
 use crate::target::Pool;
-use crate::{FlowKey, Router};
+use crate::{FlowKey, Returned, Router};
 
 /// Work that waits counts as if it had to be done within this time.
 const CATCH_UP_SECONDS: f32 = 30.0;
@@ -24,6 +24,11 @@ pub struct QueueReport {
     pub live_tokens: u64,
     /// `None` until some worker's cache has been full.
     pub capacity_tokens: Option<u64>,
+    /// The ranks that compute prompts and are not unhealthy.
+    pub ranks: usize,
+    pub returned: Returned,
+    /// What the caches would have to hold to keep the sessions that were last lost, or those that wait for room.
+    pub needed_tokens: u64,
     /// For how long an idle session counts as live.
     pub horizon_seconds: f32,
     /// The highest class first.
@@ -63,6 +68,9 @@ impl Router {
                 live_sessions: pool.sessions.live_sessions,
                 live_tokens: pool.sessions.all_live_tokens(),
                 capacity_tokens: pool.usage.capacity_tokens,
+                ranks: pool.usage.targets,
+                returned: pool.sessions.returns.recent(now),
+                needed_tokens: pool.demand_tokens().max(pool.sessions.returns.needed_tokens().unwrap_or(0)),
                 horizon_seconds: pool.sessions.horizon.as_secs_f32(),
                 waiting: waiting.remove(&key).unwrap_or_default().into_values().collect(),
             }
@@ -74,13 +82,18 @@ impl Router {
 }
 
 impl Pool {
+    /// Of the live sessions, and of those that wait for room.
+    fn demand_tokens(&self) -> u64 {
+        let (_, to_place) = self.lanes.total(Reason::Room);
+        self.sessions.all_live_tokens() + (to_place as f32 * self.usage.queues) as u64
+    }
+
     fn saturation(&self) -> f32 {
         let speed = self.usage.tokens_per_second * self.usage.targets as f32;
         let (_, to_compute) = self.lanes.total(Reason::Prefill);
         let backlog =
             if speed > 0.0 { to_compute as f32 * self.usage.queues / speed / CATCH_UP_SECONDS } else { 0.0 };
-        let (_, to_place) = self.lanes.total(Reason::Room);
-        let demand = self.sessions.all_live_tokens() + (to_place as f32 * self.usage.queues) as u64;
+        let demand = self.demand_tokens();
         let of_cache =
             self.usage.capacity_tokens.map_or(0.0, |capacity| demand as f32 / capacity.max(1) as f32);
         of_cache.max(self.usage.utilisation + backlog)

@@ -4,6 +4,7 @@
 //! while it has a request under way, and then for as long as sessions are worth waiting for.
 
 mod pauses;
+mod returns;
 mod shared_prefixes;
 mod shares;
 mod thrashing;
@@ -14,6 +15,8 @@ use hashbrown::HashMap;
 use serde::{Deserialize, Serialize};
 
 use self::pauses::{LONGEST_PAUSE, Pauses};
+pub use self::returns::Returned;
+use self::returns::Returns;
 use self::shared_prefixes::SharedPrefixes;
 use self::shares::Shares;
 use self::thrashing::Thrashing;
@@ -41,6 +44,8 @@ struct Session {
     requests: u32,
     /// When its last request ended, or the next arrived.
     seen: Instant,
+    /// When its last request was sent, which is its place in an LRU cache's order.
+    sent: Instant,
     /// It is in its seat's sum.
     is_live: bool,
     /// Its next request has come, and has not been sent yet.
@@ -84,6 +89,7 @@ pub(crate) struct Sessions {
     shared_prefixes: SharedPrefixes,
     pauses: Pauses,
     shares: Shares,
+    pub(crate) returns: Returns,
     pub(crate) thrashing: Thrashing,
     /// By seat.
     live_tokens: Vec<u64>,
@@ -139,6 +145,23 @@ impl Sessions {
         }
     }
 
+    /// Call it as the request is sent, since its history may go while it waits.
+    fn note_return(&mut self, turn: &Turn, now: Instant) {
+        let Some(session) = turn.before.and_then(|key| self.all.get(&key)).filter(|it| it.requests == 0)
+        else {
+            return;
+        };
+        let history = turn.history_tokens.saturating_sub(turn.shared_tokens);
+        let lost = turn.history_tokens.saturating_sub(turn.hit_tokens).min(history);
+        self.returns.note(history, lost, now);
+        if lost > history / 2 {
+            let used_since = self.all.values().filter(|it| it.sent >= session.sent || it.requests > 0);
+            let copies = u64::from(turn.shared_tokens) * self.live_tokens.len() as u64;
+            let distance = || copies + used_since.map(|it| u64::from(it.own_tokens)).sum::<u64>();
+            self.returns.note_loss(self.all.len(), distance);
+        }
+    }
+
     /// Its session takes no room while the request waits for some.
     pub(crate) fn hold(&mut self, turn: &Turn) {
         if let Some(session) =
@@ -158,6 +181,7 @@ impl Sessions {
         flow: FlowKey,
         now: Instant,
     ) -> Option<u64> {
+        self.note_return(turn, now);
         let (mut requests, mut counted) = (1, 0);
         for key in turn.before.into_iter().chain([turn.key]) {
             if let Some(mut session) = self.all.remove(&key) {
@@ -186,6 +210,7 @@ impl Sessions {
             flow,
             requests,
             seen: now,
+            sent: now,
             is_live: true,
             has_returned: false,
             is_held: false,

@@ -147,7 +147,7 @@ fn an_engines_report_does_not_count_our_own_requests_again_and_goes_stale() {
     let mut rig = Rig::new(1);
     rig.route(&prompt(&[(0, 1)]));
     rig.router.report_load(&rig.streams[0], EngineLoad { running: 3, ..EngineLoad::default() }, rig.now);
-    let others = |rig: &Rig| rig.router.standing(&rig.streams[0], rig.now).unwrap().1.other_requests;
+    let others = |rig: &Rig| rig.router.standing(&rig.streams[0], rig.now).unwrap().load.other_requests;
     assert_eq!(others(&rig), 2);
     rig.pass(Duration::from_secs(20));
     assert_eq!(others(&rig), 0);

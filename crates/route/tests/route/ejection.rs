@@ -22,7 +22,7 @@ impl Rig {
     fn ejected(&self) -> usize {
         self.streams
             .iter()
-            .filter(|it| self.router.standing(it, self.now).unwrap().0 == Health::Ejected)
+            .filter(|it| self.router.standing(it, self.now).unwrap().health == Health::Ejected)
             .count()
     }
 }

@@ -121,6 +121,6 @@ impl Rig {
     }
 
     fn leases(&self) -> Vec<u32> {
-        self.streams.iter().map(|it| self.router.standing(it, self.now).unwrap().1.leases).collect()
+        self.streams.iter().map(|it| self.router.standing(it, self.now).unwrap().load.leases).collect()
     }
 }

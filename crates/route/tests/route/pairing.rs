@@ -30,7 +30,10 @@ fn workers(rig: &Rig, purpose: Purpose) -> (Option<usize>, usize) {
 }
 
 fn queued_tokens(rig: &Rig) -> Vec<u64> {
-    rig.streams.iter().map(|stream| rig.router.standing(stream, rig.now).unwrap().1.queued_tokens).collect()
+    rig.streams
+        .iter()
+        .map(|stream| rig.router.standing(stream, rig.now).unwrap().load.queued_tokens)
+        .collect()
 }
 
 #[test]

@@ -121,7 +121,7 @@ impl Clients {
     }
 
     fn queued_tokens(&self) -> u64 {
-        self.rig.router.standing(&self.rig.streams[0], self.rig.now).unwrap().1.queued_tokens
+        self.rig.router.standing(&self.rig.streams[0], self.rig.now).unwrap().load.queued_tokens
     }
 }
 

@@ -19,7 +19,7 @@ pub(crate) fn exchange(rigs: &[Rig]) {
 
 /// Leases, other requests and queued tokens.
 fn load(rig: &Rig) -> (u32, u32, u64) {
-    let load = rig.router.standing(&rig.streams[0], rig.now).unwrap().1;
+    let load = rig.router.standing(&rig.streams[0], rig.now).unwrap().load;
     (load.leases, load.other_requests, load.queued_tokens)
 }
 

@@ -47,6 +47,11 @@ impl Rule {
         }
     }
 
+    /// Whether `serve` can be set to follow it.
+    pub fn is_served(self) -> bool {
+        matches!(self, Self::Ours(_) | Self::NoQueue)
+    }
+
     pub fn needs_sessions(self) -> bool {
         matches!(self, Self::WithSessionIds(_))
     }

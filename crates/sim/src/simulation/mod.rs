@@ -6,17 +6,18 @@
 mod baseline;
 mod dispatch;
 mod outcome;
+mod pooled;
 mod programs;
 mod replicas;
+mod setup;
 mod worker;
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
-use std::num::{NonZeroU32, NonZeroUsize};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kvatlas_events::{BatchWriter, Signal};
+use kvatlas_events::Signal;
 use kvatlas_fleet::{Fleet, Limits, Stream, StreamOptions, UPKEEP_INTERVAL};
 use kvatlas_route::POLL_INTERVAL;
 use slab::Slab;
@@ -25,74 +26,15 @@ pub use self::dispatch::Rule;
 use self::dispatch::{Dispatcher, Scene};
 pub use self::outcome::Outcome;
 use self::outcome::Tally;
+pub use self::pooled::Pooled;
+pub use self::setup::Setup;
 use self::worker::{Progress, Steps, Worker};
 use crate::users::{Crowd, User};
-use crate::{Arrival, BlockPool};
+use crate::{Arrival, Script};
 
 const MODEL: &str = "simulated";
 /// Engines are asked for their load at every second upkeep, as `serve` does by default.
 const UPKEEPS_PER_REPORT: u128 = 2;
-
-#[derive(Clone, Copy, Debug)]
-pub struct Setup {
-    pub workers: NonZeroUsize,
-    /// Of each worker.
-    pub cache_tokens: usize,
-    /// Of each worker's tier in CPU memory.
-    pub offload_tokens: usize,
-    pub block_size: NonZeroU32,
-    /// The most that one step computes.
-    pub step_tokens: usize,
-    pub prefill_tokens_per_second: f64,
-    pub offload_tokens_per_second: f64,
-    pub output_token_time: Duration,
-    /// What each token of the decoding requests' contexts adds to a step.
-    pub context_token_time: Duration,
-    /// The share by which each other request on a worker lengthens `output_token_time`.
-    pub batch_slowdown: f64,
-    pub event_delay: Duration,
-    /// For the default policy. `None` turns its queue off.
-    pub queue_timeout: Option<Duration>,
-    /// Routers that take turns.
-    pub replicas: NonZeroUsize,
-    /// Otherwise they know of each other through the engines' load alone.
-    pub shares_leases: bool,
-    /// A request whose first token comes within it counts for the goodput.
-    pub ttft_target: Duration,
-    pub seed: u64,
-}
-
-impl Setup {
-    /// What a worker can keep. Its offload tier holds a copy of what its GPU does.
-    fn room_tokens(&self) -> usize {
-        self.cache_tokens.max(self.offload_tokens)
-    }
-}
-
-/// One cache as large as all the workers' together, with no queue before it.
-pub struct Pooled {
-    pool: BlockPool,
-    prompt_tokens: usize,
-    cached_tokens: usize,
-}
-
-impl Pooled {
-    pub fn new(setup: &Setup) -> Self {
-        let blocks =
-            (setup.room_tokens() / setup.block_size.get() as usize).saturating_mul(setup.workers.get());
-        Self { pool: BlockPool::new(setup.block_size, blocks, 0), prompt_tokens: 0, cached_tokens: 0 }
-    }
-
-    pub fn arrive(&mut self, arrival: &Arrival) {
-        self.prompt_tokens += arrival.tokens.len();
-        self.cached_tokens += self.pool.cached_tokens(&arrival.tokens);
-        self.pool.admit(&[&arrival.tokens[..], &arrival.reply].concat(), &mut BatchWriter::default());
-    }
-
-    pub fn hit_rate(&self) -> f64 {
-        self.cached_tokens as f64 / self.prompt_tokens.max(1) as f64
-    }
-}
 
 /// What ties a worker to the simulation's clock and to the index.
 struct Link {
@@ -107,6 +49,14 @@ impl Link {
     fn steps_end(&self) -> Option<Duration> {
         self.steps.map(|(Steps { each, count }, began)| began + each * count)
     }
+}
+
+/// Who sends the next request when an answer has ended.
+enum Senders {
+    Nobody,
+    Crowd(Crowd, Vec<User>),
+    /// Each of its requests counts as a user.
+    Script(Arc<Script>),
 }
 
 /// A request that has arrived and not ended.
@@ -146,7 +96,7 @@ pub struct Simulation {
     jobs: Slab<Job>,
     held: usize,
     is_ticking: bool,
-    crowd: Option<(Crowd, Vec<User>)>,
+    senders: Senders,
     events: BinaryHeap<Reverse<(Duration, Event)>>,
     start: Instant,
     now: Duration,
@@ -179,7 +129,7 @@ impl Simulation {
             jobs: Slab::new(),
             held: 0,
             is_ticking: false,
-            crowd: None,
+            senders: Senders::Nobody,
             events: BinaryHeap::new(),
             start,
             now: Duration::ZERO,
@@ -209,13 +159,31 @@ impl Simulation {
             self.after(begins, Event::UserAsks { user });
         }
         let end = crowd.duration;
-        self.crowd = Some((crowd, users));
+        self.senders = Senders::Crowd(crowd, users);
         self.run_before(end);
         self.now = end;
         for (_, job) in self.jobs.iter().filter(|(_, job)| job.ttft.is_none()) {
             self.tally.count_wait(end - job.arrival.time);
         }
         self.outcome()
+    }
+
+    /// Workers take the `cache_shares` in turn, each as a multiple of the setup's cache.
+    pub fn replay(mut self, script: Arc<Script>, cache_shares: &[f64]) -> Outcome {
+        for ((worker, share), seed) in self.workers.iter_mut().zip(cache_shares.iter().cycle()).zip(0..) {
+            let tokens = (self.setup.cache_tokens as f64 * share).round() as usize;
+            let cache_tokens = tokens.max(self.setup.block_size.get() as usize);
+            *worker = Worker::new(Setup { cache_tokens, ..self.setup }, seed);
+        }
+        for (worker, tokens) in script.warm_prefixes() {
+            let worker = worker % self.workers.len();
+            self.workers[worker].preload(&tokens);
+            self.publish(worker);
+            self.deliver_batch(worker);
+        }
+        script.beginnings().for_each(|(user, time)| self.after(time, Event::UserAsks { user }));
+        self.senders = Senders::Script(script);
+        self.finish()
     }
 
     fn outcome(self) -> Outcome {
@@ -243,8 +211,12 @@ impl Simulation {
                 Event::StepsEnd { worker } => self.end_steps(worker),
                 Event::WorkerWakes { worker } => self.begin_steps(worker),
                 Event::UserAsks { user } => {
-                    let Some((_, users)) = &self.crowd else { continue };
-                    self.submit(users[user].request(time).into(), Some(user));
+                    let arrival = match &self.senders {
+                        Senders::Nobody => continue,
+                        Senders::Crowd(_, users) => users[user].request(time),
+                        Senders::Script(script) => script.arrival(user, time),
+                    };
+                    self.submit(arrival.into(), Some(user));
                 }
                 Event::Tick => {
                     self.is_ticking = false;
@@ -322,9 +294,7 @@ impl Simulation {
         let Some((steps, _)) = self.links[worker].steps.take() else { return };
         let mut progress = Vec::new();
         self.workers[worker].end(steps.count, &mut progress);
-        let batch = std::mem::take(&mut self.workers[worker].events);
-        if self.has_events && !batch.is_empty() {
-            self.links[worker].undelivered.push_back(batch.finish(self.now.as_secs_f64(), 0));
+        if self.publish(worker) {
             self.after(self.setup.event_delay, Event::BatchArrives { worker });
         }
         progress.iter().for_each(|progress| self.note(progress));
@@ -332,6 +302,16 @@ impl Simulation {
             self.dispatch();
         }
         self.begin_steps(worker);
+    }
+
+    /// Returns whether there was a batch.
+    fn publish(&mut self, worker: usize) -> bool {
+        let batch = std::mem::take(&mut self.workers[worker].events);
+        let is_sent = self.has_events && !batch.is_empty();
+        if is_sent {
+            self.links[worker].undelivered.push_back(batch.finish(self.now.as_secs_f64(), 0));
+        }
+        is_sent
     }
 
     fn note(&mut self, progress: &Progress) {
@@ -346,8 +326,12 @@ impl Simulation {
                 let Job { arrival, user, ttft } = self.jobs.remove(key);
                 self.dispatcher.release(key, self.start + self.now);
                 self.tally.count_end(ttft.unwrap_or_default(), self.now.saturating_sub(arrival.time));
-                if let Some((user, (crowd, users))) = user.zip(self.crowd.as_mut()) {
-                    let pause = users[user].go_on(crowd);
+                let next = user.and_then(|user| match &mut self.senders {
+                    Senders::Nobody => None,
+                    Senders::Crowd(crowd, users) => Some((user, users[user].go_on(crowd))),
+                    Senders::Script(script) => script.next(user),
+                });
+                if let Some((user, pause)) = next {
                     self.after(pause, Event::UserAsks { user });
                 }
             }

@@ -13,6 +13,10 @@ pub struct Outcome {
     pub turns: f64,
     /// Those of them whose first token came in time.
     pub goodput: f64,
+    /// The share of the requests whose first token came in time.
+    pub in_time: f64,
+    /// Requests were refused, or on average waited longer than the target before their own prefill.
+    pub overloaded: bool,
     /// The share of all prompt tokens that came from cache.
     pub hit_rate: f64,
     pub ttft_mean: f64,
@@ -38,6 +42,7 @@ pub(super) struct Tally {
     requests_by_worker: Vec<usize>,
     ttfts: Vec<f64>,
     ttft_target: Duration,
+    prefill_tokens_per_second: f64,
     ended: usize,
     ended_in_time: usize,
     latency_sum: f64,
@@ -48,6 +53,7 @@ impl Tally {
         Self {
             requests_by_worker: vec![0; setup.workers.get()],
             ttft_target: setup.ttft_target,
+            prefill_tokens_per_second: setup.prefill_tokens_per_second,
             ..Self::default()
         }
     }
@@ -79,11 +85,17 @@ impl Tally {
         let percentiles: Vec<_> =
             (0..=100).map(|percent| nearest_rank(percent).copied().unwrap_or(0.0)).collect();
         let per_second = |count: usize| count as f64 / length.as_secs_f64().max(f64::EPSILON);
+        let target = self.ttft_target.as_secs_f64();
+        let ttft_mean = self.ttfts.iter().sum::<f64>() / requests as f64;
+        let prefill_seconds =
+            self.prompt_tokens.saturating_sub(self.cached_tokens) as f64 / self.prefill_tokens_per_second;
         Outcome {
+            in_time: self.ttfts.partition_point(|&ttft| ttft <= target) as f64 / requests as f64,
+            overloaded: refusals > 0 || ttft_mean - prefill_seconds / requests as f64 > target,
             turns: per_second(self.ended),
             goodput: per_second(self.ended_in_time),
             hit_rate: self.cached_tokens as f64 / self.prompt_tokens.max(1) as f64,
-            ttft_mean: self.ttfts.iter().sum::<f64>() / requests as f64,
+            ttft_mean,
             ttft_p50: percentiles[50],
             ttft_p99: percentiles[99],
             ttft_max: percentiles[100],

@@ -96,6 +96,12 @@ impl Worker {
         self.pool.pinned_share()
     }
 
+    pub(super) fn preload(&mut self, tokens: &[u32]) {
+        for pool in [&mut self.pool].into_iter().chain(&mut self.offload) {
+            pool.admit(tokens, &mut self.events);
+        }
+    }
+
     pub(super) fn add(&mut self, key: usize, arrival: &Arrival) {
         let known = arrival.tokens.len().max(1);
         let mut tokens = [&arrival.tokens[..], &arrival.reply].concat();

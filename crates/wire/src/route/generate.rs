@@ -21,6 +21,7 @@ struct MetaInfo {
     finish_reason: Option<serde::de::IgnoredAny>,
     prompt_tokens: Option<usize>,
     cached_tokens: Option<usize>,
+    completion_tokens: Option<usize>,
 }
 
 impl Schema for Generate {
@@ -47,7 +48,9 @@ impl Schema for Generate {
             (None, Some(_)) => Step::Finish,
             (None, None) => Step::Output,
         };
-        let usage = info.prompt_tokens.map(|_| Usage::new(info.prompt_tokens, info.cached_tokens));
+        let usage = info
+            .prompt_tokens
+            .map(|_| Usage::new(info.prompt_tokens, info.cached_tokens, info.completion_tokens));
         Some(Reading { step, usage, stored_id: None })
     }
 }

@@ -26,12 +26,13 @@ struct Message {
     usage: Option<Counts>,
 }
 
-/// The prompt is the sum of the three.
+/// The prompt is the sum of the first three.
 #[derive(Deserialize)]
 struct Counts {
     input_tokens: Option<u32>,
     cache_read_input_tokens: Option<u32>,
     cache_creation_input_tokens: Option<u32>,
+    output_tokens: Option<usize>,
 }
 
 impl Counts {
@@ -40,8 +41,13 @@ impl Counts {
             [Some(self.input_tokens?), self.cache_read_input_tokens, self.cache_creation_input_tokens];
         let prompt_tokens: usize = parts.into_iter().flatten().map(|count| count as usize).sum();
         // An engine that does not know the count yet says 0.
-        (prompt_tokens > 0)
-            .then(|| Usage::new(Some(prompt_tokens), self.cache_read_input_tokens.map(|it| it as usize)))
+        (prompt_tokens > 0).then(|| {
+            Usage::new(
+                Some(prompt_tokens),
+                self.cache_read_input_tokens.map(|it| it as usize),
+                self.output_tokens,
+            )
+        })
     }
 }
 
@@ -59,7 +65,9 @@ impl Schema for Messages {
             (None, Some("message_stop")) => Step::Last,
             (None, _) => Step::Output,
         };
-        let usage = usage.or(message.and_then(|it| it.usage)).and_then(Counts::usage);
+        // The count of the output with which a stream begins is not the reply's.
+        let at_start = message.and_then(|it| it.usage).map(|it| Counts { output_tokens: None, ..it });
+        let usage = usage.or(at_start).and_then(Counts::usage);
         Some(Reading { step, usage, stored_id: None })
     }
 

@@ -9,7 +9,7 @@ use kvatlas_dispatcher::reuse::Reuse;
 use kvatlas_dispatcher::worker::Slot;
 use kvatlas_events::SkipReason;
 use kvatlas_fleet::Report;
-use kvatlas_route::{Health, Load};
+use kvatlas_route::{Health, Load, Standing};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, MetricEncoder};
 use prometheus_client::metrics::MetricType::{self, Counter, Gauge};
@@ -55,6 +55,9 @@ const COUNTERS: &[StreamMetric] = &[
     }),
     ("stream_gaps", "Losses that made the stream forget its blocks", |report| only(report.counters.gaps)),
     ("stream_restarts", "Restarts of the engine", |report| only(report.counters.restarts)),
+    ("stream_cache_resets", "Times that the engine emptied its cache", |report| {
+        only(report.counters.cache_resets)
+    }),
     ("stream_stored_blocks", "Blocks announced", |report| only(report.counters.stored_blocks)),
     ("stream_removed_blocks", "Evictions announced", |report| only(report.counters.removed_blocks)),
     ("stream_hash_checks", "Blocks whose hash was to be checked", |Report { hashes, .. }| {
@@ -165,7 +168,7 @@ impl Collector for FleetMetrics {
         ] {
             ConstCounter::new(value).encode(encoder.encode_descriptor(name, help, None, Counter)?)?;
         }
-        let reuses: Vec<_> = workers.iter().map(|it| (&*it.name, *it.reuse.lock())).collect();
+        let reuses: Vec<_> = workers.iter().map(|it| (&*it.name, it.reuse.lock().total)).collect();
         for &(name, help, label, counts) in REUSE_COUNTERS {
             let mut family = encoder.encode_descriptor(name, help, None, Counter)?;
             for &(worker, reuse) in reuses.iter().filter(|(_, it)| it.prompt_tokens + it.other_length > 0) {
@@ -190,7 +193,7 @@ impl Collector for FleetMetrics {
         let standings: Vec<_> = slots().filter_map(|(&rank, it)| Some((rank, it, standing(it)?))).collect();
         for (name, help, sample) in TARGET_GAUGES {
             let mut family = encoder.encode_descriptor(name, help, None, Gauge)?;
-            for &(number, slot, (health, load)) in &standings {
+            for &(number, slot, Standing { health, load, .. }) in &standings {
                 encode_sample(&mut family, Gauge, number, slot, sample(health, load))?;
             }
         }

@@ -15,6 +15,8 @@ pub(super) struct ScoreAnswer {
     likely: Option<Vec<LikelyRow>>,
     /// Those of `workers` that do not serve the model. Absent if there are none.
     unknown_workers: Option<Vec<String>>,
+    /// True if no worker's events are known, so that the empty `scores` says nothing of the caches. Otherwise absent.
+    no_worker_scored: Option<bool>,
     /// `reason` and `message`, if only the start of a text was scored.
     #[schema(value_type = Option<Object>)]
     fallback: Option<Shortfall>,
@@ -51,7 +53,7 @@ struct Tiers {
 
 pub(super) fn write(
     prompt_tokens: usize,
-    Scores { rows, likely, .. }: &Scores,
+    scores @ Scores { rows, likely, .. }: &Scores,
     unknown_workers: &[&str],
     shortfall: Option<&Shortfall>,
 ) -> Vec<u8> {
@@ -83,6 +85,9 @@ pub(super) fn write(
         json.raw(if at == 0 { r#"],"unknown_workers":["# } else { "," }).text(name);
     }
     json.raw("]");
+    if rows.is_empty() && !scores.has_known_cache() {
+        json.raw(r#","no_worker_scored":true"#);
+    }
     if let Some(Shortfall { reason, message }) = shortfall {
         json.raw(r#","fallback":{"reason":"#)
             .text(reason.name())

@@ -8,8 +8,9 @@ use axum::extract::State;
 use axum::http::header;
 use axum::response::{Html, IntoResponse};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use kvatlas_diagnosis::{Finding, WorkerList};
+use kvatlas_diagnosis::{Diagnosis, Finding, Problem, WorkerList};
 use kvatlas_dispatcher::history::Sample;
+use kvatlas_dispatcher::reuse::Reuse;
 use kvatlas_route::QueueReport;
 use serde::Serialize;
 use sha2::{Digest, Sha256};
@@ -53,9 +54,12 @@ pub(super) struct Status {
     other_replicas: u64,
     #[serde(flatten)]
     list: WorkerList,
-    /// Doctor's, apart from those for which it asks the engines.
-    #[schema(value_type = Vec<Object>)]
+    /// Doctor's, apart from those for which it asks the engines. The worst comes first.
     findings: Vec<Finding>,
+    /// The same with repeats grouped.
+    problems: Vec<Problem>,
+    /// Of the last hundred requests or so whose answers told their usage, within five minutes.
+    recent: Reuse,
     history: Vec<Sample>,
     /// For each model: how full its workers are, and who waits for what.
     #[schema(value_type = Vec<Object>)]
@@ -69,16 +73,22 @@ pub(super) async fn status(State(shared): State<Arc<Shared>>) -> Result<Json<Sta
         let registry = &shared.registry;
         let totals = registry.router.totals();
         let list = WorkerList::of(registry);
+        let now = Instant::now();
+        let recent = registry.history.lock().reuse.recent.sum(now);
+        let queues = registry.router.queue_reports(now);
+        let Diagnosis { findings, problems } = list.diagnose(recent, &queues);
         Json(Status {
             version: env!("CARGO_PKG_VERSION"),
             not_ready: registry.readiness.obstacle(),
             index_bytes: registry.fleet.memory_bytes(),
             index_limit_bytes: registry.fleet.limits().memory_bytes,
             other_replicas: totals.other_replicas,
-            findings: list.findings(),
+            findings,
+            problems,
+            recent,
             list,
             history: registry.history.lock().samples(totals),
-            queues: registry.router.queue_reports(Instant::now()),
+            queues,
         })
     };
     // A large fleet takes milliseconds, for which scoring should not wait.

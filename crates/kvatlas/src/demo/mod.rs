@@ -1,5 +1,7 @@
 //! `kvatlas demo`: the service in front of simulated engines.
 
+mod tokenizer;
+
 use std::collections::VecDeque;
 use std::io::{Write, stdout};
 use std::net::SocketAddr;
@@ -9,6 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use kvatlas_capture::Lengths;
 use kvatlas_dispatcher::registry::Registry;
 use kvatlas_dispatcher::{Config, Ticket};
 use kvatlas_fleet::{Prompt, State, Stream};
@@ -53,10 +56,16 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<ExitCode> {
         config.workers.insert(name(number), serde_json::from_value(spec)?);
         engines.push(engine);
     }
+    // Without the status page nothing needs it, and the demo also runs where no file can be written.
+    let files = (!flags.once)
+        .then(tokenizer::write_files)
+        .transpose()
+        .context("cannot write the demo's tokenizer")?;
+    config.tokenizers.extend(files.iter().map(|it| (MODEL.into(), it.path().display().to_string())));
     let service = Service::on_loopback(config, flags.listen).await?;
     let mut gateway =
         Gateway { registry: service.dispatcher.registry.clone(), engines, under_way: VecDeque::new() };
-    let system_prompt: Vec<u32> = (1..=33).collect();
+    let system_prompt: Vec<u32> = tokenizer::SYSTEM_PROMPT.bytes().map(u32::from).collect();
     let mut turns = Chats::new(&system_prompt, CHATS_AT_ONCE, 1);
     let all_exact = send_traffic(&mut gateway, &mut turns).await?;
 
@@ -66,7 +75,8 @@ pub(crate) async fn run(flags: Flags) -> anyhow::Result<ExitCode> {
     } else {
         "The chats go on until Ctrl-C. Try"
     };
-    let (url, body) = (service.url(), json!({"model": MODEL, "token_ids": system_prompt}));
+    let (url, body) =
+        (service.url(), json!({"model": MODEL, "messages": [{"role": "user", "content": "Hello"}]}));
     writeln!(stdout(), "\n{hint}:\n  the status page at {url}/\n  curl {url}/v1/score -d '{body}'")?;
     let go_on = async {
         for turn in turns.take_while(|_| !flags.once) {
@@ -127,10 +137,11 @@ impl Gateway {
         let admits = |stream: &Stream, _: &Profile| number_of(stream.worker()).is_some();
         let demand = Demand { admits: Some(&admits), ..Demand::default() };
         let mut ticket = self.registry.dispatch(MODEL, Prompt::new(&turn.prompt, None, None, &[]), demand)?;
-        let Decision { stream, forecast, .. } = &ticket.answers.decision;
+        let Decision { stream, forecast, lease, .. } = &ticket.answers.decision;
         let chosen = number_of(stream.worker()).context("no engine was chosen")?;
         let actual = self.engines[chosen].serve(turn);
-        forecast.inspect(|&forecast| self.registry.compare(stream.worker(), forecast, None, Some(actual)));
+        let told = Lengths { cached_tokens: Some(actual), ..Lengths::default() };
+        self.registry.compare(*lease, forecast.map(|it| (stream.worker(), it)), told);
         let applied = async {
             while (stream.state(), stream.report().last_seq)
                 != (State::Exact, self.engines[chosen].publisher.last_seq())
