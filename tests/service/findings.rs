@@ -7,7 +7,7 @@ use crate::engine::{Engine, prompt};
 use crate::eventually;
 use crate::process::{Kvatlas, command};
 use crate::proxied::{Proxied, with};
-use crate::stub::Stub;
+use crate::stub::{Call, Stub};
 use crate::verification::{file_of, report};
 
 pub(crate) fn findings(target: &str) -> Vec<Value> {
@@ -19,6 +19,12 @@ pub(crate) fn findings(target: &str) -> Vec<Value> {
 
 pub(crate) fn codes(target: &str) -> Value {
     findings(target).iter().map(|it| it["code"].clone()).collect()
+}
+
+fn fail_requests(call: &mut Call) {
+    if call.request.is_post() {
+        call.refuse(500)
+    }
 }
 
 fn first(target: &str) -> Value {
@@ -154,9 +160,7 @@ fn an_engine_that_dies_is_down_since_then_and_cannot_be_scored() {
 fn a_worker_that_is_ejected_cordoned_or_never_answers_is_a_finding() {
     let fleet = Proxied::start(0, &["--policy=round-robin"]);
     let url = &fleet.service.url;
-    let sick = fleet.enlist(Stub::start("sick", |call| {
-        call.request.is_post().then(|| call.refuse(500)).unwrap_or_default()
-    }));
+    let sick = fleet.enlist(Stub::start("sick", fail_requests));
     let _well = fleet.enlist(Stub::well("well"));
     eventually(
         || (fleet.complete(json!({})), first(url)),
@@ -167,9 +171,41 @@ fn a_worker_that_is_ejected_cordoned_or_never_answers_is_a_finding() {
 
     let spec = sick.engine.lock().unwrap().spec();
     fleet.service.register("sick", with(spec.clone(), json!({"url": sick.url, "cordoned": true})));
-    eventually(|| codes(url), json!(["cordoned"]));
+    sick.follow(|call| call.refuse(503));
+    fleet.expect_metric("incidents_total{kind=\"outage\"} 1");
+    assert_eq!(codes(url), json!(["cordoned"]));
     fleet.service.register("sick", with(spec, json!({"url": "http://127.0.0.1:1"})));
     eventually(|| codes(url), json!(["url_unanswered"]));
+}
+
+#[test]
+fn the_last_worker_is_not_ejected_but_its_failing_requests_are_a_finding() {
+    let fleet = Proxied::start(0, &[]);
+    let only = fleet.enlist(Stub::start("only", fail_requests));
+    (0..3).for_each(|_| assert_eq!(fleet.complete(json!({})), "500"));
+    eventually(|| first(&fleet.service.url), json!(["requests_fail", "only", "outage"]));
+    only.follow(|_| {});
+    assert_eq!(fleet.complete(json!({})), "only");
+    eventually(|| codes(&fleet.service.url), json!([]));
+}
+
+#[test]
+fn lost_blocks_are_not_taken_for_a_small_cache_and_their_finding_ends_when_it_has_turned_over() {
+    let mut fleet = Routed::start(1, 1000, &[]);
+    let fill = |fleet: &mut Routed, first: u32| {
+        (first..first + 60).for_each(|user| assert_eq!(fleet.serve(&prompt(user * 1000, 20), None), 0))
+    };
+    fill(&mut fleet, 100);
+    fleet.take_turns(1);
+    eventually(|| fleet.service.column("capacity_tokens"), json!([16_000]));
+    assert_eq!(fleet.service.call("DELETE", "/v1/workers/000/blocks", "").0, 204);
+    assert_eq!(fleet.serve(&prompt(900_000, 3), None), 0);
+    eventually(|| fleet.service.column("capacity_tokens"), json!([null]));
+    fleet.take_turns(1);
+    assert_eq!(codes(&fleet.service.url), json!(["gaps", "hits_not_predicted"]));
+    fill(&mut fleet, 200);
+    fill(&mut fleet, 300);
+    eventually(|| codes(&fleet.service.url), json!([]));
 }
 
 #[test]

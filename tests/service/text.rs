@@ -141,7 +141,8 @@ fn a_tokenizer_is_fetched_by_the_models_name_once_and_never_for_a_topic() {
     let (expected, service) = (json!({"token_ids": prompt_of(&chat(json!({})))}), start("1"));
     assert!(tokenize(&service, "org/m")["fallback"]["message"].as_str().unwrap().contains("HF_HUB_OFFLINE"));
     assert_eq!(service.call("GET", "/readyz", "").0, 200);
-    assert_eq!(service.call("GET", "/v1/status", "").1["findings"][0]["code"], "tokenizer_fault");
+    let status = service.call("GET", "/v1/status", "").1;
+    assert!(status["findings"].as_array().unwrap().iter().any(|it| it["code"] == "tokenizer_fault"));
     service.call("DELETE", "/v1/workers/a", "");
     crate::eventually(
         || service.call("GET", "/v1/workers", "").1["dependencies"].take(),

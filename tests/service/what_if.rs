@@ -57,7 +57,7 @@ fn the_proxy_records_each_outcome_and_hits_that_were_not_delivered_are_wrong() {
 }
 
 #[test]
-fn the_wait_in_the_queue_is_recorded() {
+fn the_wait_in_the_queue_and_a_refusal_are_recorded() {
     let (_folder, capture) = new_capture();
     let mut service = Kvatlas::start(&["--record", &capture]);
     let _engine = service.join("a");
@@ -77,12 +77,19 @@ fn the_wait_in_the_queue_is_recorded() {
                 .as_f64()
         };
         eventually(|| waited() > Some(0.2), true);
+        let hurried = json!({"model": "m", "token_ids": prompt(90_000, 600), "wait": 0.01});
+        assert_eq!(service.call("POST", "/v1/route", hurried).0, 429);
         release(first);
     });
     assert_eq!(service.terminate(), Some(0));
     let waits: Vec<_> = events(&capture).iter().filter_map(|it| it["wait_seconds"].as_f64()).collect();
     assert!(matches!(waits[..], [0.0, wait] if wait > 0.2), "{waits:?}");
-    assert_eq!(report(&["simulate", &capture, "--policy=default"]).1["recorded"]["policy"], "default");
+    let recorded = report(&["simulate", &capture, "--policy=default"]).1["recorded"].take();
+    assert!(
+        recorded["policy"] == "default"
+            && recorded["caveats"].to_string().contains("1 attempts were refused"),
+        "{recorded}"
+    );
 }
 
 #[test]

@@ -45,6 +45,9 @@ pub struct Query {
     /// The service's own, without the zeros.
     pub scores: Option<Vec<(StreamId, usize)>>,
     pub routed: Option<Routed>,
+    /// It was to be routed, and no worker could take it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_refused: bool,
     /// The engine's answer.
     pub cached_tokens: Option<usize>,
     /// The streams whose batches overlapped the scoring, so that the order of records does not decide their scores.
@@ -67,7 +70,7 @@ pub struct Routed {
 }
 
 impl Query {
-    pub(crate) fn answered(Scores { rows, model, prompt, .. }: &Scores, routed: Option<Routed>) -> Self {
+    pub(crate) fn answered(Scores { rows, model, prompt, .. }: &Scores) -> Self {
         Self {
             model: Some((*model).to_owned()),
             token_ids: prompt.tokens.to_vec(),
@@ -75,9 +78,7 @@ impl Query {
             cache_salt: prompt.salt.map(str::to_owned),
             mm: prompt.media.to_vec(),
             scores: Some(rows.iter().map(|row| (row.stream.id(), row.hit.total())).collect()),
-            routed,
-            cached_tokens: None,
-            changing: Vec::new(),
+            ..Self::default()
         }
     }
 

@@ -110,7 +110,14 @@ impl Drop for Recording {
 impl Recorder {
     pub fn query(&self, scores: &Scores, booking: Option<Booking>) {
         booking.into_iter().for_each(|it| self.open.lock().begin(it));
-        let mut query = Query::answered(scores, booking.map(|it| it.routed));
+        self.note_query(scores, Query { routed: booking.map(|it| it.routed), ..Query::answered(scores) })
+    }
+
+    pub fn refusal(&self, scores: &Scores) {
+        self.note_query(scores, Query { is_refused: true, ..Query::answered(scores) })
+    }
+
+    fn note_query(&self, scores: &Scores, mut query: Query) {
         // No batch may be noted between the look at the streams and this record.
         let queue = &mut self.queue.lock();
         query.changing = scores.changed_streams().collect();

@@ -12,6 +12,7 @@ mod symptoms;
 mod thrashing;
 
 use std::collections::BTreeMap;
+use std::time::Instant;
 
 use kvatlas_dispatcher::registry::Registry;
 use kvatlas_dispatcher::reuse::Reuse;
@@ -37,6 +38,13 @@ pub struct WorkerList {
     /// Also only there: each of `kubernetes`, `store`, `registrations`, `config`, `keys`, `tokenizer`, `prompt_format` and the certificates that is in use, with its fault or null.
     #[serde(skip_serializing_if = "Option::is_none")]
     dependencies: Option<BTreeMap<&'static str, Option<String>>>,
+}
+
+impl Diagnosis {
+    pub fn of(registry: &Registry, now: Instant) -> Self {
+        let recent = registry.history.lock().reuse.recent.sum(now);
+        WorkerList::of(registry).diagnose(recent, &registry.router.queue_reports(now))
+    }
 }
 
 impl WorkerList {

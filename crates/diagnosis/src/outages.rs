@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use kvatlas_dispatcher::outage::OutageKind;
+use kvatlas_dispatcher::worker::Origin;
 use kvatlas_engines::discovery::DiscoveryFault;
 use kvatlas_fleet::{ErrorKind, State};
 use kvatlas_route::{Contact, Health};
@@ -44,11 +45,25 @@ impl WorkerRow {
         Some(finding.since(closed_since.into_iter().chain([outage.since]).min()))
     }
 
-    pub(crate) fn ejection(&self) -> Option<Finding> {
+    pub(crate) fn failing_requests(&self) -> Option<Finding> {
+        let (since, is_ejected) = self.failing_since?;
         let cause = "it passes its health checks, but its requests failed and none has succeeded since";
-        let fix =
-            "read the engine's log; it gets a request now and then, and all its traffic once one succeeds";
-        self.ejected_since.map(|since| Outage.finding("ejected", cause, fix).since(Some(since)))
+        let (code, fix) = match is_ejected {
+            true => (
+                "ejected",
+                "read the engine's log; it gets a request now and then, and all its traffic once one succeeds",
+            ),
+            false => (
+                "requests_fail",
+                "read the engine's log; it keeps its traffic, since too few other workers are well",
+            ),
+        };
+        Some(Outage.finding(code, cause, fix).since(Some(since)))
+    }
+
+    /// An operator has taken it out of service, or its pod has yet to start. A pod that has served and is down is an outage.
+    pub(crate) fn is_meant_to_be_out(&self) -> bool {
+        self.registration.cordoned && (self.origin != Origin::Kubernetes || self.contact == Contact::Never)
     }
 
     pub(crate) fn cordon(&self) -> Option<Finding> {

@@ -36,6 +36,8 @@ pub struct WorkerRow {
     pub(crate) offloaded_blocks: usize,
     /// Blocks that wait for an unknown parent.
     pub(crate) orphan_blocks: usize,
+    #[serde(skip)]
+    pub(crate) has_turned_over: bool,
     /// What may make scores differ from the engine's although no batch was lost, each with its reason.
     #[schema(value_type = BTreeMap<String, String>)]
     pub(crate) caveats: BTreeMap<Caveat, &'static str>,
@@ -58,7 +60,7 @@ pub struct WorkerRow {
     #[serde(skip)]
     pub(crate) disconnected_since: Option<Instant>,
     #[serde(skip)]
-    pub(crate) ejected_since: Option<Instant>,
+    pub(crate) failing_since: Option<(Instant, bool)>,
     /// What its cache holds when it is full. Null until the engine has told it, or has evicted a block.
     pub(crate) capacity_tokens: Option<u64>,
     /// `leases`, `other_requests` and `queued_tokens`.
@@ -137,11 +139,11 @@ impl WorkerRow {
             ..Self::default()
         };
         let row = |Slot { stream, source }: &Slot| {
-            let Standing { health, load, ejected_since, capacity_tokens } =
+            let Standing { health, load, failing_since, capacity_tokens } =
                 worker.router.standing(stream, Instant::now()).unwrap_or_default();
             let events = source.as_ref().map(|source| source.events.to_string());
             let replay = source.as_ref().and_then(|source| Some(source.replay.as_ref()?.to_string()));
-            Self { health, load, ejected_since, capacity_tokens, events, replay, ..undiscovered.clone() }
+            Self { health, load, failing_since, capacity_tokens, events, replay, ..undiscovered.clone() }
                 .with(stream, stream.report(), Some(fleet))
         };
         if view.slots.is_empty() { vec![undiscovered] } else { view.slots.values().map(row).collect() }
@@ -161,6 +163,7 @@ impl WorkerRow {
             block_size: report.block_size,
             offloaded_blocks: report.offloaded_blocks,
             orphan_blocks: report.orphan_blocks,
+            has_turned_over: report.has_turned_over,
             caveats: report.caveats.iter().map(|&caveat| (caveat, caveat.explanation())).collect(),
             error: report.error.or(self.error),
             error_kind: report.error_kind,

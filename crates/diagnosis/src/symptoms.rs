@@ -24,15 +24,15 @@ pub enum Span {
 
 impl WorkerRow {
     pub fn findings(&self, span: Span) -> Vec<Finding> {
-        if let Some(outage) = self.outage() {
-            return vec![outage.on(&self.name)];
+        if let Some(only) = self.cordon().filter(|_| self.is_meant_to_be_out()).or_else(|| self.outage()) {
+            return vec![only.on(&self.name)];
         }
         let caveats = self
             .caveats
             .iter()
             .filter_map(|(&it, &why)| Some(Degraded.finding(it.name(), why, fix_for(it)?)));
         let findings = [
-            self.ejection(),
+            self.failing_requests(),
             self.cordon(),
             self.link(),
             self.unanswered_url(),
@@ -40,7 +40,7 @@ impl WorkerRow {
             self.replay(),
             self.model_kind(),
             self.layout(span),
-            self.losses(),
+            self.losses(span),
             self.mismatch(span),
             self.seeds(),
             self.runtime(),
@@ -85,20 +85,27 @@ impl WorkerRow {
         (is_unread && !is_over).then(|| Degraded.finding("unknown_layout", cause, fix))
     }
 
-    fn losses(&self) -> Option<Finding> {
-        let cause =
-            format!("scores are lower bounds: {}", self.error.as_deref().unwrap_or("blocks were dropped"));
-        // A caveat that lowers scores has a finding of its own.
-        let has_loss = self.error.is_some() || self.gaps > 0 || self.caveats.is_empty();
-        let fix = match (self.gaps, self.error_kind) {
-            (0, ErrorKind::Emptied) => "nothing; hits count again as blocks are stored",
-            (0, _) => "start kvatlas with --state-dir or --peer, or raise buffer_steps",
-            _ => "give the engine a replay_endpoint, and raise hwm and buffer_steps in --kv-events-config",
+    fn losses(&self, span: Span) -> Option<Finding> {
+        // A prefix that is in constant use is never stored again, and its continuations then stay orphans.
+        let is_felt = self.state == State::Partial && (!self.has_turned_over || self.orphan_blocks > 0);
+        let cause = self.error.as_deref().unwrap_or("blocks were dropped");
+        if self.gaps > 0 && (span == Span::Whole || (is_felt && self.error_kind != ErrorKind::Emptied)) {
+            let fix =
+                "give the engine a replay_endpoint, and raise hwm and buffer_steps in --kv-events-config";
+            return Some(Degraded.finding(
+                "gaps",
+                format!("scores are lower bounds: {cause} (gaps: {})", self.gaps),
+                fix,
+            ));
+        }
+        let fix = match self.error_kind {
+            ErrorKind::Emptied => "nothing; hits count again as blocks are stored",
+            _ => "start kvatlas with --state-dir or --peer, or raise buffer_steps",
         };
-        (self.state == State::Partial && has_loss).then(|| match self.gaps {
-            0 => Advice.finding("partial", cause, fix),
-            gaps => Degraded.finding("gaps", format!("{cause} (gaps: {gaps})"), fix),
-        })
+        // A caveat that lowers scores has a finding of its own.
+        let has_loss = self.error.is_some() || self.caveats.is_empty();
+        (is_felt && has_loss)
+            .then(|| Advice.finding("partial", format!("scores are lower bounds: {cause}"), fix))
     }
 
     fn mismatch(&self, span: Span) -> Option<Finding> {

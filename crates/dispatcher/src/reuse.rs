@@ -30,6 +30,7 @@ impl Reuse {
         let Some(delivered) = delivered.map(|tokens| u32::try_from(tokens).unwrap_or(u32::MAX)) else {
             return Self { other_length, ..Self::default() };
         };
+        let delivered = delivered.min(predicted.prompt);
         Self {
             exact: u64::from(predicted.chosen == delivered),
             too_high: u64::from(predicted.chosen > delivered),

@@ -21,6 +21,8 @@ pub struct Report {
     pub offloaded_blocks: usize,
     /// Blocks that wait for an unknown parent, and so match no prompt.
     pub orphan_blocks: usize,
+    /// The engine evicts blocks that were stored after the last loss, so it has few of the older ones left.
+    pub has_turned_over: bool,
     pub memory_bytes: usize,
     pub caveats: Vec<Caveat>,
     /// Why the stream is not connected, or else what was last lost and why replay fails. Never prompt content.

@@ -306,6 +306,7 @@ impl Stream {
             blocks: holding.map_or(0, Holding::held_blocks),
             offloaded_blocks: ledger.cache.offloaded_blocks(),
             orphan_blocks: holding.map_or(0, Holding::orphan_blocks),
+            has_turned_over: holding.is_some_and(|it| it.newest_evicted_stamp().is_some()),
             memory_bytes: ledger.cache.heap_bytes(),
             caveats: caveats.list(),
             error: match (error, replay_error) {

@@ -31,12 +31,13 @@ pub enum Change {
 #[derive(Debug, Default)]
 pub(crate) struct Record {
     failures: u32,
+    /// When they became enough for an ejection, which the last workers are spared.
+    failing_since: Option<Instant>,
     ejection: Option<Ejection>,
 }
 
 #[derive(Debug)]
 struct Ejection {
-    began: Instant,
     /// The latest failure that counted. Requests that were booked before it show nothing new.
     since: Instant,
     pause: Duration,
@@ -50,9 +51,9 @@ impl Record {
         self.ejection.as_ref().is_some_and(|it| it.next_trial.is_some())
     }
 
-    /// It lasts until a request succeeds, also while the target waits for a trial.
-    pub(crate) fn ejected_since(&self) -> Option<Instant> {
-        self.ejection.as_ref().map(|it| it.began)
+    /// With whether it has been ejected. It lasts until a request succeeds, also while the target waits for a trial.
+    pub(crate) fn failing_since(&self) -> Option<(Instant, bool)> {
+        self.failing_since.map(|since| (since, self.ejection.is_some()))
     }
 
     /// Returns whether the request that is being booked is a trial. No other follows it for a while.
@@ -89,9 +90,11 @@ impl Record {
             }
             (_, None) => {
                 self.failures = self.failures.saturating_add(1);
-                if self.failures >= FAILURES_IN_A_ROW && may_eject {
+                self.failing_since =
+                    self.failing_since.or((self.failures >= FAILURES_IN_A_ROW).then_some(now));
+                if self.failing_since.is_some() && may_eject {
                     let next_trial = Some(now + FIRST_PAUSE);
-                    self.ejection = Some(Ejection { began: now, since: now, pause: FIRST_PAUSE, next_trial });
+                    self.ejection = Some(Ejection { since: now, pause: FIRST_PAUSE, next_trial });
                     return Some(Change::Ejected);
                 }
             }

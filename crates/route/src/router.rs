@@ -51,7 +51,8 @@ pub struct Totals {
 pub struct Standing {
     pub health: Health,
     pub load: Load,
-    pub ejected_since: Option<Instant>,
+    /// Since when its requests fail, and whether it has been ejected for that.
+    pub failing_since: Option<(Instant, bool)>,
     /// As its engine tells it, or else as its events have shown it.
     pub capacity_tokens: Option<u64>,
 }
@@ -198,7 +199,7 @@ impl Router {
         self.state.lock().target_of(stream).map(|target| Standing {
             health: target.health(),
             load: target.books.load(now),
-            ejected_since: target.record.ejected_since(),
+            failing_since: target.record.failing_since(),
             capacity_tokens: target.told_capacity_tokens.or(target.capacity_tokens),
         })
     }

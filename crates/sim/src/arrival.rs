@@ -9,7 +9,7 @@ use kvatlas_capture::{Query, Request};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 pub(crate) const VOCABULARY: u32 = 128_000;
-pub(crate) const MAX_PROMPT_TOKENS: u32 = 1 << 21;
+pub const MAX_PROMPT_TOKENS: u32 = 1 << 21;
 
 #[derive(Clone, Debug)]
 pub struct Arrival {

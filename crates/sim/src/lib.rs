@@ -12,7 +12,7 @@ mod simulation;
 mod users;
 mod workload;
 
-pub use arrival::{Arrival, HotPrefix};
+pub use arrival::{Arrival, HotPrefix, MAX_PROMPT_TOKENS};
 pub use chat::{Chats, Turn};
 pub use engine::Engine;
 pub use pool::BlockPool;

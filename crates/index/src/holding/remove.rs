@@ -56,6 +56,8 @@ impl Holding {
     pub fn forget(&mut self) {
         self.release_all(|segment| segment.remembered.max(segment.presence.end() as u16));
         self.next_sweep.get_or_insert(self.blocks_stored);
+        // What is held is not all of the cache until a block that is stored from now on is evicted.
+        self.newest_evicted = None;
     }
 
     /// Takes away every block. Only the places of hashes that are `pinned` remain.

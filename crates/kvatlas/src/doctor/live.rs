@@ -175,11 +175,11 @@ impl Api {
         }
         let answer = self.call(self.client.post(format!("{}/v1/score", self.url)).json(&prompt)).await?;
         if answer["no_worker_scored"] == true {
-            let cause = "no worker could be scored, since none of the model's event streams is connected";
+            let cause = "no worker could be scored, since none of the model's event streams is connected and caught up";
             return Ok(Some(Outage.finding(
                 "not_scored",
                 cause,
-                "mend what the other findings name, and ask again",
+                "mend what any other findings name, and ask again",
             )));
         }
         let (best, length) = (&answer["scores"][0], answer["prompt_tokens"].as_u64().unwrap_or(0) as usize);

@@ -29,9 +29,8 @@ impl Traffic {
                 let (script, shares) = (recorded.script.clone(), recorded.cache_shares.clone());
                 let requests = Some(script.requests() as u64);
                 let pooled_hit_rate = Some(Pooled::new(&setup).replay(&script).hit_rate());
-                let outcomes = in_turns(rules, move |rule| {
-                    Simulation::new(setup, rule).replay(script.clone(), &shares)
-                })?;
+                let outcomes =
+                    in_turns(rules, move |rule| Simulation::replay(setup, rule, &script, &shares))?;
                 Ok(Comparison { case, requests, pooled_hit_rate, outcomes })
             }
         }

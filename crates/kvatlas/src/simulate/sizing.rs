@@ -83,6 +83,11 @@ impl Sizing {
                 "The smallest fleet that meets the target{whose} is {fleet}. Run kvatlas serve with {setting}, and {share} of \
                  the turns begin in time."
             ),
+            false if self.outcome.overloaded => {
+                format!(
+                    "No fleet of up to {fleet} meets the target{whose}: even that one is overloaded. Give more --workers."
+                )
+            }
             false => format!(
                 "No fleet of up to {fleet} meets the target{whose}: even then only {share} of the turns begin in time. It \
                  takes faster workers, larger caches or a longer --ttft-target."

@@ -104,7 +104,7 @@ impl Source {
         let reader = match self {
             Self::Trace(reader) => reader,
             Self::Generated(workload) => {
-                let mut requests = workload.requests(flags.seed).into_iter();
+                let mut requests = workload.requests(flags.seed);
                 return requests
                     .try_for_each(|(time, request)| take(request, time).map_err(|cause| anyhow!(cause)));
             }

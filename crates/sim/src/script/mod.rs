@@ -10,6 +10,10 @@ use self::prefixes::{Block, Prefixes};
 use crate::arrival::make_up;
 use crate::{Arrival, HotPrefix};
 
+const MOST_RUNS: usize = 16;
+const REQUESTS_IN_ALL_RUNS: usize = 1 << 14;
+const TOKENS_IN_ALL_RUNS: usize = 1 << 27;
+
 struct Request {
     /// Of the tokens that were known.
     last_block: Option<Block>,
@@ -44,6 +48,14 @@ impl Script {
     /// How many of them are sent only after another's answer.
     pub fn followers(&self) -> usize {
         self.requests.iter().filter(|it| !it.is_first).count()
+    }
+
+    /// How often it is to be simulated. When caches thrash, one run of a short capture depends much on chance.
+    pub(crate) fn runs(&self) -> usize {
+        let tokens: usize = self.requests.iter().map(|it| it.prompt_tokens).sum();
+        (REQUESTS_IN_ALL_RUNS / self.requests().max(1))
+            .min(TOKENS_IN_ALL_RUNS / tokens.max(1))
+            .clamp(1, MOST_RUNS)
     }
 
     /// At their recorded times.

@@ -17,6 +17,7 @@ use std::collections::{BinaryHeap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use fastrand::Rng;
 use kvatlas_events::Signal;
 use kvatlas_fleet::{Fleet, Limits, Stream, StreamOptions, UPKEEP_INTERVAL};
 use kvatlas_route::POLL_INTERVAL;
@@ -32,6 +33,8 @@ use self::worker::{Progress, Steps, Worker};
 use crate::users::{Crowd, User};
 use crate::{Arrival, Script};
 
+/// By this share a recorded pause varies from run to run.
+const PAUSE_SPREAD: f64 = 0.05;
 const MODEL: &str = "simulated";
 /// Engines are asked for their load at every second upkeep, as `serve` does by default.
 const UPKEEPS_PER_REPORT: u128 = 2;
@@ -56,7 +59,7 @@ enum Senders {
     Nobody,
     Crowd(Crowd, Vec<User>),
     /// Each of its requests counts as a user.
-    Script(Arc<Script>),
+    Script(Arc<Script>, Rng),
 }
 
 /// A request that has arrived and not ended.
@@ -151,7 +154,7 @@ impl Simulation {
 
     /// Requests that are still waiting at the end count with the time that they have waited.
     pub fn play(mut self, crowd: Crowd) -> Outcome {
-        let mut seeds = fastrand::Rng::with_seed(self.setup.seed);
+        let mut seeds = Rng::with_seed(self.setup.seed);
         let mut users = Vec::new();
         for user in 0..crowd.users {
             let (new, begins) = User::new(&crowd, seeds.u64(..));
@@ -168,8 +171,16 @@ impl Simulation {
         self.outcome()
     }
 
-    /// Workers take the `cache_shares` in turn, each as a multiple of the setup's cache.
-    pub fn replay(mut self, script: Arc<Script>, cache_shares: &[f64]) -> Outcome {
+    /// The mean of the script's runs. Workers take the `cache_shares` in turn, each as a multiple of the setup's cache.
+    pub fn replay(setup: Setup, rule: Rule, script: &Arc<Script>, cache_shares: &[f64]) -> Outcome {
+        let mut seeds = Rng::with_seed(setup.seed);
+        let run = |_| {
+            Self::new(Setup { seed: seeds.u64(..), ..setup }, rule).replay_once(script.clone(), cache_shares)
+        };
+        Outcome::mean(&Vec::from_iter((0..script.runs()).map(run)))
+    }
+
+    fn replay_once(mut self, script: Arc<Script>, cache_shares: &[f64]) -> Outcome {
         for ((worker, share), seed) in self.workers.iter_mut().zip(cache_shares.iter().cycle()).zip(0..) {
             let tokens = (self.setup.cache_tokens as f64 * share).round() as usize;
             let cache_tokens = tokens.max(self.setup.block_size.get() as usize);
@@ -182,7 +193,7 @@ impl Simulation {
             self.deliver_batch(worker);
         }
         script.beginnings().for_each(|(user, time)| self.after(time, Event::UserAsks { user }));
-        self.senders = Senders::Script(script);
+        self.senders = Senders::Script(script, Rng::with_seed(self.setup.seed));
         self.finish()
     }
 
@@ -214,7 +225,7 @@ impl Simulation {
                     let arrival = match &self.senders {
                         Senders::Nobody => continue,
                         Senders::Crowd(_, users) => users[user].request(time),
-                        Senders::Script(script) => script.arrival(user, time),
+                        Senders::Script(script, _) => script.arrival(user, time),
                     };
                     self.submit(arrival.into(), Some(user));
                 }
@@ -329,7 +340,10 @@ impl Simulation {
                 let next = user.and_then(|user| match &mut self.senders {
                     Senders::Nobody => None,
                     Senders::Crowd(crowd, users) => Some((user, users[user].go_on(crowd))),
-                    Senders::Script(script) => script.next(user),
+                    Senders::Script(script, rng) => {
+                        let factor = 1.0 + PAUSE_SPREAD * (2.0 * rng.f64() - 1.0);
+                        script.next(user).map(|(next, pause)| (next, pause.mul_f64(factor)))
+                    }
                 });
                 if let Some((user, pause)) = next {
                     self.after(pause, Event::UserAsks { user });

@@ -33,6 +33,32 @@ pub struct Outcome {
     /// The time to first token at each percentile from 0 to 100.
     #[serde(skip)]
     pub ttft_percentiles: Vec<f64>,
+    /// That of each run, where these figures are the means of several.
+    #[serde(skip)]
+    pub hit_rates: Vec<f64>,
+}
+
+impl Outcome {
+    pub(super) fn mean(runs: &[Self]) -> Self {
+        let mean = |of: &dyn Fn(&Self) -> f64| runs.iter().map(of).sum::<f64>() / runs.len() as f64;
+        Self {
+            turns: mean(&|it| it.turns),
+            goodput: mean(&|it| it.goodput),
+            in_time: mean(&|it| it.in_time),
+            overloaded: mean(&|it| it.overloaded.into()) >= 0.5,
+            hit_rate: mean(&|it| it.hit_rate),
+            ttft_mean: mean(&|it| it.ttft_mean),
+            ttft_p50: mean(&|it| it.ttft_p50),
+            ttft_p99: mean(&|it| it.ttft_p99),
+            ttft_max: mean(&|it| it.ttft_max),
+            latency_mean: mean(&|it| it.latency_mean),
+            busiest_share: mean(&|it| it.busiest_share),
+            preemptions: mean(&|it| it.preemptions as f64).round() as usize,
+            refusals: mean(&|it| it.refusals as f64).round() as usize,
+            ttft_percentiles: (0..=100).map(|at| mean(&|it| it.ttft_percentiles[at])).collect(),
+            hit_rates: runs.iter().map(|it| it.hit_rate).collect(),
+        }
+    }
 }
 
 #[derive(Default)]
@@ -105,6 +131,7 @@ impl Tally {
             busiest_share: self.requests_by_worker.iter().max().copied().unwrap_or(0) as f64
                 / self.requests_by_worker.iter().sum::<usize>().max(1) as f64,
             ttft_percentiles: percentiles,
+            hit_rates: Vec::new(),
         }
     }
 }

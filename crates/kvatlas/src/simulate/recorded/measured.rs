@@ -42,7 +42,7 @@ pub(in crate::simulate) struct Measured {
 }
 
 impl Measured {
-    pub(super) fn of(all: &[Served], ttft_target: f64) -> Self {
+    pub(super) fn of(all: &[Served], unserved: usize, ttft_target: f64) -> Self {
         let ratio = |part: f64, whole: f64| (whole > 0.0).then(|| part / whole);
         let mean = |values: &[f64]| ratio(values.iter().sum(), values.len() as f64);
         let tokens = |of: fn(&Served) -> usize| all.iter().map(|it| of(it) as f64).sum();
@@ -56,7 +56,11 @@ impl Measured {
         Self {
             hit_rate: ratio(tokens(|it| it.cached_tokens), tokens(|it| it.prompt_tokens)),
             turns: ratio(times().count() as f64, last - first),
-            in_time: ratio(ttfts.partition_point(|&it| it <= ttft_target) as f64, ttfts.len() as f64),
+            in_time: ratio(
+                ttfts.partition_point(|&it| it <= ttft_target) as f64,
+                (ttfts.len() + unserved) as f64,
+            )
+            .filter(|_| !ttfts.is_empty()),
             ttft_mean: mean(&ttfts),
             ttft_p50: percentile(50),
             ttft_p99: percentile(99),

@@ -18,6 +18,7 @@ use self::requests::Requests;
 use self::speeds::Speeds;
 use super::Flags;
 use crate::reading::Reader;
+use crate::table::percent;
 
 /// vLLM's, for a capture that has no stored block.
 const USUAL_BLOCK_SIZE: NonZeroU32 = NonZeroU32::new(16).expect("not zero");
@@ -62,7 +63,15 @@ impl Recorded {
             policy => Rule::Ours(policy),
         };
         let (setup, cache_shares) = (speeds.apply(setup), fleet.cache_shares());
-        let simulated = Simulation::new(setup, rule).replay(script.clone(), &cache_shares);
+        let simulated = Simulation::replay(setup, rule, &script, &cache_shares);
+        if let runs @ [_, _, ..] = &simulated.hit_rates[..] {
+            let [least, most] =
+                [f64::min, f64::max].map(|pick| percent(runs.iter().copied().reduce(pick).unwrap_or(0.0)));
+            caveats.push(format!(
+                "Each simulated figure is the mean of {} runs, whose hit rates on the recorded fleet lie between {least} and {most}.",
+                runs.len()
+            ));
+        }
         let changed = Arc::get_mut(&mut script).context("the simulation has kept its requests")?;
         (changed.load, changed.hot_prefix) = (flags.load, flags.hot_prefix());
         Ok(Self {
@@ -72,7 +81,7 @@ impl Recorded {
             cache_shares,
             script,
             simulated,
-            measured: Measured::of(&served, setup.ttft_target.as_secs_f64()),
+            measured: Measured::of(&served, requests.unserved, setup.ttft_target.as_secs_f64()),
             caveats,
         })
     }

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::ControlFlow;
 use std::time::Duration;
 
-use kvatlas_capture::{Content, Outcome, Query};
+use kvatlas_capture::{Content, Lengths, Outcome, Query};
 use kvatlas_fleet::{Entry, StreamId};
-use kvatlas_sim::ScriptBuilder;
+use kvatlas_sim::{MAX_PROMPT_TOKENS, ScriptBuilder};
 
 use super::fleet::{RecordedFleet, Seat};
 use super::measured::{Served, Times};
@@ -23,6 +23,8 @@ pub(super) struct Requests<'a> {
     open: HashMap<u64, usize>,
     /// By the requests' numbers. `None` for one that failed, or whose hit is not known at all.
     pub(super) served: Vec<Option<Served>>,
+    /// Those that were refused, failed, or lost their client before the first token.
+    pub(super) unserved: usize,
     /// Of the prompts whose ids were not all known.
     unknown_tokens: usize,
     is_cut_short: bool,
@@ -39,6 +41,7 @@ impl<'a> Requests<'a> {
             workers,
             open,
             served,
+            unserved: 0,
             unknown_tokens: 0,
             is_cut_short: false,
         }
@@ -50,14 +53,20 @@ impl<'a> Requests<'a> {
             Content::Stream(id, Entry::Opened { worker, rank, .. }) => {
                 self.workers.extend(self.numbers.get(&(worker.into(), rank)).map(|&number| (id, number)))
             }
+            Content::Query(query) if query.model.as_ref().is_some_and(|it| it != self.model) => {}
+            Content::Query(query) if query.is_refused => self.unserved += 1,
             // A score is a request only where no decision was recorded, since a router may ask for both.
-            Content::Query(query)
-                if query.model.as_ref().is_none_or(|it| it == self.model)
-                    && (query.routed.is_some() || self.fleet.decisions == 0) =>
-            {
+            Content::Query(query) if query.routed.is_some() || self.fleet.decisions == 0 => {
                 self.is_cut_short = self.add(query, time).is_none();
             }
-            Content::Outcome(outcome) => self.end(&outcome, time),
+            Content::Outcome(mut outcome) => {
+                // No engine has told such a length truly.
+                let Lengths { prompt_tokens, cached_tokens, output_tokens } = &mut outcome.lengths;
+                for tokens in [prompt_tokens, cached_tokens, output_tokens] {
+                    tokens.take_if(|it| *it > MAX_PROMPT_TOKENS as usize);
+                }
+                self.end(&outcome, time)
+            }
             _ => {}
         }
         if self.is_cut_short { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
@@ -89,6 +98,7 @@ impl<'a> Requests<'a> {
     fn end(&mut self, outcome: &Outcome, time: Duration) {
         let Some(number) = self.open.remove(&outcome.lease) else { return };
         self.builder.end(number, outcome, time);
+        self.unserved += usize::from(!outcome.is_served);
         self.served[number].take_if(|_| !outcome.is_served);
         let Some(served) = &mut self.served[number] else { return };
         let prompt_tokens = outcome.lengths.prompt_tokens.unwrap_or(served.prompt_tokens);
@@ -115,6 +125,13 @@ impl<'a> Requests<'a> {
         let unknown = self.unknown_tokens as f64
             / served.iter().map(|it| it.prompt_tokens as f64).sum::<f64>().max(1.0);
         let caveats = [
+            (
+                self.unserved > 0,
+                format!(
+                    "{} attempts were refused, failed or were given up. They count as late in the measured figures, and are not simulated, so the real demand may be higher.",
+                    self.unserved
+                ),
+            ),
             (
                 self.is_cut_short,
                 "The capture is too large to hold, so only its first requests are simulated.".to_owned(),
