@@ -3,5 +3,5 @@ name: kvatlas
 description: A KV-cache indexer and prefix-aware router for LLM engines
 version: 0.1.0
 appVersion: 0.1.0
-# For sidecar containers and the sleep action of preStop.
+# For sidecar containers.
 kubeVersion: ">=1.30.0-0"

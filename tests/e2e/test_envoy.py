@@ -1,11 +1,12 @@
 """Requests through real Envoy."""
 
 import json
+from select import select
 
 import pytest
 
 from engine import Engine, prompt
-from gateway import start_envoy
+from gateway import address_of, start_envoy
 from harness import Kvatlas, begin, call, eventually, free_port, make_certificate
 
 DESTINATION = "x-gateway-destination-endpoint"
@@ -206,6 +207,45 @@ def test_a_worker_loses_its_traffic_for_its_own_errors_alone(scene, status):
     fleet.cache(0, tokens)
     fleet.engines[0].refuses_with = status
     assert [fleet.complete(tokens).status for _ in range(6)] == [status] * 3 + [200 if status == 500 else 400] * 3
+
+
+def test_a_request_whose_worker_dies_goes_to_another_and_is_logged_and_counted(scene):
+    configs = []
+    fleet, tokens = Fleet(scene, "full-duplex", change=configs.append), prompt(1, 64)
+    fleet.cache(0, tokens)
+    fleet.engines[0].close()
+    answer = call("POST", f"{fleet.url}/v1/completions?key=secret", {"model": "m", "prompt": tokens})
+    assert answer.status == 200 and sum(fleet.counts()) == 1
+
+    eventually(lambda: fleet.service.column("health")["0"], "unhealthy")
+    fleet.cache(2, prompt(5000, 64))
+    fleet.engines[2].refuses_with = 503
+    assert fleet.complete(prompt(5000, 64)).status == 200
+
+    def logged():
+        return [json.loads(it) for it in scene.logs[-1].read_text().split("\n")[:-1] if it.startswith("{")]
+
+    eventually(lambda: [it["status"] for it in logged() if it.get("path") == "/v1/completions"], [200, 200])
+    assert logged()[-1]["attempts"] == 2 and fleet.engines[2].address in [it.get("worker") for it in logged()]
+    # With no other worker left, those that have failed are tried again.
+    fleet.engines[1].refuses_with, before = 503, sum(fleet.counts())
+    assert fleet.complete(prompt(5000, 64)).status == 503 and sum(fleet.counts()) == before + 4
+    assert "secret" not in str(logged())
+    statistics = f"http://127.0.0.1:{address_of(configs[0].statistics)['port_value']}"
+    assert b"envoy_cluster_upstream_rq_retry_success" in call("GET", f"{statistics}/stats/prometheus").body
+    assert [call("POST", f"{statistics}/quitquitquit").status, call("GET", f"{statistics}/ready").status] == [404, 200]
+
+
+def test_a_pod_can_wait_until_its_streams_have_ended(scene):
+    fleet = Fleet(scene, "full-duplex", roles=(None,))
+    fleet.engines[0].may_begin.set()
+    request = {"model": "m", "prompt": [1], "stream": True}
+    stream = begin("POST", f"{fleet.url}/v1/completions", request, {"x-hold": "1"}).getresponse()
+    assert b"first" in stream.readline()
+    hook = begin("GET", f"{fleet.service.url}/idlez?seconds=0")
+    assert select([hook.sock], [], [], 1.5)[0] == []
+    fleet.engines[0].may_end.set()
+    assert stream.read().endswith(b"[DONE]\n\n") and hook.getresponse().status == 200
 
 
 def test_a_request_on_a_silent_worker_ends(scene):

@@ -1,17 +1,22 @@
 {{- define "kvatlas.container" -}}
 {{- $isSidecar := eq .Values.mode "sidecar" -}}
-{{- $hasTls := and (not $isSidecar) .Values.picker.tlsSecret -}}
+{{- $isProxy := eq .Values.mode "proxy" -}}
+{{- $hasTls := and (not $isSidecar) (ternary .Values.gateway.tlsSecret .Values.picker.tlsSecret $isProxy) -}}
 {{- $any := ternary "[::]" "0.0.0.0" .Values.ipv6 -}}
-{{- $settings := dict "listen" (print $any ":8080") "ext_proc_listen" (print (ternary "127.0.0.1" $any $isSidecar) ":9002") -}}
+{{- $settings := dict "listen" (print $any ":8080") -}}
+{{- if $isProxy }}{{ $_ := set $settings "proxy_listen" (print $any ":8000") -}}
+{{- else }}{{ $_ := set $settings "ext_proc_listen" (print (ternary "127.0.0.1" $any $isSidecar) ":9002") }}{{ end -}}
 {{- $_ := set $settings "peer" (printf "http://%s-peers.%s.svc:8080" (include "kvatlas.name" .) .Release.Namespace) -}}
 {{- /* Both fit the pod's grace period. A sidecar is stopped only after its Envoy. */ -}}
-{{- $_ := merge $settings (dict "shutdown_delay" (ternary "0s" "5s" $isSidecar) "drain_timeout" (printf "%ds" (ternary 20 (int .Values.picker.drainSeconds) $isSidecar))) -}}
+{{- $_ := merge $settings (dict "shutdown_delay" (ternary "0s" "5s" $isSidecar) "drain_timeout" (printf "%ds" (ternary 20 (include "kvatlas.drainSeconds" . | int) $isSidecar))) -}}
 {{- range $key, $value := .Values.discovery }}{{ if $value }}{{ $_ := set $settings (print "kube_" $key) $value }}{{ end }}{{ end -}}
 {{- if .Values.storeSecret }}{{ $_ := set $settings "store_channel" (printf "%s/%s" .Release.Namespace .Release.Name) }}{{ end -}}
-{{- if $hasTls }}{{ $_ := merge $settings (dict "ext_proc_cert" "/tls/tls.crt" "ext_proc_key" "/tls/tls.key") }}{{ end -}}
+{{- $tls := ternary "proxy_tls" "ext_proc" $isProxy -}}
+{{- if $hasTls }}{{ $_ := merge $settings (dict (print $tls "_cert") "/tls/tls.crt" (print $tls "_key") "/tls/tls.key") }}{{ end -}}
 {{- range $key, $value := .Values.settings }}{{ $_ := set $settings $key $value }}{{ end -}}
 name: kvatlas
-image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+image: "{{ .Values.image.repository }}{{ with .Values.image.digest }}@{{ . }}{{ else }}:{{ .Values.image.tag | default .Chart.AppVersion }}{{ end }}"
+imagePullPolicy: {{ .Values.image.pullPolicy }}
 args:
   - serve
   {{- range $key, $value := $settings }}
@@ -31,8 +36,11 @@ env:
   {{- with .Values.env }}{{ toYaml . | nindent 2 }}{{ end }}
 ports:
   - { name: api, containerPort: 8080 }
-  {{- if not $isSidecar }}
+  {{- if eq .Values.mode "standalone" }}
   - { name: picker, containerPort: 9002 }
+  {{- end }}
+  {{- with include "kvatlas.proxyPort" . }}
+  - { name: proxy, containerPort: {{ . }} }
   {{- end }}
 readinessProbe:
   httpGet: { path: /readyz, port: api }
@@ -45,7 +53,7 @@ livenessProbe:
 restartPolicy: Always
 {{- end }}
 resources: {{ toYaml .Values.resources | nindent 2 }}
-securityContext: {{ include "kvatlas.confinement" . | nindent 2 }}
+securityContext: {{ include "kvatlas.confinement" .Values.securityContext }}
 volumeMounts:
   - { name: cache, mountPath: /cache }
   {{- if $hasTls }}

@@ -21,8 +21,32 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- .Values.tokenSecret | default (include "kvatlas.name" .) -}}
 {{- end -}}
 
+{{- /* Takes what is to be merged into it. */ -}}
 {{- define "kvatlas.confinement" -}}
-allowPrivilegeEscalation: false
-readOnlyRootFilesystem: true
-capabilities: { drop: [ALL] }
+{{- $own := dict "allowPrivilegeEscalation" false "readOnlyRootFilesystem" true "capabilities" (dict "drop" (list "ALL")) -}}
+{{- mergeOverwrite $own . | toJson -}}
+{{- end -}}
+
+{{- /* Empty if the proxy is off. */ -}}
+{{- define "kvatlas.proxyPort" -}}
+{{- with .Values.settings.proxy_listen }}{{ regexFind "[0-9]+$" (toString .) }}{{ else }}{{ if eq .Values.mode "proxy" }}8000{{ end }}{{ end -}}
+{{- end -}}
+
+{{- define "kvatlas.drainSeconds" -}}
+{{- (get .Values (get (dict "sidecar" "envoy" "proxy" "proxy" "standalone" "picker") .Values.mode)).drainSeconds | int -}}
+{{- end -}}
+
+{{- /* Refuses the values that would do nothing. */ -}}
+{{- define "kvatlas.check" -}}
+{{- range $key := list "resume" "max_attempts" "retry_budget" "answer_timeout" "stall_timeout" "proxy_keys" "access_log" "reveal_hits" "warm_prefill" -}}
+{{- if and (get $.Values.settings $key) (not (include "kvatlas.proxyPort" $)) -}}
+{{- fail (printf "settings.%s is a setting of kvatlas's own proxy; set mode=proxy" $key) -}}
+{{- end -}}
+{{- end -}}
+{{- if and .Values.gateway.tlsSecret (eq .Values.mode "standalone") -}}
+{{- fail "gateway.tlsSecret needs mode=sidecar or mode=proxy; picker.tlsSecret is for the picker" -}}
+{{- end -}}
+{{- range $key, $_ := include "kvatlas.selector" . | fromYaml -}}
+{{- if hasKey $.Values.podLabels $key }}{{ fail (printf "podLabels cannot change %s, by which the chart finds its pods" $key) }}{{ end -}}
+{{- end -}}
 {{- end -}}

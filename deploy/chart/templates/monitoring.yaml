@@ -12,6 +12,9 @@ spec:
     - port: api
       authorization:
         credentials: { name: {{ include "kvatlas.tokenSecret" . | quote }}, key: token }
+    {{- if eq .Values.mode "sidecar" }}
+    - { port: statistics, path: /stats/prometheus }
+    {{- end }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule

@@ -18,8 +18,14 @@ spec:
     - { ports: [{ port: 8080 }], from: {{ toJson $policy.api }} }
     {{- if eq .Values.mode "sidecar" }}
     - { ports: [{ port: 8000 }], from: {{ toJson $policy.gateway }} }
+    - { ports: [{ port: 9902 }], from: {{ toJson $policy.api }} }
+    {{- else if eq .Values.mode "proxy" }}
+    - { ports: [{ port: {{ include "kvatlas.proxyPort" . }} }], from: {{ toJson $policy.gateway }} }
     {{- else }}
     - { ports: [{ port: 9002 }], from: {{ toJson $policy.picker }} }
+    {{- end }}
+    {{- with and (ne .Values.mode "proxy") (include "kvatlas.proxyPort" .) }}
+    - { ports: [{ port: {{ . }} }], from: {{ toJson $policy.api }} }
     {{- end }}
     {{- with $policy.ingress }}{{ toYaml . | nindent 4 }}{{ end }}
   {{- with $policy.egress }}

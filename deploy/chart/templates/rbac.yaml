@@ -3,6 +3,7 @@ kind: ServiceAccount
 metadata:
   name: {{ include "kvatlas.name" . }}
   labels: {{ include "kvatlas.labels" . | nindent 4 }}
+  annotations: {{ toJson .Values.serviceAccount.annotations }}
 {{- if include "kvatlas.discovers" . }}
 {{- $namespace := .Values.discovery.namespace | default .Release.Namespace }}
 {{- $role := printf "%s.%s" (include "kvatlas.name" .) .Release.Namespace }}
