@@ -6,11 +6,12 @@ PYTHON = target/python
 TOOLS = target/tools
 RELEASE = target/release/kvatlas
 PAGE = crates/gateway/src/api/status
+PACKAGE = crates/python/python
 FUZZ_TARGETS = capture msgpack snapshot sse token_json zmtp
 FUZZ_SECONDS = 300
-WITH_TOOLS = e2e lint-tools e2e-vllm soak scaling
+WITH_TOOLS = e2e lint-tools e2e-vllm soak scaling test-dist
 
-.PHONY: demo test lint simulate fuzz bench test-gpu python tokenizers release dist test-dist $(WITH_TOOLS)
+.PHONY: demo test lint simulate fuzz bench test-gpu python tokenizers release dist $(WITH_TOOLS)
 
 demo:
 	$(CARGO) run --release --locked -- demo
@@ -31,14 +32,17 @@ $(WITH_TOOLS): $(TOOLS)/installed
 $(WITH_TOOLS): export PATH := $(CURDIR)/$(TOOLS)/python/bin:$(PATH):$(CURDIR)/$(TOOLS)/bin
 $(WITH_TOOLS): export PYTHONDONTWRITEBYTECODE = 1
 
-# The tests' own build, so that nothing is compiled twice.
+# With all targets it is the tests' own build, so that nothing is compiled twice. The Python package is put together from it.
 e2e: lint-tools
-	$(CARGO) test --locked --target-dir target --no-run --quiet
-	cd tests/e2e && pytest $(ARGS)
+	$(CARGO) build --locked --target-dir target --all-targets --quiet
+	rm -rf target/package-under-test && cp -r $(PACKAGE) target/package-under-test
+	ln -s ../../debug/lib_native.so target/package-under-test/kvatlas/_native.abi3.so
+	cd tests/e2e && PYTHONPATH=$(CURDIR)/target/package-under-test pytest $(ARGS)
 
 # The checks whose programs come with the end-to-end tests'.
 lint-tools:
 	cd tests/e2e && ruff format --check --no-cache && ruff check --no-cache && mypy --cache-dir ../../target/mypy-e2e .
+	ruff format --check --no-cache $(PACKAGE) && ruff check --no-cache $(PACKAGE) && mypy --cache-dir target/mypy-e2e $(PACKAGE)
 	shellcheck .ci/run tests/e2e/*.sh deploy/*.sh
 	actionlint .github/workflows/*.yml
 	biome ci --indent-style=space --line-width=120 $(PAGE)/page.js $(PAGE)/page.css deploy \
@@ -47,7 +51,7 @@ lint-tools:
 		--skipLibCheck --target es2023 --module es2022 --moduleDetection force $(PAGE)/page.js
 	cargo-deny --locked check --hide-inclusion-graph licenses bans
 
-e2e-vllm: release python
+e2e-vllm: release python target/mlflow/installed
 	tests/e2e/install-vllm.sh
 	BINARY=$(CURDIR)/$(RELEASE) python tests/e2e/real_vllm.py $(ARGS)
 
@@ -79,20 +83,19 @@ bench: release $(PEERS)/installed tokenizers
 		$(if $(TRACE),--trace '$(abspath $(TRACE))') $(if $(CHART),--chart '$(abspath $(CHART))') \
 		$(if $(BASELINE),--baseline '$(abspath $(BASELINE))')
 
-# The binary is to need no library that only the machine which built it has.
 release:
-	PCRE2_SYS_STATIC=1 $(CARGO) build --release --locked --target-dir target --package kvatlas
+	$(CARGO) build --release --locked --target-dir target --package kvatlas
 
-dist: release
+dist: release target/maturin/installed
 	deploy/archive.sh $(RELEASE) target/dist
+	rm -f target/dist/*.whl
+	deploy/licences.sh kvatlas-python >LICENSE-THIRD-PARTY
+	target/maturin/bin/maturin build --release --target-dir target --out target/dist
 
-# The archive, and the last commit as cargo installs it, each run the demo far from the checkout.
-# The installation builds from nothing, since it would take our own artifacts for fresh.
+# The archive, the wheel, and the last commit as cargo and pip install it, each run the demo far from the checkout.
+# The last two build from nothing, since they would take our own artifacts for fresh.
 test-dist: dist
-	away=$$(mktemp -d) && trap 'rm -rf "$$away"' EXIT && cd "$$away" && \
-		tar -xf $(CURDIR)/target/dist/*.tar.gz && ./kvatlas-*/bin/kvatlas demo --once && \
-		$(CARGO) install --locked --git file://$(CURDIR) --root . kvatlas && \
-		bin/kvatlas demo --once
+	tests/e2e/dist.sh $(ARGS)
 
 python: $(PYTHON)/installed
 
@@ -109,6 +112,13 @@ $(TOOLS)/installed: tests/e2e/install.sh tests/e2e/requirements.txt
 
 target/cargo-fuzz/bin/cargo-fuzz:
 	$(CARGO) install --locked --quiet --root target/cargo-fuzz cargo-fuzz
+
+target/maturin/installed: REQUIREMENT = maturin==1.17.3
+target/mlflow/installed: REQUIREMENT = mlflow==3.19.0
+target/maturin/installed target/mlflow/installed:
+	python3 -m venv $(@D)
+	$(@D)/bin/pip install --quiet $(REQUIREMENT)
+	touch $@
 
 $(PEERS)/installed:
 	python3 -m venv $(PEERS)

@@ -18,15 +18,7 @@ docs=$root/share/doc/kvatlas
 mkdir -p "$docs"
 cp -r README.md CONTRIBUTING.md LICENSE docs deploy "$docs"
 install -D -m 644 fixtures/README.md "$docs/fixtures/README.md"
-cargo tree --locked --package kvatlas --edges normal,no-proc-macro --prefix none --format '{p}|{l}' |
-  sed 's/ (\*)$//' | grep -v '^kvatlas' | sort -u |
-  while IFS='|' read -r package licence; do
-    printf '\n======== %s: %s\n\n' "$package" "$licence"
-    for sources in "${CARGO_HOME:-$HOME/.cargo}"/registry/src/*/"${package/ v/-}"; do
-      find "$sources" -maxdepth 2 -type f -iregex '.*/\(licen[cs]e\|copying\|notice\)[^/]*' -print0 | sort -z | xargs -0r cat
-      break
-    done
-  done >"$docs/THIRD-PARTY"
+deploy/licences.sh kvatlas >"$docs/THIRD-PARTY"
 
 cd "$folder"
 tar --create --gzip --owner=0 --group=0 --sort=name --file "$name.tar.gz" "$name"

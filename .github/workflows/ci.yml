@@ -31,16 +31,24 @@ jobs:
   dist:
     if: startsWith(github.ref, 'refs/tags/')
     needs: test
-    # An older glibc, so that the archive runs on more systems.
+    # An older glibc, so that the archive and the wheel run on more systems.
     runs-on: ubuntu-22.04
-    timeout-minutes: 60
+    timeout-minutes: 90
+    env:
+      CHROMIUM: google-chrome
     steps:
       - uses: actions/checkout@v4
         with:
           fetch-depth: 0
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
       - run: make test-dist
       - uses: actions/upload-artifact@v4
         with:
           name: kvatlas
-          path: target/dist/*.tar.gz*
+          path: |
+            target/dist/*.tar.gz*
+            target/dist/*.whl

@@ -55,7 +55,7 @@ class Engine:
         self.running, self.hangs_up_on_get = 0, False
         self.stream_seconds, self.refuses_with, self.is_silent = 0.0, 0, False
         # What it says of itself. It does not keep to that size.
-        self.health_status, self.blocks = 200, 0
+        self.health_status, self.blocks, self.rank = 200, 0, 0
         self._cache: set[int] = set()
         # It keeps few, so that a late replica is exact only by a warm start.
         self._batches: deque[tuple[int, bytes]] = deque(maxlen=8)
@@ -127,7 +127,7 @@ class Engine:
             self._publish({"type": "AllBlocksCleared"})
 
     def _publish(self, event: Any) -> None:
-        seq, batch = self._batches[-1][0] + 1 if self._batches else 0, msgpack.packb([time.time(), [event], 0])
+        seq, batch = self._batches[-1][0] + 1 if self._batches else 0, msgpack.packb([time.time(), [event], self.rank])
         self._batches.append((seq, batch))
         self._publisher.send_multipart([self._topic, seq.to_bytes(8), batch])
 

@@ -20,6 +20,7 @@ from openai.types.chat import ChatCompletionMessageParam
 from playwright.sync_api import expect
 
 import real_queue
+import real_tracing
 from agents import ROUTES, Task
 from browser import open_page
 from harness import BINARY, ROOT, Kvatlas, Scene, call, eventually, free_port, run
@@ -51,8 +52,10 @@ Messages = list[ChatCompletionMessageParam]
 
 
 class Vllm:
-    def __init__(self, scene: Scene, model: str = MODEL, *options: str, blocks: int = BLOCKS) -> None:
-        self.blocks = blocks
+    def __init__(
+        self, scene: Scene, model: str = MODEL, *options: str, blocks: int = BLOCKS, env: dict[str, str] | None = None
+    ) -> None:
+        self.blocks, self.env = blocks, {**ENVIRONMENT, **(env or {})}
         self.scene, self.port, self.model, self.options = scene, free_port(), model, options
         self.url = f"http://127.0.0.1:{self.port}"
         self.start()
@@ -68,7 +71,7 @@ class Vllm:
         )
         command = [str(VENV / "bin/vllm"), "serve", self.model, *options.split(), *self.options]
         command += ["--kv-events-config", events]
-        self.process, self.log = self.scene.start(*command, env=ENVIRONMENT), self.scene.logs[-1]
+        self.process, self.log = self.scene.start(*command, env=self.env), self.scene.logs[-1]
 
     def await_health(self) -> None:
         def status() -> int:
@@ -89,9 +92,9 @@ class Result:
 
 
 class Proxy:
-    def __init__(self, scene: Scene, engines: list[Vllm], *flags: str) -> None:
+    def __init__(self, scene: Scene, engines: list[Vllm], *flags: str, env: dict[str, str] | None = None) -> None:
         workers = [f"--worker={engine.url}" for engine in engines]
-        self.service = Kvatlas(scene, "--proxy-listen=127.0.0.1:0", "--reveal-hits", *workers, *flags)
+        self.service = Kvatlas(scene, "--proxy-listen=127.0.0.1:0", "--reveal-hits", *workers, *flags, env=env)
         address = self.service.logged("proxying")["address"]
         self.url = f"http://{address}"
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
@@ -103,7 +106,7 @@ class Proxy:
         eventually(lambda: list(self.service.column("health").values()), ["healthy"] * 2)
         eventually(lambda: set(self.service.column("state").values()) <= {"exact", "idle"})
 
-    def ask(self, messages: Messages) -> Result:
+    def ask(self, messages: Messages, headers: dict[str, str] | None = None) -> Result:
         began, first_token, reply, usage = time.monotonic(), None, "", None
         stream = self.client.chat.completions.create(
             model=MODEL,
@@ -112,6 +115,7 @@ class Proxy:
             max_tokens=16,
             stream=True,
             stream_options={"include_usage": True},
+            extra_headers=headers,
         )
         for chunk in stream:
             first_token, usage = first_token or time.monotonic() - began, chunk.usage
@@ -351,6 +355,21 @@ def with_status_page(scene: Scene) -> None:
     eventually(lambda: {it: proxy.service.metric(f'incidents_total{{kind="{it}"}}') for it in expected}, expected)
 
 
+def with_tracing(scene: Scene) -> None:
+    receiver = real_tracing.Mlflow(scene)
+    option = f"--otlp-traces-endpoint={receiver.traces_url}"
+    engines = [Vllm(scene, MODEL, option, env=receiver.env) for _ in range(2)]
+    for engine in engines:
+        engine.await_health()
+    proxy = Proxy(scene, engines, env=receiver.env)
+    messages = next(chats(5, 1))
+    converse(proxy, messages)
+    messages.append({"role": "user", "content": "And on the next?"})
+    with receiver.client_span() as (trace, headers):
+        result = proxy.ask(messages, headers)
+    receiver.check(trace, MODEL, result.delivered)
+
+
 def with_named_metrics(scene: Scene) -> None:
     engines = start_pair(scene)
     proxy = Proxy(scene, engines)
@@ -376,6 +395,7 @@ def main() -> None:
         "queue": with_too_many_sessions,
         "what-if": with_doubled_caches,
         "page": with_status_page,
+        "tracing": with_tracing,
     }
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as folder, Scene(Path(folder)) as scene:

@@ -61,9 +61,7 @@ def test_it_asks_for_the_token_scores_a_prompt_and_shows_names_as_text(scene, pa
         page.get_by_role("button", name="Sign in").click()
         expect(outcome).to_be_visible()
     page.reload()
-    expect(page.locator("#streams tr").last.locator("td")).to_contain_text(
-        [MARKUP, "0", "m", "exact", "healthy", "64"]
-    )
+    expect(page.locator("#streams tr").last.locator("td")).to_contain_text([MARKUP, "0", "m", "exact", "healthy", "64"])
     expect(page.locator("#findings")).to_contain_text(f"nobody_bound on {MARKUP}2")
     page.get_by_label("Filter").fill("connecting")
     expect(page.locator("#streams tr")).to_have_count(1)

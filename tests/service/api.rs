@@ -180,14 +180,15 @@ fn the_manual_and_the_openapi_document_match_what_is_served() {
     let mut routes = 0;
     for (path, methods) in document["paths"].as_object().unwrap() {
         for method in methods.as_object().unwrap().keys().map(|method| method.to_uppercase()) {
-            let code = &service.call(&method, &path.replace("{name}", "nobody").replace("{id}", "0"), "").1["error"]
-                ["code"];
+            let target =
+                path.replace("{name}", "nobody").replace("{id}", "0").replace("idlez", "idlez?seconds=0");
+            let code = &service.call(&method, &target, "").1["error"]["code"];
             assert!(code != "unknown_route" && code != "wrong_method", "{method} {path}");
             assert!(manual.contains(&format!("| `{method} {path}` |")), "{method} {path}");
             routes += 1;
         }
     }
-    assert_eq!(routes, 22);
+    assert_eq!(routes, 23);
     for reference in document.to_string().split("#/components/schemas/").skip(1) {
         assert!(
             document["components"]["schemas"][reference.split('"').next().unwrap()].is_object(),

@@ -14,8 +14,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
     let token_ids = arguments.map(|id| id.parse()).collect::<Result<Vec<_>, _>>()?;
 
     let dispatcher = Dispatcher::start(serde_json::from_str(&config)?).await?;
-    // A router runs for long. This program gives the workers a moment to tell what they hold.
-    tokio::time::sleep(Duration::from_secs(2)).await;
+    tokio::time::timeout(Duration::from_secs(10), dispatcher.settled()).await?;
 
     let request = Request::new(&model, &token_ids);
     for score in dispatcher.score(request)? {

@@ -10,9 +10,13 @@ use kvatlas_wire::{Members, Route};
 
 use crate::config::MAX_TIME;
 use crate::lifecycle::Running;
-use crate::registry::DispatchError;
+use crate::registry::{DispatchError, Registry};
+use crate::text::Tokenized;
+use crate::trace::Parent;
 use crate::worker::Origin;
 use crate::{Config, StartError, Ticket};
+
+const SETTLING_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Follows workers' caches, and scores and routes prompts by them. Share it by reference or in an `Arc`.
 #[derive(derive_more::Debug)]
@@ -40,6 +44,9 @@ pub struct Request<'a> {
     pub tenant: &'a str,
     /// Whether [`Ticket::first_token`] will be called as soon as the prefill is over. By default it will.
     pub is_streamed: bool,
+    /// Where the ids came from a text: its media, and what lets it be routed where they fall short.
+    #[doc(hidden)]
+    pub text: Option<&'a Tokenized>,
 }
 
 impl<'a> Request<'a> {
@@ -55,11 +62,12 @@ impl<'a> Request<'a> {
             priority: 0,
             tenant: "",
             is_streamed: true,
+            text: None,
         }
     }
 
     fn prompt(&self) -> Prompt<'a> {
-        Prompt::new(self.token_ids, self.lora_name, self.cache_salt, &[])
+        Prompt::new(self.token_ids, self.lora_name, self.cache_salt, self.text.map_or(&[], |it| &it.media))
     }
 
     fn admits(&self, stream: &Stream) -> bool {
@@ -132,9 +140,36 @@ impl Dispatcher {
     /// The ids of a chat completion request, which is given as its JSON, as far as they can be known.
     /// That is none if the tokenizer is not ready in time, and then routing goes by load.
     pub async fn tokenize_chat(&self, model: &str, json: Vec<u8>) -> Result<Vec<u32>, Error> {
+        Ok(self.tokenize(model, Route::Chat, json).await?.ids)
+    }
+
+    #[doc(hidden)]
+    pub async fn tokenize(&self, model: &str, route: Route, json: Vec<u8>) -> Result<Tokenized, Error> {
         let base = self.0.registry.fleet.base_model(model)?;
         let members = Members::parse(json).map_err(|error| Error::Invalid(error.to_string()))?;
-        Ok(self.0.registry.tokenize(&base, Route::Chat, members, None).await.ids)
+        Ok(self.0.registry.tokenize(&base, route, members, None).await)
+    }
+
+    /// Returns once every worker has answered and its events have caught up, or it has failed to answer. That can take as
+    /// long as a connection takes to time out, so give it a deadline. It needs a Tokio runtime with timers.
+    pub async fn settled(&self) {
+        let mut before = None;
+        loop {
+            let workers = self.0.registry.workers();
+            let streams = workers.iter().flat_map(|it| it.streams());
+            // A replay shows only in the batches that it brings. Those that keep coming are live ones.
+            let replayed: u64 = streams.map(|it| it.report().counters.replayed_batches).sum();
+            let now = workers.iter().all(|it| it.view().is_settled()).then_some(replayed);
+            if now.is_some() && std::mem::replace(&mut before, now) == now {
+                return;
+            }
+            tokio::time::sleep(SETTLING_INTERVAL).await;
+        }
+    }
+
+    #[doc(hidden)]
+    pub fn registry(&self) -> &Registry {
+        &self.0.registry
     }
 
     /// The workers that have some of the prompt, the best first.
@@ -176,11 +211,16 @@ impl Dispatcher {
                 flow: Some(&flow),
                 wait,
                 hides_first_token,
+                unscored_tokens: request.text.map_or(0, |it| it.unscored_tokens),
+                content: request.text.and_then(|it| it.content.as_ref()),
+                doubts_ids: request.text.is_some_and(|it| it.is_doubted),
                 ..Demand::default()
             };
             registry.dispatch(request.model, request.prompt(), demand)
         };
-        registry.in_turn(Some(request.wait.min(MAX_TIME)), 0, dispatch).await.map_err(|error| match error {
+        let booked =
+            registry.in_turn(Some(request.wait.min(MAX_TIME)), 0, &Parent::default(), dispatch).await;
+        booked.map_err(|error| match error {
             DispatchError::Model(error) => error.into(),
             _ if error.is_of_queue() => Error::Overloaded(error.to_string()),
             _ => Error::Unavailable(error.to_string()),

@@ -27,6 +27,7 @@ mod probe;
 mod readiness;
 mod rosters;
 mod signals;
+mod spans;
 mod store;
 mod ticket;
 mod verify;
@@ -69,6 +70,8 @@ pub mod snapshots;
 pub mod supervisor;
 #[doc(hidden)]
 pub mod text;
+#[doc(hidden)]
+pub mod trace;
 #[doc(hidden)]
 pub mod waiting;
 #[doc(hidden)]

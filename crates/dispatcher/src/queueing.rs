@@ -11,6 +11,7 @@ use tokio::time::sleep;
 use crate::Ticket;
 use crate::counters::{Counters, Page};
 use crate::registry::{DispatchError, Registry};
+use crate::trace::{Parent, text};
 
 pub struct Queueing {
     /// `None` while the queue is off.
@@ -70,6 +71,7 @@ impl Registry {
         &self,
         timeout: Option<Duration>,
         bytes: usize,
+        parent: &Parent,
         mut dispatch: impl FnMut(Option<Wait>) -> Result<Ticket, DispatchError>,
     ) -> Result<Ticket, DispatchError> {
         let timeout = timeout.filter(|it| !it.is_zero() && self.queueing.timeout.is_some());
@@ -83,6 +85,7 @@ impl Registry {
             decided => return decided,
         };
         let mut place = Place { registry: self, id, since: Instant::now(), outcome: "left" };
+        let span = parent.child("wait");
         let decided = loop {
             self.queueing.has_begun.notify_one();
             self.call_waiters();
@@ -100,6 +103,9 @@ impl Registry {
             Err(DispatchError::Route(RouteError::QueueTimeout)) => "queue_timeout",
             Err(_) => "no_worker",
         };
+        span.record(|| {
+            [text("kvatlas.wait.reason", <&str>::from(reason)), text("kvatlas.wait.outcome", place.outcome)]
+        });
         decided.map(|ticket| Ticket { waited: Some(Waited { time, reason }), ..ticket })
     }
 

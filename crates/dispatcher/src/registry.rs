@@ -157,7 +157,10 @@ impl Registry {
             if let Some(recorder) = &self.recorder
                 && matches!(demand.purpose, Purpose::Serve | Purpose::ServeBatch)
             {
-                recorder.query(&scores, plan.as_ref().ok().map(|plan| booking(plan, demand)));
+                match &plan {
+                    Ok(plan) => recorder.query(&scores, Some(booking(plan, demand))),
+                    Err(_) => recorder.refusal(&scores),
+                }
             }
             plan
         })??;

@@ -13,6 +13,7 @@ use crate::incidents::Incident;
 use crate::queueing::Waited;
 use crate::registry::Registry;
 use crate::text::LengthCheck;
+use crate::trace::Span;
 use crate::worker::Worker;
 
 /// The workers of one request. Their leases end when it is dropped.
@@ -45,6 +46,16 @@ impl Ticket {
         self.prefill.take().iter_mut().for_each(Leg::note_first_token);
     }
 
+    /// Takes the figures of the answer's `usage`. The hit is compared with the prediction, and a capture records all three.
+    pub fn report_usage(
+        &self,
+        prompt_tokens: Option<usize>,
+        cached_tokens: Option<usize>,
+        completion_tokens: Option<usize>,
+    ) {
+        self.answers.compare(Some(Usage::new(prompt_tokens, cached_tokens, completion_tokens)), 0);
+    }
+
     #[doc(hidden)]
     pub fn legs(&mut self) -> impl Iterator<Item = &mut Leg> {
         self.prefill.iter_mut().chain([&mut self.answers])
@@ -73,6 +84,9 @@ pub struct Leg {
     pub length_check: Option<LengthCheck>,
     #[doc(hidden)]
     pub has_computed: bool,
+    /// Of its attempt.
+    #[doc(hidden)]
+    pub span: Span,
     has_first_token: bool,
     owns_lease: bool,
 }
@@ -113,6 +127,7 @@ impl Leg {
             prefilled_by: None,
             length_check: None,
             has_computed: false,
+            span: Span::default(),
             has_first_token: false,
             owns_lease: true,
         }
@@ -180,6 +195,7 @@ impl Leg {
     pub fn note_first_token(&mut self) {
         self.has_computed = true;
         if !std::mem::replace(&mut self.has_first_token, true) {
+            self.record_first_token();
             self.registry.first_token(self.decision.lease);
         }
     }
@@ -197,6 +213,7 @@ impl Leg {
                 .and_then(|it| it.cached_tokens().or(self.identity().tells_hits.then_some(0))),
             output_tokens: usage.and_then(|it| it.completion_tokens).or(Some(chunks).filter(|&it| it > 0)),
         };
+        self.record_usage(Lengths { output_tokens: usage.and_then(|it| it.completion_tokens), ..told });
         let forecast = comparable.and(self.decision.forecast).map(|it| (self.worker(), it));
         self.registry.compare(self.decision.lease, forecast, told);
     }

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use kvatlas_engines::discovery::DiscoveryFault;
 use kvatlas_engines::spec::DynamoRank;
 use kvatlas_engines::{HttpUrl, Identity, Listing, WorkerSpec};
-use kvatlas_fleet::{Fleet, Stream};
+use kvatlas_fleet::{Fleet, State, Stream};
 use kvatlas_route::{Contact, Profile, Router};
 use kvatlas_stream::Source;
 use parking_lot::Mutex;
@@ -108,6 +108,17 @@ impl WorkerView {
 
     pub fn listed_names(&self) -> Option<Arc<BTreeSet<String>>> {
         self.listing.as_ref().map(|it| it.all.clone())
+    }
+
+    /// Whether the first tries to reach it and its events have ended, well or badly.
+    pub(crate) fn is_settled(&self) -> bool {
+        let is_tried = |stream: &Arc<Stream>| match stream.state() {
+            State::Connecting => self.spec.dials_in || stream.report().error.is_some(),
+            state => state != State::Recovering,
+        };
+        let is_asked = self.spec.url.is_none() || self.contact != Contact::Never || self.outage.is_some();
+        is_asked
+            && (self.discovery_error.is_some() || (!self.slots.is_empty() && self.streams().all(is_tried)))
     }
 
     /// Whether a request's rank may mean another one than the events' rank of that number.

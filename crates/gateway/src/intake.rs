@@ -7,6 +7,7 @@ use bytes::Bytes;
 use hyper::header::{self, HeaderMap};
 use kvatlas_dispatcher::registry::Registry;
 use kvatlas_dispatcher::text::Tokenized;
+use kvatlas_dispatcher::trace::Parent;
 use kvatlas_engines::scope::{ScopeFields, salt_for_extra_key};
 use kvatlas_engines::{Quirks, priority, steering};
 use kvatlas_prompt::{BYTES_PER_TOKEN, blind_estimate};
@@ -43,6 +44,7 @@ pub(crate) struct Head<'a> {
     /// As a worker would get them.
     pub(crate) headers: &'a HeaderMap,
     pub(crate) flow: &'a FlowKey,
+    pub(crate) span: &'a Parent,
 }
 
 pub(crate) fn new_request_id() -> String {
@@ -137,31 +139,32 @@ impl Intake {
                 parsed.model = model;
             }
         }
+        parsed.span = head.span.clone();
         if parsed.route.has_prompt() && !parsed.has_ids {
-            Box::pin(self.tokenize(parsed)).await?;
+            parsed.prompt = Box::pin(head.span.tokenizing(self.tokenize(parsed))).await?;
         }
         let bytes = parsed.own_bytes();
         parsed.share.get_or_insert_with(|| self.memory.empty_share()).resize(bytes).await
     }
 
     /// A batch is routed by the start that its prompts have in common.
-    async fn tokenize(&self, parsed: &mut ParsedRequest) -> Result<(), ApiError> {
+    async fn tokenize(&self, parsed: &mut ParsedRequest) -> Result<Tokenized, ApiError> {
         let registry = &self.registry;
         let ParsedRequest { route, ref members, .. } = *parsed;
         let list =
             |field: Option<&'static str>| field.filter(|&it| members.raw(it).is_some_and(is_list_of_prompts));
         if let Some(Batch { common: ids, prompts, rest }) =
-            list(route.ids_field()).and_then(|it| members.get(it))
+            list(route.ids_field()).and_then(|it| members.get::<Batch<Vec<u32>>>(it))
         {
-            parsed.prompt = Tokenized { ids, unscored_tokens: rest + prompts - 1, ..Tokenized::default() };
+            check_tokens("prompt", ids.len())?;
             parsed.has_ids = true;
-            return check_tokens("prompt", parsed.prompt.ids.len());
+            return Ok(Tokenized { ids, unscored_tokens: rest + prompts - 1, ..Tokenized::default() });
         }
         let base =
             registry.fleet.base_model(&parsed.model).map_err(|it| ApiError::of_unserved(it, registry))?;
         let texts =
             list(route.text_field()).and_then(|field| Some((field, members.get::<Batch<String>>(field)?)));
-        parsed.prompt = match texts.filter(|(_, batch)| batch.prompts > 1) {
+        Ok(match texts.filter(|(_, batch)| batch.prompts > 1) {
             None => registry.tokenize(&base, route, members.clone(), None).await,
             Some((field, Batch { common, prompts, rest })) => {
                 let start = members.rewrite(|_| false, &[(field, common.into())]);
@@ -172,8 +175,7 @@ impl Intake {
                 prompt.content = None;
                 prompt
             }
-        };
-        Ok(())
+        })
     }
 }
 

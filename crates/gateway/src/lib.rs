@@ -16,7 +16,9 @@ mod proxy;
 mod request;
 mod service;
 mod stored;
+mod telemetry;
 mod tls;
 
 pub use proxy::ACCESS_LOG;
 pub use service::{Service, Settings, start_dispatcher};
+pub use telemetry::Telemetry;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use kvatlas_dispatcher::registry::{DispatchError, Registry};
 use kvatlas_dispatcher::text::Tokenized;
+use kvatlas_dispatcher::trace::Parent;
 use kvatlas_dispatcher::{Leg, Ticket};
 use kvatlas_engines::scope::Scope;
 use kvatlas_fleet::{Prompt, Stream};
@@ -33,6 +34,8 @@ pub(crate) struct ParsedRequest {
     pub(crate) flow: FlowKey,
     /// It has a prompt to compute, whether or not that can be read.
     pub(crate) generates: bool,
+    /// The request's own.
+    pub(crate) span: Parent,
     /// For [`ParsedRequest::own_bytes`].
     pub(crate) share: Option<Share>,
 }
@@ -85,10 +88,13 @@ impl ParsedRequest {
             Purpose::Serve if self.route.needs_one_worker(&self.members) => Purpose::ServeBatch,
             purpose => purpose,
         };
-        let mut ticket = match self.model.is_empty() {
+        // Warming comes after the request has ended.
+        let span = if demand.purpose == Purpose::Warm { &Parent::default() } else { &self.span };
+        let mut ticket = span.deciding(|| match self.model.is_empty() {
             false => registry.dispatch(&self.model, prompt, demand),
             true => dispatch_to_any_model(registry, demand),
-        }?;
+        })?;
+        ticket.legs().for_each(|leg| leg.begin_attempt(span, self.route));
         if other_ids.is_some() || self.prompt.shortfall.is_some() || demand.purpose == Purpose::Uncounted {
             ticket.legs().for_each(Leg::expect_more);
         }

@@ -22,7 +22,7 @@ struct Details {
 }
 
 impl Usage {
-    pub(crate) fn new(
+    pub fn new(
         prompt_tokens: Option<usize>,
         cached_tokens: Option<usize>,
         completion_tokens: Option<usize>,

@@ -2,6 +2,7 @@
 
 mod access;
 mod dynamo;
+mod idle;
 mod metrics;
 mod route;
 mod score;
@@ -45,6 +46,7 @@ struct Shared {
     metrics: Metrics,
     memory: Budget,
     snapshots: Arc<Semaphore>,
+    idle_waits: Semaphore,
     dynamo: dynamo::Directory,
     document: utoipa::openapi::OpenApi,
 }
@@ -79,6 +81,7 @@ impl Api {
             .routes(routes!(dynamo::health))
             .routes(routes!(healthz))
             .routes(routes!(readyz))
+            .routes(routes!(idle::idlez))
             .routes(routes!(metrics::metrics))
             .routes(routes!(openapi))
             .split_for_parts();
@@ -89,6 +92,7 @@ impl Api {
             registry,
             memory,
             snapshots: Semaphore::new(snapshot::MAX_AT_ONCE).into(),
+            idle_waits: Semaphore::new(idle::MAX_AT_ONCE),
             dynamo: dynamo::Directory::default(),
             document,
         });
@@ -101,7 +105,7 @@ impl Api {
 impl Handler for Api {
     async fn answer(self: &Arc<Self>, request: Request<Incoming>) -> Response {
         // Probes and a browser's first request carry no credentials, and learn nothing.
-        let is_open = matches!(request.uri().path(), "/" | "/health" | "/healthz" | "/readyz");
+        let is_open = matches!(request.uri().path(), "/" | "/health" | "/healthz" | "/readyz" | "/idlez");
         let response = match if is_open { Ok(()) } else { self.access.check(request.headers()) } {
             Ok(()) => {
                 let Ok(response) = self.router.call(request).await;

@@ -98,8 +98,17 @@ pub(super) async fn route(State(shared): State<Arc<Shared>>, request: Request) -
 }
 
 async fn decide(shared: &Shared, question: Question<'_>) -> Result<Vec<u8>, ApiError> {
-    let Question { request, prompt, prompt_tokens, shortfall, unscored_tokens, content, doubts_ids, began } =
-        question;
+    let Question {
+        request,
+        prompt,
+        prompt_tokens,
+        shortfall,
+        unscored_tokens,
+        content,
+        doubts_ids,
+        span,
+        began,
+    } = question;
     let registry = &shared.registry;
     let model = &request.model;
     let wanted = request.wanted_workers();
@@ -118,16 +127,17 @@ async fn decide(shared: &Shared, question: Question<'_>) -> Result<Vec<u8>, ApiE
             hides_first_token: request.hides_first_token(),
             ..Demand::default()
         };
-        registry.dispatch(model, prompt, demand)
+        span.deciding(|| registry.dispatch(model, prompt, demand))
     };
     let bytes = if timeout.is_zero() { 0 } else { REQUEST_BYTES + prompt_tokens * size_of::<u32>() };
     let _share = shared.memory.take(bytes).await?;
-    let mut ticket = registry.in_turn(Some(timeout), bytes, dispatch).await.map_err(|error| match error {
-        DispatchError::Route(RouteError::NoCandidate) if wanted.is_some() => {
-            Code::UnknownWorker.with(format!("none of `workers` serves the model {model:?}"))
-        }
-        _ => ApiError::of_dispatch(error, model, registry),
-    })?;
+    let mut ticket =
+        registry.in_turn(Some(timeout), bytes, span, dispatch).await.map_err(|error| match error {
+            DispatchError::Route(RouteError::NoCandidate) if wanted.is_some() => {
+                Code::UnknownWorker.with(format!("none of `workers` serves the model {model:?}"))
+            }
+            _ => ApiError::of_dispatch(error, model, registry),
+        })?;
     let find_unknown =
         |_| registry.fleet.score(model, Prompt::default(), |all| request.unknown_workers(&all)).ok();
     let waited = ticket.waited.map_or(Duration::ZERO, |it| it.time);

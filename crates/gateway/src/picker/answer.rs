@@ -96,6 +96,7 @@ impl Answer {
                 .for_each(|id| self.intake.stored.note(id, leg.worker()));
             if let Step::Error(failure) = step { Some(failure.fault) } else { None }
         });
+        fault.inspect(|fault| leg.span.fail(fault.name()));
         if let Some(fault) = fault.filter(|&it| self.is_stream && it == Fault::Broken) {
             leg.note_incident(Incident::AnswerBroken, Some(fault.name()));
         }

@@ -12,6 +12,7 @@ use envoy_types::pb::envoy::service::ext_proc::v3::{
     ProcessingResponse,
 };
 use hyper::HeaderMap;
+use kvatlas_dispatcher::trace::Span;
 use kvatlas_dispatcher::waiting::{Awaited, LookTimer};
 use kvatlas_route::FlowKey;
 use kvatlas_wire::{Fault, Route, stored_response_in_path};
@@ -23,6 +24,7 @@ use super::answer::{Answer, outcome_of};
 use super::incoming::Incoming;
 use super::messages::{self, BodyMode, reply};
 use super::pick::{Pick, Subset};
+use super::retries::Attempts;
 use crate::body::{MAX_JSON_BYTES, WholeBody};
 use crate::error::{ApiError, Code};
 use crate::intake::{Head, REQUEST_ID, credentials, new_request_id};
@@ -82,6 +84,9 @@ pub(super) struct Conversation {
     withheld: Option<WholeBody>,
     /// The decoder keeps a buffer as large as the largest message.
     buffer_share: Option<Share>,
+    attempts: Attempts,
+    /// It is the last field, so that it ends after its attempts.
+    span: Span,
 }
 
 impl Conversation {
@@ -105,6 +110,8 @@ impl Conversation {
             has_length: false,
             withheld: None,
             buffer_share: None,
+            attempts: Attempts::default(),
+            span: Span::default(),
         }
     }
 
@@ -135,6 +142,7 @@ impl Conversation {
             };
             if let Err(error) = outcome {
                 self.picker.outcomes.count(error.code.name());
+                self.span.fail(error.code.name());
                 self.stage = Stage::Refused;
                 return Ok(Some(messages::refusal(error, self.route)));
             }
@@ -234,8 +242,10 @@ impl Conversation {
         self.route = if runs_nothing { Route::Auxiliary } else { Route::at_end_of(path) };
         self.path = if is_stored { path.into() } else { String::new() };
         self.headers = messages::kept_headers(headers);
+        self.span = Span::of_request(&self.headers, || "pick".into());
         self.forged_headers = messages::forged_headers(headers, &self.picker.intake);
         self.picker.intake.flows.apply(&mut self.flow, |name| messages::last_header(headers, name.as_str()));
+        self.attempts = self.picker.retries.take(messages::header(headers, REQUEST_ID));
         self.lacks_request_id = messages::header(headers, REQUEST_ID).is_empty()
             || self.forged_headers.iter().any(|it| it == REQUEST_ID);
         self.has_length = !messages::header(headers, CONTENT_LENGTH).is_empty();
@@ -317,7 +327,13 @@ impl Conversation {
     }
 
     fn head(&self) -> Head<'_> {
-        Head { route: self.route, path: &self.path, headers: &self.headers, flow: &self.flow }
+        Head {
+            route: self.route,
+            path: &self.path,
+            headers: &self.headers,
+            flow: &self.flow,
+            span: self.span.as_parent(),
+        }
     }
 
     async fn screen(&mut self, body: WholeBody, is_whole: bool) -> Result<ParsedRequest, ApiError> {
@@ -334,11 +350,17 @@ impl Conversation {
         let mut parsed = self.screen(body, is_whole).await?;
         let subset = self.subset.take();
         let picker = self.picker.clone();
-        let head = Head { route: self.route, path: &self.path, headers: &self.headers, flow: &self.flow };
+        let head = Head {
+            route: self.route,
+            path: &self.path,
+            headers: &self.headers,
+            flow: &self.flow,
+            span: self.span.as_parent(),
+        };
         picker.prepare(head, &mut parsed).await?;
         let ticket = tokio::select! {
             biased;
-            chosen = picker.choose(&parsed, subset.as_ref(), self.response_mode.shows_pieces()) => chosen?,
+            chosen = picker.choose(&parsed, subset.as_ref(), &self.attempts.failed, self.response_mode.shows_pieces()) => chosen?,
             () = self.incoming.ended() => return Err(Code::Cancelled.with("the gateway has given up the request")),
         };
         self.since = Instant::now();
@@ -385,7 +407,12 @@ impl Conversation {
             // The gateway's own rate limit gives 429 too.
             let fault =
                 (!is_success).then(|| if status == 429 { Fault::Refused } else { Fault::of_status(status) });
+            fault.inspect(|fault| pick.ticket.answers.span.fail(fault.name()));
             pick.ticket.legs().for_each(|leg| leg.report(outcome_of(self.route, fault)));
+        }
+        if status >= 500 {
+            let address = pick.ticket.answers.decision.profile.address;
+            self.picker.retries.note_failure(std::mem::take(&mut self.attempts), address);
         }
         if status == 404 && pick.names_other_than_base() {
             self.picker.registry.relist(credentials(&self.headers));

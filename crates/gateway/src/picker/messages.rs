@@ -16,6 +16,7 @@ use envoy_types::pb::google::protobuf::value::Kind;
 use envoy_types::pb::google::protobuf::{Struct, Value};
 use hyper::HeaderMap;
 use hyper::header::HeaderName;
+use kvatlas_dispatcher::trace::{TRACEPARENT, TRACESTATE};
 use kvatlas_engines::steering::is_steering_header;
 use kvatlas_wire::{Refusal, Route};
 
@@ -80,7 +81,11 @@ pub(super) fn kept_headers(headers: &HttpHeaders) -> HeaderMap {
             Some(header(headers, name)).filter(|it| !it.is_empty())?.parse().ok()?,
         ))
     };
-    KEY_HEADERS.into_iter().chain(["content-type", "content-encoding"]).filter_map(kept).collect()
+    KEY_HEADERS
+        .into_iter()
+        .chain(["content-type", "content-encoding", TRACEPARENT, TRACESTATE])
+        .filter_map(kept)
+        .collect()
 }
 
 /// Those of a client's headers that only a router may set.

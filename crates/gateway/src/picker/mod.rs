@@ -5,6 +5,7 @@ mod conversation;
 mod incoming;
 mod messages;
 mod pick;
+mod retries;
 mod settings;
 
 use std::convert::Infallible;
@@ -41,6 +42,7 @@ struct Picker {
     registry: Arc<Registry>,
     intake: Arc<Intake>,
     outcomes: Counters,
+    retries: retries::Retries,
 }
 
 struct Processor(Arc<Picker>);
@@ -91,7 +93,7 @@ impl Grpc {
             watched.supervisor.keep("readiness", &report).await
         };
         let outcomes = Counters::register(page, "picks", "What the gateway was told", "outcome");
-        let picker = Picker { settings, registry, intake, outcomes };
+        let picker = Picker { settings, registry, intake, outcomes, retries: Default::default() };
         let processor = ExternalProcessorServer::new(Processor(picker.into()))
             .max_decoding_message_size(MAX_MESSAGE_BYTES);
         let processor = TowerToHyperService::new(processor);

@@ -6,6 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use kvatlas_dispatcher::Ticket;
 use kvatlas_dispatcher::registry::DispatchError;
 use kvatlas_dispatcher::text::Tokenized;
+use kvatlas_dispatcher::trace::TRACEPARENT;
 use kvatlas_engines::steering::{PREFILLER_HEADER, RANK_HEADER};
 use kvatlas_fleet::Stream;
 use kvatlas_route::{Candidate, Demand, Health, Outcome, Profile, Purpose, Role, RouteError};
@@ -72,7 +73,8 @@ impl Pick {
         let rank = self.ticket.answers.rank().map(|rank| (RANK_HEADER, rank.to_string()));
         let prefiller = self.ticket.prefill.as_ref().and_then(|leg| leg.decision.profile.address);
         let prefiller = prefiller.map(|address| (PREFILLER_HEADER, address.to_string()));
-        [(DESTINATION, destination)].into_iter().chain(rank).chain(prefiller).collect()
+        let traceparent = self.ticket.answers.span.traceparent().map(|it| (TRACEPARENT, it));
+        [(DESTINATION, destination)].into_iter().chain(rank).chain(prefiller).chain(traceparent).collect()
     }
 }
 
@@ -107,6 +109,7 @@ impl Picker {
         &self,
         parsed: &ParsedRequest,
         subset: Option<&Subset>,
+        failed: &[SocketAddr],
         shows_output: bool,
     ) -> Result<Ticket, ApiError> {
         let registry = &self.registry;
@@ -131,7 +134,10 @@ impl Picker {
         };
         let admits =
             |_: &Stream, it: &Profile| may_answer(it) || (it.role == Role::Prefill && it.address.is_some());
-        let dispatch = |wait| {
+        let dispatch = |avoided: &[SocketAddr], wait| {
+            let admits = |stream: &Stream, it: &Profile| {
+                admits(stream, it) && it.address.is_none_or(|at| !avoided.contains(&at))
+            };
             let explain = self.settings.ext_proc_fallbacks > 0;
             let demand = Demand {
                 admits: Some(&admits),
@@ -144,7 +150,12 @@ impl Picker {
         };
         // The decoder of the gateway's messages keeps a buffer of their size.
         let bytes = parsed.waiting_bytes() + parsed.members.body_bytes();
-        let booked = registry.in_turn(registry.queueing.timeout, bytes, dispatch).await;
+        let booked = if failed.is_empty() {
+            registry.in_turn(registry.queueing.timeout, bytes, &parsed.span, |wait| dispatch(&[], wait)).await
+        } else {
+            // A retry has had its turn in the queue.
+            dispatch(failed, None).or_else(|_| dispatch(&[], None))
+        };
         let ticket = booked.map_err(unavailable)?;
         self.outcomes.count(if parsed.route.has_prompt() { "by_prompt" } else { "by_load" });
         Ok(ticket)

@@ -5,8 +5,11 @@ use std::time::{Duration, Instant};
 
 use hyper::Method;
 use hyper::header::HeaderValue;
+use hyper::http::request::Parts;
 use kvatlas_dispatcher::Leg;
+use kvatlas_dispatcher::trace::{Span, count, text};
 use kvatlas_route::FlowKey;
+use kvatlas_wire::Route;
 use tracing::info;
 
 use super::Proxy;
@@ -20,6 +23,7 @@ pub(super) struct Entry {
     proxy: Arc<Proxy>,
     /// `None` for a request that the metrics leave out.
     pub(super) outcome: Option<&'static str>,
+    pub(super) span: Span,
     /// `None` without `--access-log`.
     line: Option<Box<Line>>,
 }
@@ -43,8 +47,13 @@ struct Line {
 }
 
 impl Entry {
-    pub(super) fn new(proxy: &Arc<Proxy>, request_id: &HeaderValue, method: &Method, path: &str) -> Self {
-        let clip = |text: &str| text.chars().take(MAX_TEXT_CHARS).collect();
+    pub(super) fn new(
+        proxy: &Arc<Proxy>,
+        request_id: &HeaderValue,
+        Parts { method, uri, headers, .. }: &Parts,
+    ) -> Self {
+        let path = uri.path();
+        let clip = |text: &str| -> String { text.chars().take(MAX_TEXT_CHARS).collect() };
         let line = proxy.settings.access_log.then(|| Line {
             began: Instant::now(),
             request_id: clip(&String::from_utf8_lossy(request_id.as_bytes())),
@@ -61,7 +70,17 @@ impl Entry {
             attempts: 0,
             first_byte: None,
         });
-        Self { proxy: proxy.clone(), outcome: Some("cancelled"), line: line.map(Box::new) }
+        // Any other path is a client's own text.
+        let route = || Some(path).filter(|path| Route::at(path).is_some());
+        let span =
+            Span::of_request(headers, || route().map_or("request".into(), |it| format!("POST {it}").into()));
+        span.record(|| {
+            [
+                text("http.request.method", clip(method.as_str())),
+                route().and_then(|it| text("http.route", it)),
+            ]
+        });
+        Self { proxy: proxy.clone(), outcome: Some("cancelled"), span, line: line.map(Box::new) }
     }
 
     pub(super) fn note_flow(&mut self, flow: &FlowKey) {
@@ -88,6 +107,7 @@ impl Entry {
 
     /// The client is being given the head of its answer.
     pub(super) fn note_head(&mut self, status: u16) {
+        self.span.record(|| [count("http.response.status_code", status)]);
         if let Some(line) = self.line.as_mut().filter(|it| it.status.is_none()) {
             line.status = Some(status);
             line.first_byte = Some(line.began.elapsed());
@@ -102,7 +122,13 @@ impl Entry {
 
 impl Drop for Entry {
     fn drop(&mut self) {
-        self.outcome.inspect(|outcome| self.proxy.outcomes.count(outcome));
+        if let Some(outcome) = self.outcome {
+            self.proxy.outcomes.count(outcome);
+            self.span.record(|| [text("kvatlas.outcome", outcome)]);
+            if !matches!(outcome, "answered" | "refused" | "cancelled") {
+                self.span.fail(outcome);
+            }
+        }
         let Some(line) = &self.line else { return };
         let millis = |time: Duration| time.as_millis() as u64;
         info!(

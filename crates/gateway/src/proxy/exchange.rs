@@ -137,7 +137,8 @@ impl Exchange {
             entry.note_waiting(matches!(booked, Err(DispatchError::Queued(..))));
             booked
         };
-        let booked = registry.in_turn(registry.queueing.timeout, parsed.waiting_bytes(), dispatch).await;
+        let booked =
+            registry.in_turn(registry.queueing.timeout, parsed.waiting_bytes(), &parsed.span, dispatch).await;
         booked.map_err(|error| self.unbooked(error))
     }
 
@@ -289,6 +290,7 @@ impl Exchange {
             }
             Some(Failure { fault, .. }) => {
                 self.proxy.faults.count(fault.name());
+                leg.span.fail(fault.name());
                 leg.report(if fault == Fault::Refused { Outcome::Unknown } else { Outcome::Doubtful });
                 self.entry.outcome =
                     Some(if fault == Fault::Refused { "refused" } else { Code::WorkerFailed.name() });

@@ -137,7 +137,7 @@ impl Proxy {
         let memory = &self.intake.memory;
         let share = memory.take(REQUEST_BYTES + buffer).await?;
         let body = Bytes::from_owner(body::read(memory, body, MAX_JSON_BYTES).await?);
-        let head = Head { route, path, headers: &headers, flow: &flow };
+        let head = Head { route, path, headers: &headers, flow: &flow, span: entry.span.as_parent() };
         let mut parsed = self.intake.read(head, body).await?;
         if parsed.model.is_empty() && method != Method::OPTIONS && Route::at(path).is_some() {
             return Err(self.lack_of_model(parsed.unreadable));
@@ -200,7 +200,7 @@ impl Handler for Proxy {
         let shape = Route::at(path).unwrap_or_default();
         head.headers = headers::for_worker(head.headers, &self.intake);
         let request_id = headers::request_id(&head.headers);
-        let mut entry = Entry::new(self, &request_id, &head.method, path);
+        let mut entry = Entry::new(self, &request_id, &head);
         let answered = match self.admit(head, body, &request_id, &mut entry).await {
             Ok(Admitted::Forwarded(request, share)) => {
                 let answered = exchange::answer(self.clone(), request, share, entry).await;

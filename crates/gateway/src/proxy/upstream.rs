@@ -9,6 +9,7 @@ use hyper::http::response::Parts;
 use hyper::{Method, StatusCode};
 use kvatlas_dispatcher::Leg;
 use kvatlas_dispatcher::outage::{Outage, OutageKind};
+use kvatlas_dispatcher::trace::TRACEPARENT;
 use kvatlas_dispatcher::waiting::{Awaited, LookTimer};
 use kvatlas_engines::steering::RANK_HEADER;
 use kvatlas_engines::transfer::Outgoing;
@@ -39,7 +40,10 @@ pub(super) struct Failed {
 
 impl Failed {
     pub(super) fn at(leg: &Leg) -> impl FnOnce(Failure) -> Self {
-        |failure| Self { worker: leg.worker().into(), failure, answer: None, decision: leg.defer_outcome() }
+        |failure| {
+            leg.span.fail(failure.fault.name());
+            Self { worker: leg.worker().into(), failure, answer: None, decision: leg.defer_outcome() }
+        }
     }
 
     pub(super) fn with_answer(leg: &Leg, failure: Failure, answer: Piece) -> Self {
@@ -77,7 +81,10 @@ impl Proxy {
         let began = Instant::now();
         let rank = leg.rank();
         let mut headers = Cow::Borrowed(&request.headers);
-        for (name, value) in rank.map(|rank| (RANK_HEADER, rank.into())).into_iter().chain(signature) {
+        let traceparent = leg.span.traceparent().and_then(|it| Some((TRACEPARENT, it.try_into().ok()?)));
+        for (name, value) in
+            rank.map(|rank| (RANK_HEADER, rank.into())).into_iter().chain(signature).chain(traceparent)
+        {
             headers.to_mut().insert(name, value);
         }
         if let Some((field, rank)) = route.rank_field().zip(rank) {

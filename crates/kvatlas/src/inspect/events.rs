@@ -69,8 +69,18 @@ fn change(entry: &Entry) -> Option<Value> {
 }
 
 fn query(playback: &Playback, query: &Query) -> Value {
-    let Query { model, token_ids, lora_name, cache_salt, mm, scores, routed, cached_tokens, changing } =
-        query;
+    let Query {
+        model,
+        token_ids,
+        lora_name,
+        cache_salt,
+        mm,
+        scores,
+        routed,
+        is_refused,
+        cached_tokens,
+        changing,
+    } = query;
     let stream = |id: StreamId| playback.track_of(id).map_or(json!({}), name);
     let score = |&(id, tokens): &(StreamId, usize)| join(stream(id), json!({"cached_tokens": tokens}));
     json!({
@@ -78,6 +88,7 @@ fn query(playback: &Playback, query: &Query) -> Value {
         "mm": (!mm.is_empty()).then_some(mm), "cached_tokens": cached_tokens,
         "scores": scores.as_ref().map(|scores| scores.iter().map(score).collect::<Vec<_>>()),
         "routed": routed.map(|routed| stream(routed.stream)), "lease": routed.map(|routed| routed.lease),
+        "refused": is_refused.then_some(true),
         "changing": (!changing.is_empty()).then(|| changing.iter().copied().map(stream).collect::<Value>()),
     })
 }

@@ -7,11 +7,12 @@ mod summary;
 
 use std::io::{BufWriter, Write, stdout};
 use std::ops::ControlFlow;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Result;
 use kvatlas_events::Decoder;
+use serde_json::Value;
 
 use self::summary::Survey;
 use crate::playback::Playback;
@@ -32,20 +33,17 @@ pub(crate) struct Flags {
 }
 
 pub(crate) fn run(flags: Flags) -> Result<ExitCode> {
-    let (reader, mut out) = (Reader::once(&flags.capture)?, BufWriter::new(stdout().lock()));
-    let (mut playback, mut decoder, mut survey) = (Playback::new(), Decoder::default(), Survey::default());
-    reader.read(|moment, content| {
-        let played = playback.play(moment, &content)?;
-        if flags.events {
-            for line in events::lines(&playback, moment, &content, played, &mut decoder) {
-                writeln!(out, "{line}")?;
-            }
-        } else {
+    let mut out = BufWriter::new(stdout().lock());
+    if flags.events {
+        read_events(&flags.capture, |line| Ok(writeln!(out, "{line}")?))?;
+    } else {
+        let (mut playback, mut decoder, mut survey) =
+            (Playback::new(), Decoder::default(), Survey::default());
+        Reader::once(&flags.capture)?.read(|moment, content| {
+            let played = playback.play(moment, &content)?;
             survey.consider(&playback, moment, &content, played, &mut decoder);
-        }
-        Ok(ControlFlow::Continue(()))
-    })?;
-    if !flags.events {
+            Ok(ControlFlow::Continue(()))
+        })?;
         let summary = survey.conclude(&playback);
         if flags.json {
             writeln!(out, "{}", serde_json::to_string(&summary)?)
@@ -55,4 +53,16 @@ pub(crate) fn run(flags: Flags) -> Result<ExitCode> {
     }
     out.flush()?;
     Ok(ExitCode::SUCCESS)
+}
+
+/// Gives `visit` each line of `--events`, until it fails.
+pub fn read_events(capture: &Path, mut visit: impl FnMut(Value) -> Result<()>) -> Result<()> {
+    let (mut playback, mut decoder) = (Playback::new(), Decoder::default());
+    Reader::once(capture)?.read(|moment, content| {
+        let played = playback.play(moment, &content)?;
+        events::lines(&playback, moment, &content, played, &mut decoder)
+            .into_iter()
+            .try_for_each(&mut visit)?;
+        Ok(ControlFlow::Continue(()))
+    })
 }

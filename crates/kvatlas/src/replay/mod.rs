@@ -78,7 +78,10 @@ fn print_scores(playback: &Playback, prompt: &PromptFile, as_json: bool) -> Resu
     if as_json {
         writeln!(out, "{}", json!({"scores": rows}))?;
     } else if !has_known_cache {
-        writeln!(out, "No worker could be scored, since no stream is connected at that point.")?;
+        writeln!(
+            out,
+            "No worker could be scored, since no stream is connected and caught up at that point."
+        )?;
     } else if rows.is_empty() {
         writeln!(out, "No worker has any of the prompt cached.")?;
     } else {

@@ -1,5 +1,6 @@
 //! The configuration file. Its keys become flags, so that both are read by the same rules.
 
+use std::ffi::OsString;
 use std::path::Path;
 
 use anyhow::{Context, anyhow, bail};
@@ -21,11 +22,18 @@ pub(super) struct Merged {
     pub(super) other_settings: Vec<String>,
 }
 
-pub(super) fn merge(text: &str, given: &ArgMatches) -> anyhow::Result<Merged> {
+#[derive(Clone, Copy)]
+pub(crate) struct CommandLine<'a> {
+    pub(crate) given: &'a ArgMatches,
+    /// From the command's name on.
+    pub(crate) arguments: &'a [OsString],
+}
+
+pub(super) fn merge(text: &str, CommandLine { given, arguments }: CommandLine) -> anyhow::Result<Merged> {
     let is_unset =
         |key: &str| given.value_source(key).is_none_or(|source| source == ValueSource::DefaultValue);
     let (mut from_file, tables) = parse(text, is_unset)?;
-    let arguments = std::env::args_os().skip(1).chain(from_file.iter().map(Into::into));
+    let arguments = arguments.iter().cloned().chain(from_file.iter().map(Into::into));
     let flags = Flags::try_parse_from(arguments).map_err(first_line)?;
     from_file.retain(|flag| {
         !flag.starts_with("--worker=") && (flags.pods.are_given() || !flag.starts_with("--model="))
@@ -47,10 +55,17 @@ pub(super) fn read_text(path: &Path) -> anyhow::Result<String> {
 
 fn parse(text: &str, is_wanted: impl Fn(&str) -> bool) -> anyhow::Result<(Vec<String>, Workers)> {
     // The parser's own report quotes the line, which may hold the token.
-    let mut table: Table = text.parse().map_err(|error: toml::de::Error| {
+    let table: Table = text.parse().map_err(|error: toml::de::Error| {
         let before = text.bytes().take(error.span().map_or(0, |span| span.start));
         anyhow!("line {}: {}", before.filter(|&byte| byte == b'\n').count() + 1, error.message())
     })?;
+    read_table(table, is_wanted)
+}
+
+pub(super) fn read_table(
+    mut table: Table,
+    is_wanted: impl Fn(&str) -> bool,
+) -> anyhow::Result<(Vec<String>, Workers)> {
     let workers = table.remove("workers").map(workers).transpose()?.unwrap_or_default();
     let (command, mut arguments) = (Flags::command(), Vec::new());
     for (key, value) in table {
@@ -110,7 +125,7 @@ fn workers(tables: Value) -> anyhow::Result<Workers> {
 }
 
 /// The rest of clap's report is about the command line.
-fn first_line(error: clap::Error) -> anyhow::Error {
+pub(super) fn first_line(error: clap::Error) -> anyhow::Error {
     let report = error.to_string();
     let cause = report.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
     anyhow!("{}", cause.split_whitespace().collect::<Vec<_>>().join(" "))

@@ -1,5 +1,6 @@
 //! `kvatlas serve`.
 
+mod embedded;
 mod file;
 mod flags;
 mod pods;
@@ -10,19 +11,22 @@ use std::cmp::Ordering;
 use std::process::ExitCode;
 
 use anyhow::Context;
-use clap::ArgMatches;
-use kvatlas_gateway::Service;
+use kvatlas_gateway::{Service, Telemetry};
 use tracing::{error, info, warn};
 
-pub(crate) use self::file::read_workers;
+pub use self::embedded::dispatcher_config;
+pub(crate) use self::file::{CommandLine, read_workers};
 pub(crate) use self::flags::Flags;
 pub(crate) use self::workers::WorkerFlags;
 use crate::shutdown::{Request, Signals};
 
-pub(crate) async fn run(flags: Flags, given: &ArgMatches) -> anyhow::Result<ExitCode> {
+pub(crate) async fn run(
+    flags: Flags,
+    line @ CommandLine { given, .. }: CommandLine<'_>,
+) -> anyhow::Result<ExitCode> {
     let (mut flags, tables, config) = match flags.config {
         Some(path) => {
-            let read = file::read_text(&path).and_then(|text| Ok((file::merge(&text, given)?, text)));
+            let read = file::read_text(&path).and_then(|text| Ok((file::merge(&text, line)?, text)));
             let (merged, text) = read.with_context(|| format!("cannot use --config {path:?}"))?;
             (merged.flags, merged.tables, Some((path, text)))
         }
@@ -41,11 +45,12 @@ pub(crate) async fn run(flags: Flags, given: &ArgMatches) -> anyhow::Result<Exit
     raise_file_limit();
     let mut signals = Signals::catch()?;
     let (dispatcher, servers) = flags.into_settings(tables)?;
+    let telemetry = Telemetry::start()?;
     let mut service = Service::start(dispatcher, servers).await?;
     let request = match config {
         Some((path, text)) => tokio::select! {
             request = signals.next() => request,
-            never = reload::follow(&path, text, given, &mut service) => match never {},
+            never = reload::follow(&path, text, line, &mut service) => match never {},
         },
         None => signals.next().await,
     };
@@ -54,7 +59,11 @@ pub(crate) async fn run(flags: Flags, given: &ArgMatches) -> anyhow::Result<Exit
         () = service.drain(request == Request::Terminate) => {}
         _ = signals.next() => warn!("a second signal has cut off the requests under way"),
     }
-    Ok(match service.stop().await {
+    let stopped = service.stop().await;
+    if let Some(telemetry) = telemetry {
+        telemetry.stop().await;
+    }
+    Ok(match stopped {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             error!(%error, "stopped without saving all");

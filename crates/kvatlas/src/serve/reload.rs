@@ -4,13 +4,12 @@ use std::convert::Infallible;
 use std::path::Path;
 use std::time::Duration;
 
-use clap::ArgMatches;
 use kvatlas_gateway::Service;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-use super::file::{self, Merged};
+use super::file::{self, CommandLine, Merged};
 
 const INTERVAL: Duration = Duration::from_millis(500);
 
@@ -18,7 +17,7 @@ const INTERVAL: Duration = Duration::from_millis(500);
 pub(super) async fn follow(
     path: &Path,
     first: String,
-    given: &ArgMatches,
+    given: CommandLine<'_>,
     service: &mut Service,
 ) -> Infallible {
     // A pipe can be read only once.

@@ -12,6 +12,7 @@ use axum::extract::{Request, State};
 use axum::http::{HeaderValue, header};
 use axum::response::Response;
 use kvatlas_dispatcher::text::Tokenized;
+use kvatlas_dispatcher::trace::{Parent, Span};
 use kvatlas_fleet::{Prompt, Scores};
 use kvatlas_prompt::{Reason, Shortfall};
 use kvatlas_route::Fingerprint;
@@ -72,6 +73,7 @@ pub(super) struct Question<'a> {
     pub(super) unscored_tokens: usize,
     pub(super) content: Option<&'a Fingerprint>,
     pub(super) doubts_ids: bool,
+    pub(super) span: &'a Parent,
     /// When the work began, apart from tokenizing.
     pub(super) began: Instant,
 }
@@ -83,6 +85,7 @@ pub(super) async fn with_prompt(
     write: impl AsyncFnOnce(Question) -> Result<Vec<u8>, ApiError>,
 ) -> Result<Response, ApiError> {
     let (head, body) = request.into_parts();
+    let span = Span::of_request(&head.headers, || format!("POST {}", head.uri.path()).into());
     let is_raw = head.headers.get(header::CONTENT_TYPE).is_some_and(|kind| {
         let essence = kind.as_bytes().split(|&byte| byte == b';').next().unwrap_or_default();
         essence.trim_ascii().eq_ignore_ascii_case(b"application/octet-stream")
@@ -106,7 +109,14 @@ pub(super) async fn with_prompt(
     }
     let mut tokenized = Tokenized { ids, ..Tokenized::default() };
     if let Some(route) = request.text_route()? {
-        tokenized = Box::pin(tokenize_text(shared, &request.model, route, members, None)).await?;
+        tokenized = Box::pin(span.as_parent().tokenizing(tokenize_text(
+            shared,
+            &request.model,
+            route,
+            members,
+            None,
+        )))
+        .await?;
         began = Instant::now();
     }
     let Tokenized { ids, media, unscored_tokens, shortfall, content, is_doubted, .. } = tokenized;
@@ -120,6 +130,7 @@ pub(super) async fn with_prompt(
         unscored_tokens: unscored_tokens + ids.len() - tokens.len(),
         content: content.as_ref().filter(|_| request.is_cached()),
         doubts_ids: is_doubted,
+        span: span.as_parent(),
         began,
     })
     .await?;

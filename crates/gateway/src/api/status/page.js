@@ -389,7 +389,8 @@ const promptAs = (kind, text) => {
 
 /** @type {(answer: Scores, model: string) => HTMLElement} */
 const summarise = ({ prompt_tokens, scores, likely, fallback, no_worker_scored }, model) => {
-  if (no_worker_scored) return make("span", "bad", "No worker could be scored, since no event stream is connected.");
+  if (no_worker_scored)
+    return make("span", "bad", "No worker could be scored, since no event stream is connected and caught up.");
   if (fallback) {
     const known = prompt_tokens
       ? `Only the first ${count(prompt_tokens)} tokens were scored`
