@@ -9,7 +9,7 @@ PAGE = crates/gateway/src/api/status
 PACKAGE = crates/python/python
 FUZZ_TARGETS = capture msgpack snapshot sse token_json zmtp
 FUZZ_SECONDS = 300
-WITH_TOOLS = e2e lint-tools e2e-vllm soak scaling test-dist
+WITH_TOOLS = e2e lint-tools e2e-vllm soak scaling tracing-cost test-dist
 
 .PHONY: demo test lint simulate fuzz bench test-gpu python tokenizers release dist $(WITH_TOOLS)
 
@@ -55,8 +55,8 @@ e2e-vllm: release python target/mlflow/installed
 	tests/e2e/install-vllm.sh
 	BINARY=$(CURDIR)/$(RELEASE) python tests/e2e/real_vllm.py $(ARGS)
 
-soak scaling: release
-	BINARY=$(CURDIR)/$(RELEASE) python tests/e2e/$@.py $(ARGS)
+soak scaling tracing-cost: release
+	BINARY=$(CURDIR)/$(RELEASE) python tests/e2e/$(subst -,_,$@).py $(ARGS)
 
 simulate:
 	SCHEDULES=10000 $(CARGO) test --locked --test fleet simulation -- --nocapture

@@ -1,6 +1,6 @@
 # One vLLM for each GPU of this machine, and kvatlas in front of them. From the repository's root:
 #   MODEL=Qwen/Qwen3-8B KVATLAS_TOKEN=secret docker compose -f deploy/compose.yaml up
-# For more GPUs, copy an engine and add it to KVATLAS_WORKER.
+# For more GPUs, copy an engine and add it to KVATLAS_WORKER and depends_on.
 name: kvatlas
 
 x-engine: &engine
@@ -36,7 +36,8 @@ services:
       KVATLAS_TOKEN: ${KVATLAS_TOKEN:?choose a token for the status page and the API}
     # Only this machine reaches them, since the proxy has no API keys yet.
     ports: ["127.0.0.1:8000:8000", "127.0.0.1:8080:8080"]
-    # Its requests may go on for ten minutes.
+    # Its requests may go on for ten minutes, and the engines stop only after it.
+    depends_on: [engine-0, engine-1]
     stop_grace_period: 635s
     restart: unless-stopped
 

@@ -13,7 +13,7 @@ image:
   tag: ""
   # Such as sha256:0123..., in place of the tag.
   digest: ""
-  pullPolicy: IfNotPresent
+  pullPolicy: ""
   pullSecrets: []
 
 # Which pods are workers. With none of the first three, workers come from `settings` or the API.
@@ -95,7 +95,7 @@ networkPolicy:
   api: [{ podSelector: {} }]
   picker: [{ podSelector: {} }]
   gateway: []
-  # More rules, as for the port of `events_listen`.
+  # More rules, as for the port of `events_listen`, or of `proxy_listen` outside proxy mode.
   ingress: []
   # With any rule here, all other egress is denied.
   egress: []

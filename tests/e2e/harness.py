@@ -143,9 +143,10 @@ class Kvatlas:
         listen: str = "127.0.0.1:0",
         token: str | None = None,
         env: Mapping[str, str] | None = None,
+        binary: str = BINARY,
     ) -> None:
         environment = {**(env or {}), **({"KVATLAS_TOKEN": token} if token else {})}
-        self.process = scene.start(BINARY, "serve", f"--listen={listen}", "--log-format=json", *flags, env=environment)
+        self.process = scene.start(binary, "serve", f"--listen={listen}", "--log-format=json", *flags, env=environment)
         self.log = scene.logs[-1]
         self.headers = {"authorization": f"Bearer {token}"} if token else {}
         self.url = f"http://{self.logged('listening')['address']}"

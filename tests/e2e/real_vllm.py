@@ -348,7 +348,7 @@ def with_status_page(scene: Scene) -> None:
         engines[0].await_health()
         expect(findings).to_have_text([re.compile(f"down on [^,]*{engines[1].port} ")])
     proxy.ask([{"role": "user", "content": "Say a word. " * 20}])
-    eventually(lambda: proxy.service.column("state")[engines[0].url], "exact")
+    eventually(lambda: proxy.service.column("state")[f"127.0.0.1:{engines[0].port}"], "exact")
     assert call("POST", f"{engines[0].url}/reset_prefix_cache").status == 200
     proxy.ask([{"role": "user", "content": "Say another. " * 20}])
     expected = {"outage": 2, "recovery": 1, "restart": 1, "cache_reset": 1, "events_broken": 2, "events_resumed": 1}

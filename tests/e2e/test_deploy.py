@@ -78,7 +78,7 @@ VALUES = {
         "env": [{"name": "HF_TOKEN", "value": "x"}],
         "volumes": [{"name": "more", "emptyDir": {}}],
         "volumeMounts": [{"name": "more", "mountPath": "/more"}],
-        "networkPolicy": {"api": PEERS, "ingress": [{"ports": [{"port": 5557}]}], "egress": [{"to": PEERS}]},
+        "networkPolicy": {"api": PEERS, "ingress": [{"ports": [{"port": 8001}]}], "egress": [{"to": PEERS}]},
     },
 }
 
@@ -181,8 +181,13 @@ def test_the_chart_refuses_a_misspelt_value_and_ships_its_alerts():
         "settings.kube_pool=a",
         "settings.resume=tokens",
         "image.digest=1",
+        "settings.proxy_listen=0.0.0.0:8000",
+        "settings.drain_timeout=30m",
     ):
         assert subprocess.run(["helm", "template", CHART, "--set", wrong], capture_output=True, check=False).returncode
+    # That is what --reuse-values leaves of the values that the first release did not have.
+    older = ["helm", "template", CHART, "--set", "gateway=null,service=null,serviceAccount=null,autoscaling=null"]
+    assert b"--reset-then-reuse-values" in subprocess.run(older, capture_output=True, check=False).stderr
     rendered = run("helm", "template", CHART, "--set", "monitoring.prometheusOperator=true")
     specs = {item["kind"]: item.get("spec") for item in yaml.safe_load_all(rendered)}
     assert specs["PrometheusRule"] == yaml.safe_load(ALERTS.read_text())

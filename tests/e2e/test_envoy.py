@@ -237,15 +237,18 @@ def test_a_request_whose_worker_dies_goes_to_another_and_is_logged_and_counted(s
 
 
 def test_a_pod_can_wait_until_its_streams_have_ended(scene):
-    fleet = Fleet(scene, "full-duplex", roles=(None,))
+    fleet = Fleet(scene, "full-duplex", "--lease-timeout=1s", roles=(None,))
     fleet.engines[0].may_begin.set()
     request = {"model": "m", "prompt": [1], "stream": True}
     stream = begin("POST", f"{fleet.url}/v1/completions", request, {"x-hold": "1"}).getresponse()
     assert b"first" in stream.readline()
     hook = begin("GET", f"{fleet.service.url}/idlez?seconds=0")
-    assert select([hook.sock], [], [], 1.5)[0] == []
+    eventually(lambda: fleet.load(0), (0, 0))
+    assert select([hook.sock], [], [], 1)[0] == []
     fleet.engines[0].may_end.set()
     assert stream.read().endswith(b"[DONE]\n\n") and hook.getresponse().status == 200
+    hook = begin("GET", f"{fleet.service.url}/idlez?seconds=1")
+    eventually(lambda: call("GET", f"{fleet.url}/health").status == 200 and bool(select([hook.sock], [], [], 0)[0]))
 
 
 def test_a_request_on_a_silent_worker_ends(scene):

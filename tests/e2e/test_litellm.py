@@ -11,6 +11,7 @@ import kvatlas
 import litellm
 import pytest
 from kvatlas.litellm import PrefixRouting
+from litellm.integrations.custom_logger import CustomLogger
 
 from engine import Engine
 from harness import PATIENCE, eventually
@@ -73,7 +74,7 @@ def test_a_chat_is_scored_as_litellm_rewrites_it(scene, routing):
     engine, messages = Engine(scene), [{"role": "user", "content": "Why?"}]
     engine.refuses_with, router = 400, router_of(engine, num_retries=0)
     reply = {"role": "assistant", "content": [{"type": "text", "text": "So."}]}
-    more = {"chat_template_kwargs": {"tone": "dry"}, "extra_body": {"cache_salt": "s"}}
+    more = {"chat_template_kwargs": {"tone": "dry"}, "extra_body": {"cache_salt": "s"}, "litellm_metadata": {"a": 1}}
     tools = [{"name": "look", "input_schema": SCHEMA}]
 
     async def scenario():
@@ -113,6 +114,43 @@ def test_a_retry_goes_elsewhere_and_a_cancelled_call_is_no_load(scene, routing):
         await soon(lambda: totals(routing, "load", "leases"), 0)
 
     asyncio.run(scenario())
+
+
+def test_calls_that_share_metadata_are_not_logged_or_time_out_leave_no_load(scene, routing):
+    router, metadata = router_of(Engine(scene), Engine(scene)), {"team": "a"}
+
+    def ask(**more):
+        return router.atext_completion(model="chat", prompt=TEXT, **more)
+
+    async def scenario():
+        await ask()
+        await asyncio.gather(*(ask(metadata=metadata) for _ in range(8)))
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(0.5):
+                await ask(extra_headers={"x-hold": "1"})
+        await ask(**{"no-log": True})
+        await soon(lambda: totals(routing, "load", "leases"), 0)
+
+    asyncio.run(scenario())
+
+
+def test_litellms_other_filters_choose_first(scene, routing):
+    holder, allowed = Engine(scene), Engine(scene)
+    holder.serve(list(TEXT.encode()))
+
+    class Budget(CustomLogger):
+        async def async_filter_deployments(self, model, healthy_deployments, *_, **__):
+            return [it for it in healthy_deployments if allowed.url in it["litellm_params"]["api_base"]]
+
+    litellm.callbacks.append(Budget())
+    router = router_of(holder, allowed, num_retries=0)
+
+    async def scenario():
+        for _ in range(3):
+            await router.atext_completion(model="chat", prompt=TEXT)
+
+    asyncio.run(scenario())
+    assert len(allowed.seen) == 3 and [it["name"] for it in routing.router.workers()] == [allowed.url]
 
 
 def test_the_rank_that_has_the_prompt_is_named(scene, routing):

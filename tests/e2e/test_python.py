@@ -45,6 +45,9 @@ def test_it_scores_at_once_and_takes_ids_from_lists_and_arrays(engines, router):
     for ids in (tuple(TOKENS), range(1, 1026), numpy.repeat(TOKENS, 2)[::2], list(arrays[0]), *arrays):
         assert router.score("m", ids) == [score]
     assert router.score("m", TOKENS, cache_salt="s") == router.score("m", TOKENS, workers=[engines[0].address]) == []
+    assert router.score("m", request={"prompt": TOKENS}, workers=[engines[1].url]) == [score]
+    for field in ("extra_key", "cache_salt", "prompt_logprobs", "truncate_prompt_tokens"):
+        assert router.score("m", request={"prompt": TOKENS, field: 1 if "prompt" in field else "a"}) == []
     for wrong in ([-1], [2**32], [1.5], numpy.array([TOKENS]), numpy.array([-1]), numpy.array([1.0]), 7):
         with pytest.raises(ValueError, match="one row of whole numbers"):
             router.score("m", wrong)
@@ -122,6 +125,7 @@ def test_the_same_works_with_asyncio_and_a_cancelled_request_leaves_the_queue(en
 
     async def scenario():
         assert [it.cached_tokens for it in await router.score_async("m", TOKENS)] == [1024]
+        (await asyncio.create_task(router.route_async("m", TOKENS))).release()
         with pytest.raises(kvatlas.UnknownModelError):
             await router.score_async("other", TOKENS)
         async with router.route_async("m", prompt(10_000, 600), workers=only, stream=True):

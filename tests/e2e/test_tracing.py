@@ -1,85 +1,19 @@
-"""Spans, as OpenTelemetry's own protocol classes read them."""
+"""The spans of the proxy, the picker and the API."""
 
-import gzip
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
-import grpc
 import pytest
-from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as messages
-from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as services
 
 from engine import Engine, prompt
 from gateway import start_envoy
 from harness import BINARY, Kvatlas, begin, call, eventually, free_port
+from otlp import Receiver
 
 TRACE, CALLER = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 CONTINUED = {"traceparent": f"00-{TRACE}-{CALLER}-01", "tracestate": "own=1"}
 
 
-class Receiver(services.TraceServiceServicer):
-    def __init__(self, scene, protocol="http/protobuf"):
-        self.exports, self.keys = [], set()
-        port = self.serve_grpc(scene) if protocol == "grpc" else self.serve_http(scene)
-        settings = {
-            "ENDPOINT": f"http://127.0.0.1:{port}",
-            "PROTOCOL": protocol,
-            "COMPRESSION": "gzip",
-            "HEADERS": "key=a%20b",
-        }
-        self.env = {f"OTEL_EXPORTER_OTLP_{name}": value for name, value in settings.items()}
-        self.env["OTEL_BSP_SCHEDULE_DELAY"] = "50"
-
-    def serve_grpc(self, scene):
-        server = grpc.server(ThreadPoolExecutor(1))
-        services.add_TraceServiceServicer_to_server(self, server)
-        port = server.add_insecure_port("127.0.0.1:0")
-        server.start()
-        scene.callback(server.stop, 0)
-        return port
-
-    def Export(self, request, context):
-        self.keys.add(dict(context.invocation_metadata())["key"])
-        self.exports.append(request)
-        return messages.ExportTraceServiceResponse()
-
-    def serve_http(self, scene):
-        receiver = self
-
-        class Handler(BaseHTTPRequestHandler):
-            def do_POST(self):
-                assert self.path == "/v1/traces"
-                body = gzip.decompress(self.rfile.read(int(self.headers["content-length"])))
-                receiver.keys.add(self.headers["key"])
-                receiver.exports.append(messages.ExportTraceServiceRequest.FromString(body))
-                self.send_response(200)
-                self.end_headers()
-
-        server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-        threading.Thread(target=server.serve_forever, args=(0.02,)).start()
-        scene.callback(server.shutdown)
-        return server.server_address[1]
-
-    def spans(self):
-        return [
-            span
-            for it in self.exports
-            for one in it.resource_spans
-            for scope in one.scope_spans
-            for span in scope.spans
-        ]
-
-    def trace(self, *names, trace=TRACE):
-        """Waits for these spans, in the order in which they began."""
-
-        def found():
-            return sorted(
-                (it for it in self.spans() if it.trace_id.hex() == trace), key=lambda it: it.start_time_unix_nano
-            )
-
-        eventually(lambda: tuple(it.name for it in found()), names)
-        return found()
+def await_spans(receiver, *names, trace=TRACE):
+    eventually(lambda: tuple(it.name for it in receiver.spans_of(trace)), names)
+    return receiver.spans_of(trace)
 
 
 def attributes(owner):
@@ -108,7 +42,7 @@ def test_a_clients_trace_goes_through_each_attempt_to_the_engine(scene, protocol
     assert call("POST", url, {"model": "m", "prompt": tokens, "stream": True}, CONTINUED).status == 200
 
     attempt = "decide", "text_completion m"
-    request, decision, failed, _, answered = receiver.trace("POST /v1/completions", *attempt, *attempt)
+    request, decision, failed, _, answered = await_spans(receiver, "POST /v1/completions", *attempt, *attempt)
     assert request.parent_span_id.hex() == CALLER and attributes(request)["http.response.status_code"] == 200
     assert {it.parent_span_id for it in (decision, failed, answered)} == {request.span_id}
     assert attributes(decision)["kvatlas.predicted_cached_tokens"] == 1024
@@ -149,8 +83,8 @@ def test_a_trace_is_begun_shows_the_wait_and_holds_no_prompt_and_the_last_spans_
     service.stop()
 
     trace = engine.seen[-1].headers["traceparent"].split("-")[1]
-    request, _, wait, *_ = receiver.trace(
-        "POST /v1/completions", "tokenize", "wait", "decide", "text_completion m", trace=trace
+    request, _, wait, *_ = await_spans(
+        receiver, "POST /v1/completions", "tokenize", "wait", "decide", "text_completion m", trace=trace
     )
     assert request.parent_span_id == b"" and attributes(wait)["kvatlas.wait.reason"] == "prefill"
     assert "secret" not in str(receiver.exports)
@@ -162,13 +96,17 @@ def test_the_picker_and_the_api_continue_a_trace(scene):
     service, _ = start(scene, receiver, engine)
     url = f"{start_envoy(scene, service)}/v1/completions"
     assert call("POST", url, {"model": "m", "prompt": prompt(1, 2)}, CONTINUED).status == 200
-    *_, attempt = receiver.trace("pick", "decide", "text_completion m")
+    *_, attempt = await_spans(receiver, "pick", "decide", "text_completion m")
     assert engine.seen[-1].headers["traceparent"] == f"00-{TRACE}-{attempt.span_id.hex()}-01"
     assert attributes(attempt)["gen_ai.usage.input_tokens"] == 33
 
+    engine.refuses_with = 503
+    assert call("POST", url, {"model": "m", "prompt": [1]}).status == 503
+    assert len({it.headers["traceparent"].split("-")[1] for it in engine.seen}) == 2 and len(engine.seen) == 5
+
     receiver.exports.clear()
     assert call("POST", f"{service.url}/v1/route", {"model": "m", "prompt": "a"}, CONTINUED).status == 200
-    receiver.trace("POST /v1/route", "tokenize", "decide")
+    await_spans(receiver, "POST /v1/route", "tokenize", "decide")
 
 
 @pytest.mark.parametrize(

@@ -130,6 +130,20 @@ fn the_queue_notices_histories_that_are_lost_only_while_their_requests_wait() {
     assert!(gain(&policies, "turns") > 1.3, "{policies}");
 }
 
+/// Each history is whole when its session returns, and is evicted by those that wait before it in the engine.
+#[test]
+fn sessions_are_held_although_they_return_with_their_histories() {
+    let turn = |blocks: u64| json!({"in": 32 * blocks + 1, "out": 4, "hash_ids": Vec::from_iter(0..blocks), "think_time": 0.5});
+    let session = [json!({"block_size": 32, "requests": Vec::from_iter((18..32).map(turn))})];
+    let fleet =
+        "--workers=2 --cache-tokens=2976 --step-tokens=256 --prefill-rate=245 --output-token-time=60ms";
+    for seed in 0..4 {
+        let flags = format!("{fleet} --users=14 --duration=5m --policy=default --seed={seed}");
+        let result = simulate(&session, &Vec::from_iter(flags.split(' '))).1;
+        assert!(result["policies"]["default"]["hit_rate"].as_f64().unwrap() > 0.75, "{result}");
+    }
+}
+
 #[test]
 fn affinity_alone_gets_nine_tenths_of_the_hits_and_keeps_the_queues_gain() {
     let simulate = |flags: &[&str]| {

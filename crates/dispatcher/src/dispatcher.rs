@@ -1,6 +1,7 @@
 //! What a program that embeds kvatlas calls.
 
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use kvatlas_engines::WorkerSpec;
@@ -140,14 +141,9 @@ impl Dispatcher {
     /// The ids of a chat completion request, which is given as its JSON, as far as they can be known.
     /// That is none if the tokenizer is not ready in time, and then routing goes by load.
     pub async fn tokenize_chat(&self, model: &str, json: Vec<u8>) -> Result<Vec<u32>, Error> {
-        Ok(self.tokenize(model, Route::Chat, json).await?.ids)
-    }
-
-    #[doc(hidden)]
-    pub async fn tokenize(&self, model: &str, route: Route, json: Vec<u8>) -> Result<Tokenized, Error> {
         let base = self.0.registry.fleet.base_model(model)?;
         let members = Members::parse(json).map_err(|error| Error::Invalid(error.to_string()))?;
-        Ok(self.0.registry.tokenize(&base, route, members, None).await)
+        Ok(self.0.registry.tokenize(&base, Route::Chat, members, None).await.ids)
     }
 
     /// Returns once every worker has answered and its events have caught up, or it has failed to answer. That can take as
@@ -168,7 +164,7 @@ impl Dispatcher {
     }
 
     #[doc(hidden)]
-    pub fn registry(&self) -> &Registry {
+    pub fn registry(&self) -> &Arc<Registry> {
         &self.0.registry
     }
 

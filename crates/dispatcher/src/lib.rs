@@ -26,6 +26,7 @@ mod leases;
 mod probe;
 mod readiness;
 mod rosters;
+mod scope;
 mod signals;
 mod spans;
 mod store;

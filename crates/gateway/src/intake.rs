@@ -20,6 +20,7 @@ use crate::flows::FlowSettings;
 use crate::memory::Budget;
 use crate::request::ParsedRequest;
 use crate::stored::StoredResponses;
+use crate::traffic::Traffic;
 
 /// Engines take their API key in one of these.
 pub(crate) const KEY_HEADERS: [&str; 2] = ["authorization", "x-api-key"];
@@ -34,6 +35,7 @@ pub(crate) struct Intake {
     pub(crate) memory: Budget,
     pub(crate) stored: StoredResponses,
     pub(crate) flows: FlowSettings,
+    pub(crate) traffic: Arc<Traffic>,
 }
 
 /// What comes before a request's body.

@@ -18,6 +18,7 @@ mod service;
 mod stored;
 mod telemetry;
 mod tls;
+mod traffic;
 
 pub use proxy::ACCESS_LOG;
 pub use service::{Service, Settings, start_dispatcher};

@@ -159,7 +159,9 @@ impl Service {
             memory: memory.clone(),
             stored: Default::default(),
             flows: settings.flows,
+            traffic: Arc::default(),
         });
+        let traffic = intake.traffic.clone();
         let load = |files: Option<TlsFiles>| files.map(|it| it.load(registry)).transpose();
         if let Some(listen) = proxy.proxy_listen {
             let proxy = Proxy::new(proxy, intake.clone(), &mut page)?;
@@ -179,7 +181,7 @@ impl Service {
             _tasks.spawn(reporting);
             request_paths.push(server);
         }
-        let api = Api::new(registry.clone(), page, memory, access);
+        let api = Api::new(registry.clone(), page, memory, traffic, access);
         let api = HttpServer::start(listen, capacity, api, load(api_tls)?, registry.supervisor.clone())
             .with_context(|| format!("cannot use --listen {listen}"))?;
         info!(address = %api.address(), "listening");

@@ -4,6 +4,7 @@
 
 mod capture;
 mod errors;
+mod ids;
 mod query;
 mod router;
 mod ticket;

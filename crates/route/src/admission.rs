@@ -99,13 +99,13 @@ impl Admission<'_> {
         let Some(capacity) = usage.capacity_tokens.filter(|_| sessions.thrashing.is_on) else { return false };
         let small = SMALL_TOKENS.min(capacity / usage.targets.max(1) as u64 / SMALL_SHARE);
         self.question.prompt_tokens as u64 >= small
-            && turn.missing_share(best.expected_tokens) > MOST_MISSING
+            && !self.pool.keeps_history(turn, best.seat, best.expected_tokens)
             && !self.pool.is_entitled(self.flow, turn.own_tokens())
     }
 
     /// A session that has no room to move stays with a worker that has its history.
     fn holder_of(&mut self, turn: &Turn, best: &Selection) -> Option<Selection> {
-        let holds = |&seat: &usize| turn.missing_share(self.chooser.expected_tokens(seat)) <= MOST_MISSING;
+        let holds = |&seat: &usize| self.pool.keeps_history(turn, seat, self.chooser.expected_tokens(seat));
         let holders: Vec<_> = (0..self.pool.targets.len()).filter(holds).collect();
         holders.first()?;
         self.best_of(best, |seat| holders.contains(&seat))
@@ -146,6 +146,13 @@ impl Admission<'_> {
 impl Pool {
     fn is_busy(&self, seat: usize, now: Instant) -> bool {
         self.targets[seat].as_ref().is_none_or(|it| it.books.is_busy(now))
+    }
+
+    /// A history that is whole now is lost in the engine's queue, if the sessions before it fill the cache.
+    fn keeps_history(&self, turn: &Turn, seat: usize, hit: usize) -> bool {
+        let capacity = self.targets[seat].as_ref().and_then(|it| it.capacity_tokens);
+        turn.missing_share(hit) <= MOST_MISSING
+            && capacity.is_none_or(|it| self.sessions.running_tokens(seat) <= it)
     }
 
     /// Whether others use room to which this flow has a better claim.

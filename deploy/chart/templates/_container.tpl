@@ -16,7 +16,9 @@
 {{- range $key, $value := .Values.settings }}{{ $_ := set $settings $key $value }}{{ end -}}
 name: kvatlas
 image: "{{ .Values.image.repository }}{{ with .Values.image.digest }}@{{ . }}{{ else }}:{{ .Values.image.tag | default .Chart.AppVersion }}{{ end }}"
-imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- with .Values.image.pullPolicy }}
+imagePullPolicy: {{ . }}
+{{- end }}
 args:
   - serve
   {{- range $key, $value := $settings }}

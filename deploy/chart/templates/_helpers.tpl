@@ -36,8 +36,17 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- (get .Values (get (dict "sidecar" "envoy" "proxy" "proxy" "standalone" "picker") .Values.mode)).drainSeconds | int -}}
 {{- end -}}
 
-{{- /* Refuses the values that would do nothing. */ -}}
+{{- /* Refuses the values that would not work, or would do nothing. */ -}}
 {{- define "kvatlas.check" -}}
+{{- if not .Values.gateway -}}
+{{- fail "--reuse-values hides this chart's new defaults; upgrade with --reset-then-reuse-values" -}}
+{{- end -}}
+{{- if and (eq .Values.mode "sidecar") (eq (include "kvatlas.proxyPort" .) "8000") -}}
+{{- fail "Envoy has port 8000; for kvatlas's own proxy set mode=proxy, or give settings.proxy_listen another port" -}}
+{{- end -}}
+{{- if and .Values.settings.drain_timeout (not .Values.terminationGracePeriodSeconds) -}}
+{{- fail "the pod's grace period does not follow settings.drain_timeout; set the mode's drainSeconds, or terminationGracePeriodSeconds" -}}
+{{- end -}}
 {{- range $key := list "resume" "max_attempts" "retry_budget" "answer_timeout" "stall_timeout" "proxy_keys" "access_log" "reveal_hits" "warm_prefill" -}}
 {{- if and (get $.Values.settings $key) (not (include "kvatlas.proxyPort" $)) -}}
 {{- fail (printf "settings.%s is a setting of kvatlas's own proxy; set mode=proxy" $key) -}}

@@ -1,4 +1,3 @@
-{{- include "kvatlas.check" . }}
 {{- $isSidecar := eq .Values.mode "sidecar" }}
 apiVersion: apps/v1
 kind: Deployment

@@ -24,9 +24,6 @@ spec:
     {{- else }}
     - { ports: [{ port: 9002 }], from: {{ toJson $policy.picker }} }
     {{- end }}
-    {{- with and (ne .Values.mode "proxy") (include "kvatlas.proxyPort" .) }}
-    - { ports: [{ port: {{ . }} }], from: {{ toJson $policy.api }} }
-    {{- end }}
     {{- with $policy.ingress }}{{ toYaml . | nindent 4 }}{{ end }}
   {{- with $policy.egress }}
   egress: {{ toYaml . | nindent 4 }}

@@ -1,3 +1,5 @@
+{{- /* Helm renders this file first. */}}
+{{- include "kvatlas.check" . }}
 apiVersion: v1
 kind: Service
 metadata:

@@ -23,7 +23,7 @@ struct Quiet {
     seconds: Option<u8>,
 }
 
-/// Wait until this replica has routed nothing, and has had no request under way, for a while.
+/// Wait until the proxy and the picker have had no request for a while. Health checks do not count.
 #[utoipa::path(get, path = "/idlez", security(()), params(Quiet), responses((status = 200, description = "It is idle"), ApiError))]
 pub(super) async fn idlez(State(shared): State<Arc<Shared>>, uri: Uri) -> Result<&'static str, ApiError> {
     let Query(Quiet { seconds }) =
@@ -32,12 +32,11 @@ pub(super) async fn idlez(State(shared): State<Arc<Shared>>, uri: Uri) -> Result
         .idle_waits
         .try_acquire()
         .map_err(|_| Code::Overloaded.with("too many callers wait already"))?;
-    let (router, quiet) = (&shared.registry.router, Duration::from_secs(seconds.unwrap_or(20).into()));
-    let (mut since, mut decisions) = (Instant::now(), None);
+    let quiet = Duration::from_secs(seconds.unwrap_or(20).into());
+    let (mut since, mut before) = (Instant::now(), None);
     loop {
-        let totals = router.totals();
-        let has_decided = decisions.replace(totals.decisions) != Some(totals.decisions);
-        if has_decided || totals.leases > 0 || router.has_waiters() {
+        let requests = shared.traffic.idle_after();
+        if std::mem::replace(&mut before, requests) != requests || requests.is_none() {
             since = Instant::now();
         } else if since.elapsed() >= quiet {
             return Ok("ok\n");

@@ -34,6 +34,7 @@ use self::metrics::Metrics;
 use crate::connection::Handler;
 use crate::error::{ApiError, Code, ErrorBody};
 use crate::memory::Budget;
+use crate::traffic::Traffic;
 
 pub(crate) struct Api {
     shared: Arc<Shared>,
@@ -46,6 +47,7 @@ struct Shared {
     metrics: Metrics,
     memory: Budget,
     snapshots: Arc<Semaphore>,
+    traffic: Arc<Traffic>,
     idle_waits: Semaphore,
     dynamo: dynamo::Directory,
     document: utoipa::openapi::OpenApi,
@@ -60,7 +62,13 @@ struct Shared {
 struct Document;
 
 impl Api {
-    pub(crate) fn new(registry: Arc<Registry>, page: Page, memory: Budget, access: Access) -> Self {
+    pub(crate) fn new(
+        registry: Arc<Registry>,
+        page: Page,
+        memory: Budget,
+        traffic: Arc<Traffic>,
+        access: Access,
+    ) -> Self {
         let (router, mut document) = OpenApiRouter::with_openapi(Document::openapi())
             .routes(routes!(score::score))
             .routes(routes!(route::route))
@@ -92,6 +100,7 @@ impl Api {
             registry,
             memory,
             snapshots: Semaphore::new(snapshot::MAX_AT_ONCE).into(),
+            traffic,
             idle_waits: Semaphore::new(idle::MAX_AT_ONCE),
             dynamo: dynamo::Directory::default(),
             document,

@@ -30,6 +30,7 @@ use crate::error::{ApiError, Code};
 use crate::intake::{Head, REQUEST_ID, credentials, new_request_id};
 use crate::memory::Share;
 use crate::request::ParsedRequest;
+use crate::traffic::{HEALTH_PATHS, UnderWay};
 
 /// Envoy asks for pieces of at most 64 KiB.
 const PIECE_BYTES: usize = 62_000;
@@ -85,6 +86,7 @@ pub(super) struct Conversation {
     /// The decoder keeps a buffer as large as the largest message.
     buffer_share: Option<Share>,
     attempts: Attempts,
+    under_way: Option<UnderWay>,
     /// It is the last field, so that it ends after its attempts.
     span: Span,
 }
@@ -111,6 +113,7 @@ impl Conversation {
             withheld: None,
             buffer_share: None,
             attempts: Attempts::default(),
+            under_way: None,
             span: Span::default(),
         }
     }
@@ -242,10 +245,13 @@ impl Conversation {
         self.route = if runs_nothing { Route::Auxiliary } else { Route::at_end_of(path) };
         self.path = if is_stored { path.into() } else { String::new() };
         self.headers = messages::kept_headers(headers);
-        self.span = Span::of_request(&self.headers, || "pick".into());
         self.forged_headers = messages::forged_headers(headers, &self.picker.intake);
         self.picker.intake.flows.apply(&mut self.flow, |name| messages::last_header(headers, name.as_str()));
         self.attempts = self.picker.retries.take(messages::header(headers, REQUEST_ID));
+        if !HEALTH_PATHS.contains(&path) {
+            self.under_way = Some(self.picker.intake.traffic.begin());
+            self.span = self.attempts.begin_span(&self.headers);
+        }
         self.lacks_request_id = messages::header(headers, REQUEST_ID).is_empty()
             || self.forged_headers.iter().any(|it| it == REQUEST_ID);
         self.has_length = !messages::header(headers, CONTENT_LENGTH).is_empty();

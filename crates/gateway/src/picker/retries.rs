@@ -2,19 +2,22 @@
 
 use std::net::SocketAddr;
 
+use hyper::HeaderMap;
+use kvatlas_dispatcher::trace::{Parent, Span, TRACEPARENT};
 use quick_cache::sync::Cache;
 
 const MAX_REMEMBERED: usize = 4096;
 const MAX_ID_BYTES: usize = 128;
 const MAX_FAILURES: usize = 16;
 
-pub(super) struct Retries(Cache<String, Vec<SocketAddr>>);
+pub(super) struct Retries(Cache<String, Attempts>);
 
 /// The earlier attempts of one request.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Attempts {
     request_id: String,
     pub(super) failed: Vec<SocketAddr>,
+    first_span: Parent,
 }
 
 impl Default for Retries {
@@ -29,15 +32,26 @@ impl Retries {
         if request_id.is_empty() || request_id.len() > MAX_ID_BYTES {
             return Attempts::default();
         }
-        let (request_id, failed) =
-            self.0.remove(request_id).unwrap_or_else(|| (request_id.into(), Vec::new()));
-        Attempts { request_id, failed }
+        let first = || Attempts { request_id: request_id.into(), ..Attempts::default() };
+        self.0.remove(request_id).map_or_else(first, |(_, earlier)| earlier)
     }
 
-    pub(super) fn note_failure(&self, Attempts { request_id, mut failed }: Attempts, at: Option<SocketAddr>) {
-        failed.extend(at);
-        if !request_id.is_empty() && failed.len() <= MAX_FAILURES {
-            self.0.insert(request_id, failed);
+    pub(super) fn note_failure(&self, mut attempts: Attempts, at: Option<SocketAddr>) {
+        attempts.failed.extend(at);
+        if !attempts.request_id.is_empty() && attempts.failed.len() <= MAX_FAILURES {
+            self.0.insert(attempts.request_id.clone(), attempts);
         }
+    }
+}
+
+impl Attempts {
+    /// A retry stays in the trace that the first attempt began.
+    pub(super) fn begin_span(&mut self, headers: &HeaderMap) -> Span {
+        if self.first_span.is_on() && !headers.contains_key(TRACEPARENT) {
+            return self.first_span.child("pick");
+        }
+        let span = Span::of_request(headers, || "pick".into());
+        self.first_span = span.as_parent().clone();
+        span
     }
 }

@@ -14,6 +14,7 @@ use tracing::info;
 
 use super::Proxy;
 use crate::error::ApiError;
+use crate::traffic::UnderWay;
 
 /// The target of its lines, which are written at any log level.
 pub const ACCESS_LOG: &str = "access";
@@ -26,6 +27,7 @@ pub(super) struct Entry {
     pub(super) span: Span,
     /// `None` without `--access-log`.
     line: Option<Box<Line>>,
+    _under_way: UnderWay,
 }
 
 struct Line {
@@ -80,7 +82,13 @@ impl Entry {
                 route().and_then(|it| text("http.route", it)),
             ]
         });
-        Self { proxy: proxy.clone(), outcome: Some("cancelled"), span, line: line.map(Box::new) }
+        Self {
+            proxy: proxy.clone(),
+            outcome: Some("cancelled"),
+            span,
+            line: line.map(Box::new),
+            _under_way: proxy.intake.traffic.begin(),
+        }
     }
 
     pub(super) fn note_flow(&mut self, flow: &FlowKey) {

@@ -45,12 +45,11 @@ use crate::connection::Handler;
 use crate::error::{ApiError, Code};
 use crate::intake::{Head, Intake, KEY_HEADERS};
 use crate::memory::{READ_BUFFER_BYTES, REQUEST_BYTES, Share};
+use crate::traffic::HEALTH_PATHS;
 
 /// About how long a further attempt counts against the budget.
 const RETRY_WINDOW_SECONDS: u32 = 50;
 const RETRIES_PER_ANSWER: f32 = 0.2;
-/// Those that balancers and probes ask an engine for.
-const HEALTH_PATHS: [&str; 4] = ["/health", "/ping", "/health_generate", "/ready"];
 
 pub(crate) struct Proxy {
     settings: ProxySettings,

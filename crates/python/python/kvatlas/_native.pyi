@@ -91,7 +91,8 @@ class Query:
     def __new__(
         cls,
         model: str,
-        prompt: object,
+        ids: object,
+        body: tuple[str, str] | None,
         *,
         lora_name: str | None = None,
         cache_salt: str | None = None,

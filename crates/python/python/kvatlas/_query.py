@@ -47,14 +47,18 @@ def query(
     texts = {key: given[key] for key in ("messages", "prompt", "request") if given.get(key) is not None}
     if len(texts) + (token_ids is not None) != 1:
         raise TypeError("give exactly one of token_ids, messages, prompt and request")
-    body = texts.get("request", texts)
-    prompt: object = token_ids
-    if token_ids is None:
-        prompt = body.get("prompt")
-        if "route" in given or "messages" in body or isinstance(prompt, str):
-            path = given.get("route", "/v1/chat/completions" if "messages" in body else "/v1/completions")
-            prompt = {"path": path, "json": json.dumps({**body, "model": model})}
-        elif prompt is None:
-            raise ValueError("`request` has neither `messages` nor `prompt`")
     options = {key: value for key, value in given.items() if key not in (*texts, "route") and value is not None}
-    return _native.Query(model, prompt, **{"cache_salt": body.get("cache_salt"), **options})
+    if token_ids is not None:
+        return _native.Query(model, token_ids, None, **options)
+    body = {**texts.get("request", texts), "model": model}
+    if not (given.get("route") or body.keys() & {"messages", "prompt"}):
+        raise ValueError("`request` has neither `messages` nor `prompt`")
+    path = given.get("route") or ("/v1/chat/completions" if "messages" in body else "/v1/completions")
+    ids = body.pop("prompt") if path == "/v1/completions" and _has_ids(body["prompt"]) else None
+    return _native.Query(model, ids, (path, json.dumps(body)), **options)
+
+
+def _has_ids(prompt: Any) -> bool:
+    return hasattr(prompt, "__array__") or (
+        isinstance(prompt, Sequence) and any(isinstance(it, int) for it in prompt[:1])
+    )

@@ -3,7 +3,7 @@
 import asyncio
 import datetime
 import os
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping
 from typing import Any, Self, TypeVar, Unpack
 
 from . import _native
@@ -42,7 +42,7 @@ class Router:
 
     def route_async(self, model: str, token_ids: TokenIds | None = None, **demand: Unpack[Demand]) -> "PendingRoute":
         """For `async with` or `await`. A request that is cancelled gives up its place in the queue."""
-        return PendingRoute(self._native, query(model, token_ids, demand, Demand.__annotations__))
+        return PendingRoute(_result(self._native.start_route, query(model, token_ids, demand, Demand.__annotations__)))
 
     def register(self, name: str, **fields: Any) -> None:
         """Adds or replaces a worker, without waiting for it."""
@@ -75,12 +75,23 @@ class Router:
         self.close()
 
 
-class PendingRoute:
-    def __init__(self, router: _native.Router, asked: _native.Query) -> None:
-        self._router, self._asked = router, asked
+class PendingRoute(Coroutine[Any, Any, Route]):
+    """A coroutine that can also be used in `async with`."""
+
+    def __init__(self, routing: Coroutine[Any, Any, Route]) -> None:
+        self._routing = routing
 
     def __await__(self) -> Generator[Any, None, Route]:
-        return _result(self._router.start_route, self._asked).__await__()
+        return self._routing.__await__()
+
+    def send(self, value: Any, /) -> Any:
+        return self._routing.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._routing.throw(*error)
+
+    def close(self) -> None:
+        self._routing.close()
 
     async def __aenter__(self) -> Route:
         self._route = await self

@@ -93,6 +93,8 @@ pub(crate) struct Sessions {
     pub(crate) thrashing: Thrashing,
     /// By seat.
     live_tokens: Vec<u64>,
+    /// By seat, the part of those that has a request under way.
+    running_tokens: Vec<u64>,
     pub(crate) live_sessions: u64,
     /// Of a live session.
     usual_tokens: u64,
@@ -187,6 +189,9 @@ impl Sessions {
             if let Some(mut session) = self.all.remove(&key) {
                 // The end of an earlier turn may be told late, and then finds no session.
                 requests += if key == turn.key { session.requests } else { 0 };
+                if session.requests > 0 {
+                    self.running_tokens[session.seat] -= u64::from(session.own_tokens);
+                }
                 counted += uncount(&mut self.live_tokens, &mut session);
             }
         }
@@ -199,6 +204,8 @@ impl Sessions {
         }
         self.live_tokens.resize(self.live_tokens.len().max(seat + 1), 0);
         self.live_tokens[seat] += u64::from(own_tokens);
+        self.running_tokens.resize(self.live_tokens.len(), 0);
+        self.running_tokens[seat] += u64::from(own_tokens);
         if self.thrashing.is_on {
             self.shares.add(&flow, u64::from(own_tokens).saturating_sub(counted));
         }
@@ -221,6 +228,9 @@ impl Sessions {
 
     pub(crate) fn end(&mut self, key: u64, now: Instant) {
         if let Some(session) = self.all.get_mut(&key) {
+            if session.requests == 1 {
+                self.running_tokens[session.seat] -= u64::from(session.own_tokens);
+            }
             session.requests = session.requests.saturating_sub(1);
             session.seen = session.seen.max(now);
         }
@@ -229,7 +239,7 @@ impl Sessions {
     /// For a worker whose cache is gone.
     pub(crate) fn forget_seat(&mut self, seat: usize) {
         if let Some(tokens) = self.live_tokens.get_mut(seat) {
-            *tokens = 0;
+            (*tokens, self.running_tokens[seat]) = (0, 0);
             self.all.retain(|_, session| session.seat != seat);
         }
     }
@@ -238,7 +248,11 @@ impl Sessions {
         self.live_tokens.get(seat).copied().unwrap_or(0)
     }
 
-    /// The same without a turn's own session.
+    pub(crate) fn running_tokens(&self, seat: usize) -> u64 {
+        self.running_tokens.get(seat).copied().unwrap_or(0)
+    }
+
+    /// The live tokens without a turn's own session.
     pub(crate) fn live_tokens_beside(&self, turn: &Turn, seat: usize) -> u64 {
         let own = turn.before.and_then(|key| self.all.get(&key)).filter(|it| it.is_live && it.seat == seat);
         self.live_tokens(seat) - own.map_or(0, |it| it.own_tokens.into())

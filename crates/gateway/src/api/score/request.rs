@@ -7,8 +7,6 @@ use axum::body::Bytes;
 use axum::extract::Query;
 use axum::http::Uri;
 use kvatlas_dispatcher::registry::Registry;
-use kvatlas_engines::scope::ScopeFields;
-use kvatlas_engines::steering::replaces_prompt;
 use kvatlas_fleet::{MediaItem, Scores};
 use kvatlas_route::FlowKey;
 use kvatlas_wire::{Members, Route, is_list_of_prompts, token_json};
@@ -183,7 +181,6 @@ impl ScoreRequest {
         })
     }
 
-    /// Fields such as `lora_path` and `echo` change what can hit.
     pub(super) fn heed_engine_fields(
         &mut self,
         members: &Members,
@@ -193,10 +190,8 @@ impl ScoreRequest {
             return Ok(());
         }
         let route = self.text_route()?.unwrap_or(Route::Completions);
-        let engines = || registry.engines_of(&registry.fleet.base_model(&self.model).unwrap_or_default());
-        let scope =
-            ScopeFields { members, route, named_adapter: None, adapter_after_colon: None }.scope(engines);
-        self.is_uncached = scope.is_uncached || replaces_prompt(members);
+        let scope = registry.scope_of(&self.model, route, members);
+        self.is_uncached = scope.is_uncached;
         self.lora_name = self.lora_name.take().or(scope.adapter);
         Ok(())
     }

@@ -6,6 +6,7 @@ import time
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import litellm
 from litellm.exceptions import RateLimitError
 from litellm.integrations.custom_logger import CustomLogger
 
@@ -42,7 +43,7 @@ class PrefixRouting(CustomLogger):
         request_kwargs: dict[str, Any] | None = None,
         parent_otel_span: Any = None,
     ) -> list[Any]:
-        if request_kwargs is None or not workers_of(healthy_deployments)[1]:
+        if request_kwargs is None or not workers_of(healthy_deployments)[1] or not self._is_last_filter():
             return healthy_deployments
         served, workers = workers_of(untried(healthy_deployments, request_kwargs))
         try:
@@ -58,8 +59,17 @@ class PrefixRouting(CustomLogger):
             # The engine is the judge of a request. An error's own words may quote the prompt.
             _LOG.warning("LiteLLM chooses a deployment of %r by itself, because of %s", model, type(error).__name__)
             return healthy_deployments
-        self._attempts.begin(request_kwargs, route)
+        self._attempts.begin(route, request_kwargs)
         return workers[route.worker]
+
+    def _is_last_filter(self) -> bool:
+        """A later one, as for budgets or affinity, would have a single deployment left. So this moves behind them."""
+        unchanged = CustomLogger.async_filter_deployments
+        filters = [it for it in litellm.callbacks if getattr(type(it), unchanged.__name__, unchanged) is not unchanged]
+        if self not in filters or isinstance(filters[-1], PrefixRouting):
+            return True
+        litellm.callbacks.sort(key=lambda it: it is self)
+        return False
 
     async def _follow(self, group: str, urls: Collection[str]) -> None:
         now, before = time.monotonic(), self._followed()
@@ -77,22 +87,19 @@ class PrefixRouting(CustomLogger):
         return {url for offered in self._last_offered.values() for url in offered}
 
     async def async_pre_call_deployment_hook(self, kwargs: dict[str, Any], call_type: Any) -> dict[str, Any] | None:
-        route = self._attempts.route_of(kwargs)
-        if route is None or route.rank is None:
+        attempt = self._attempts.identify(kwargs)
+        if attempt is None or attempt.route.rank is None:
             return None
-        headers = {**(kwargs.get("extra_headers") or {}), "x-data-parallel-rank": str(route.rank)}
+        headers = {**(kwargs.get("extra_headers") or {}), "x-data-parallel-rank": str(attempt.route.rank)}
         return {**kwargs, "extra_headers": headers}
 
+    async def async_post_call_success_deployment_hook(self, request_data: Any, response: Any, call_type: Any) -> None:
+        if not request_data.get("stream"):
+            self._attempts.end(request_data, failed=False, usage=getattr(response, "usage", None))
+
     async def async_log_success_event(self, kwargs: Any, response_obj: Any, start_time: Any, end_time: Any) -> None:
-        call, was_sent = kwargs.get("litellm_params", {}), not kwargs.get("cache_hit")
-        usage = getattr(response_obj, "usage", None)
-        # Where the engine tells no hit, the lengths may be LiteLLM's own estimates.
-        hit = getattr(getattr(usage, "prompt_tokens_details", None), "cached_tokens", None)
-        if was_sent and usage and hit is not None and (route := self._attempts.route_of(call)):
-            route.report_usage(
-                prompt_tokens=usage.prompt_tokens, cached_tokens=hit, completion_tokens=usage.completion_tokens
-            )
-        self._attempts.end(call, failed=not was_sent)
+        """Only this hook hears of a stream's end, and of an answer from LiteLLM's own cache."""
+        self._attempts.end(kwargs, failed=bool(kwargs.get("cache_hit")), usage=getattr(response_obj, "usage", None))
 
     async def async_post_call_failure_deployment_hook(
         self, request_data: Mapping[str, Any], exception: Exception, call_type: Any, fallback_depth: int | None = None
@@ -101,4 +108,4 @@ class PrefixRouting(CustomLogger):
 
     async def async_log_failure_event(self, kwargs: Any, response_obj: Any, start_time: Any, end_time: Any) -> None:
         """Only this hook hears of a stream that breaks."""
-        self._attempts.end(kwargs.get("litellm_params", {}), failed=True)
+        self._attempts.end(kwargs, failed=True)

@@ -1,54 +1,69 @@
-"""The routes of the calls under way. A key in a call's metadata tells LiteLLM's later hooks which is theirs."""
+"""The routes of the calls under way."""
 
 import asyncio
-import uuid
 from collections.abc import Mapping
 from contextlib import ExitStack
+from contextvars import ContextVar
 from typing import Any
 
 from .._native import Route
 
-_KEY = "kvatlas_attempt"
-# LiteLLM does not tell when a caller abandons a stream.
+# LiteLLM does not tell of every end, as when a caller abandons a stream.
 _LONGEST_SECONDS = 600
 
 
-def _field_of(call: Mapping[str, Any]) -> str:
-    """On the routes where `metadata` is the client's and goes to the engine, LiteLLM keeps its own apart."""
-    return "litellm_metadata" if call.get("litellm_metadata") else "metadata"
+class Attempt:
+    def __init__(self, route: Route, is_stream: bool) -> None:
+        self.route, self.is_stream, self.task = route, is_stream, asyncio.current_task()
+        self.call_id: object = None
+        self.at_end = ExitStack()
+        self.at_end.callback(asyncio.get_running_loop().call_later(_LONGEST_SECONDS, self.end).cancel)
+        if self.task:
+            self.task.add_done_callback(self._end_with_task)
+            self.at_end.callback(self.task.remove_done_callback, self._end_with_task)
+
+    def _end_with_task(self, task: asyncio.Task[Any]) -> None:
+        """No hook hears of a call that is cancelled. A stream may outlive the task that asked for it."""
+        if task.cancelled() or not self.is_stream:
+            self.end(failed=True)
+
+    def end(self, *, failed: bool = False) -> None:
+        self.at_end.close()
+        self.route.release(failed=failed)
 
 
-def _key_of(call: Mapping[str, Any]) -> str:
-    return str((call.get(_field_of(call)) or {}).get(_KEY))
+# A call has no id until its deployment has been chosen, so its context carries the attempt that far.
+_LATEST = ContextVar[Attempt | None]("kvatlas_attempt", default=None)
 
 
 class Attempts:
     def __init__(self) -> None:
-        self._open: dict[str, tuple[Route, ExitStack]] = {}
+        self._by_call: dict[object, Attempt] = {}
 
-    def begin(self, call: dict[str, Any], route: Route) -> None:
-        key, watches = uuid.uuid4().hex, ExitStack()
-        call.setdefault(_field_of(call), {})[_KEY] = key
-        self._open[key] = route, watches
-        watches.callback(asyncio.get_running_loop().call_later(_LONGEST_SECONDS, self._end, key, False).cancel)
+    def begin(self, route: Route, call: Mapping[str, Any]) -> None:
+        attempt, earlier = Attempt(route, bool(call.get("stream"))), _LATEST.get()
+        # A task makes one call at a time, so the earlier one has timed out if it is still open.
+        if earlier and earlier.task is attempt.task and not earlier.is_stream:
+            earlier.end(failed=True)
+        _LATEST.set(attempt)
 
-        # No hook hears of a call that is cancelled.
-        def end_if_cancelled(task: asyncio.Task[Any]) -> None:
-            if task.cancelled():
-                self._end(key, True)
+    def identify(self, call: Mapping[str, Any]) -> Attempt | None:
+        """For a call that is about to be sent."""
+        attempt = _LATEST.get()
+        if attempt and attempt.call_id is None and str(call.get("api_base")).startswith(attempt.route.worker):
+            attempt.call_id = call.get("litellm_call_id")
+            # A client may choose the id, and use it twice.
+            self.end(call, failed=False)
+            self._by_call[attempt.call_id] = attempt
+            attempt.at_end.callback(self._by_call.pop, attempt.call_id)
+        return self._by_call.get(call.get("litellm_call_id"))
 
-        if task := asyncio.current_task():
-            task.add_done_callback(end_if_cancelled)
-            watches.callback(task.remove_done_callback, end_if_cancelled)
-
-    def route_of(self, call: Mapping[str, Any]) -> Route | None:
-        return self._open.get(_key_of(call), (None,))[0]
-
-    def end(self, call: Mapping[str, Any], *, failed: bool) -> None:
-        self._end(_key_of(call), failed)
-
-    def _end(self, key: str, failed: bool) -> None:
-        if attempt := self._open.pop(key, None):
-            route, watches = attempt
-            watches.close()
-            route.release(failed=failed)
+    def end(self, call: Mapping[str, Any], *, failed: bool, usage: Any = None) -> None:
+        if attempt := self._by_call.get(call.get("litellm_call_id")):
+            # Where the engine tells no hit, the lengths may be LiteLLM's own estimates.
+            hit = getattr(getattr(usage, "prompt_tokens_details", None), "cached_tokens", None)
+            if hit is not None and not failed:
+                attempt.route.report_usage(
+                    prompt_tokens=usage.prompt_tokens, cached_tokens=hit, completion_tokens=usage.completion_tokens
+                )
+            attempt.end(failed=failed)

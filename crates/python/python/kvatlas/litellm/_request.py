@@ -23,7 +23,7 @@ _PASSED = (
     "documents",
 )
 _OF_MESSAGES = ("messages", "system", "tools", "tool_choice", "thinking", "max_tokens")
-_OF_RESPONSES = ("input", "instructions", "tools", "tool_choice", "reasoning", "previous_response_id")
+_OF_RESPONSES = ("input", "instructions", "tools", "tool_choice", "reasoning")
 
 
 def workers_of(deployments: Sequence[Any]) -> tuple[str, dict[str, list[Any]]]:
@@ -49,18 +49,24 @@ def _some(call: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any]:
     return {key: call[key] for key in keys if call.get(key) is not None}
 
 
+def _is_openai_chat(call: Mapping[str, Any]) -> bool:
+    return any("function" in it for it in call.get("tools") or ()) or any(
+        it.get("role") not in ("user", "assistant") or "tool_calls" in it for it in call["messages"]
+    )
+
+
 def engine_request(model: str, call: Mapping[str, Any]) -> Prompt | None:
-    """`None` for a call without a prompt that engines cache, such as one for embeddings."""
+    """`None` for a call without a prompt that engines cache, and for one that must go where its response is stored."""
     more = {**_some(call, _PASSED), **(call.get("extra_body") or {})}
-    # LiteLLM does not say which API was called. Only Anthropic's and the Responses API have this field.
+    # Calls to Anthropic's API and to the Responses API always have this field, and others seldom.
     is_other_api = "litellm_metadata" in call
     if "messages" in call:
         chat: Any = call
-        if is_other_api:
+        if is_other_api and not _is_openai_chat(call):
             chat = AnthropicAdapter().translate_completion_input_params({**_some(call, _OF_MESSAGES), "model": model})
         config = HostedVLLMChatConfig()
         options = config.map_openai_params(_some(chat, _MAPPED), {}, model, drop_params=True)
         return {"request": {**config.transform_request(model, list(chat["messages"]), options, {}, {}), **more}}
-    if is_other_api and "input" in call:
+    if is_other_api and "input" in call and not call.get("previous_response_id"):
         return {"request": {**_some(call, _OF_RESPONSES), **more}, "route": "/v1/responses"}
     return {"request": {"prompt": call["prompt"], **more}} if "prompt" in call else None
