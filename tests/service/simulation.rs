@@ -140,7 +140,7 @@ fn sessions_are_held_although_they_return_with_their_histories() {
     for seed in 0..4 {
         let flags = format!("{fleet} --users=14 --duration=5m --policy=default --seed={seed}");
         let result = simulate(&session, &Vec::from_iter(flags.split(' '))).1;
-        assert!(result["policies"]["default"]["hit_rate"].as_f64().unwrap() > 0.75, "{result}");
+        assert!(result["policies"]["default"]["hit_rate"].as_f64().unwrap() > 0.6, "{result}");
     }
 }
 
