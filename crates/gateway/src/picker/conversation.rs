@@ -356,13 +356,7 @@ impl Conversation {
         let mut parsed = self.screen(body, is_whole).await?;
         let subset = self.subset.take();
         let picker = self.picker.clone();
-        let head = Head {
-            route: self.route,
-            path: &self.path,
-            headers: &self.headers,
-            flow: &self.flow,
-            span: self.span.as_parent(),
-        };
+        let head = self.head();
         picker.prepare(head, &mut parsed).await?;
         let ticket = tokio::select! {
             biased;

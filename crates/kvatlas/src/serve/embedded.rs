@@ -11,7 +11,6 @@ use super::{Flags, file};
 /// A time may also be a number of seconds.
 pub fn dispatcher_config(mut settings: Map<String, Value>) -> Result<Config> {
     let (all, of_servers) = (Flags::command(), Settings::augment_args(clap::Command::default()));
-    settings.retain(|_, value| !value.is_null());
     for (key, value) in &mut settings {
         let is_for_serve = key.starts_with("log_") || of_servers.get_arguments().any(|it| it.get_id() == key);
         ensure!(!is_for_serve, "`{key}` is a setting of kvatlas serve, and would do nothing here");

@@ -104,9 +104,6 @@ pub(super) async fn with_prompt(
         ScoreRequest::from_json(body, &mut ids)?
     };
     request.heed_engine_fields(&members, &shared.registry)?;
-    if request.hides_its_scope() {
-        shared.registry.fleet.expect_extra_key(&request.model);
-    }
     let mut tokenized = Tokenized { ids, ..Tokenized::default() };
     if let Some(route) = request.text_route()? {
         tokenized = Box::pin(span.as_parent().tokenizing(tokenize_text(

@@ -186,7 +186,11 @@ impl ScoreRequest {
         members: &Members,
         registry: &Registry,
     ) -> Result<(), ApiError> {
+        // A body that is binary, or that the quick path has read, has no members.
         if members.entries().next().is_none() {
+            if self.hides_its_scope() {
+                registry.fleet.expect_extra_key(&self.model);
+            }
             return Ok(());
         }
         let route = self.text_route()?.unwrap_or(Route::Completions);
@@ -204,7 +208,7 @@ impl ScoreRequest {
     }
 
     /// SGLang would announce its blocks as plain ones.
-    pub(super) fn hides_its_scope(&self) -> bool {
+    fn hides_its_scope(&self) -> bool {
         let is_given = |field: &Option<String>| field.as_ref().is_some_and(|it| !it.is_empty());
         is_given(&self.extra_key) && !is_given(&self.cache_salt)
     }
